@@ -1,0 +1,32 @@
+"""Finds the fastest attention kernel for your GPU and your shapes, and proves it right."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from attntune.dispatch.table import DispatchTable
+    from attntune.runtime.attention import attention
+    from attntune.search.api import tune
+    from attntune.store.frames import load_results
+
+__all__ = ["DispatchTable", "attention", "load_results", "tune"]
+__version__ = "0.1.0"
+
+# Imported on first use, so that calling attention() never loads Optuna or pandas.
+_HOMES = {
+    "DispatchTable": "attntune.dispatch.table",
+    "attention": "attntune.runtime.attention",
+    "load_results": "attntune.store.frames",
+    "tune": "attntune.search.api",
+}
+
+
+def __getattr__(name: str) -> object:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'attntune' has no attribute {name!r}")
+    globals()[name] = getattr(import_module(_HOMES[name]), name)
+    return globals()[name]
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

@@ -1,0 +1,3 @@
+from attntune.cli.app import main
+
+main()

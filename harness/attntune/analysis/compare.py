@@ -1,0 +1,51 @@
+"""When one timing beats another, and by how much."""
+
+import math
+import statistics
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Literal
+
+from attntune.store.records import PeerResult, ProblemResult, Timing
+
+Comparison = Literal["faster", "slower", "tie"]
+
+TREE_MARGIN = 0.01  # for two kernel trees
+_STANDARD_ERRORS = 2
+
+
+def compare(subject: Timing, other: Timing, margin: float) -> Comparison:
+    """A difference counts only beyond both the margin and the noise."""
+    needed = max(margin, _STANDARD_ERRORS * math.hypot(subject.noise, other.noise))
+    if other.time_us > subject.time_us * (1 + needed):
+        return "faster"
+    return "slower" if subject.time_us > other.time_us * (1 + needed) else "tie"
+
+
+def fastest_peer(result: ProblemResult) -> PeerResult | None:
+    timed = [(peer.timing.time_us, index) for index, peer in enumerate(result.peers) if peer.timing]
+    return result.peers[min(timed)[1]] if timed else None
+
+
+def speedup(result: ProblemResult) -> float | None:
+    """Over the fastest peer, or over the other kernel tree."""
+    rival = result.against or fastest_peer(result)
+    if rival is None or rival.timing is None or result.winner is None:
+        return None
+    return rival.timing.time_us / result.winner.time_us
+
+
+@dataclass(frozen=True)
+class SuiteSpeedup:
+    geometric_mean: float
+    worst: float
+    worst_problem: str
+    problems: int
+
+
+def suite_speedup(results: Iterable[ProblemResult]) -> SuiteSpeedup | None:
+    ratios = [(ratio, result.name) for result in results if (ratio := speedup(result))]
+    if not ratios:
+        return None
+    mean = statistics.geometric_mean(ratio for ratio, _ in ratios)
+    return SuiteSpeedup(mean, *min(ratios), len(ratios))

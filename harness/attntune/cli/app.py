@@ -1,0 +1,64 @@
+"""The `attntune` command. Each command imports what it needs, so that all start quickly."""
+
+import logging
+import sys
+from typing import Annotated
+
+import typer
+
+import attntune
+from attntune.cli import bench, check, doctor, lookup, tune
+from attntune.cli.output import say
+from attntune.errors import AttntuneError, InputError
+
+app = typer.Typer(
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+for command in (tune.tune, bench.bench, check.check, lookup.lookup, doctor.doctor):
+    app.command()(command)
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        print(f"attntune {attntune.__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _root(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, help="Print the version.")
+    ] = False,
+) -> None:
+    """Finds the fastest attention kernel for your GPU and your shapes."""
+
+
+class _Warnings(logging.Handler):
+    """Says each warning once, above any progress bar."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._said: set[str] = set()
+
+    def emit(self, record: logging.LogRecord) -> None:
+        if (text := record.getMessage()) not in self._said:
+            self._said.add(text)
+            say(text)
+
+
+def main(arguments: list[str] | None = None) -> None:
+    logger, handler = logging.getLogger("attntune"), _Warnings()
+    logger.addHandler(handler)
+    try:
+        app(arguments, prog_name="attntune")
+    except AttntuneError as error:
+        say(f"Error: {error}")
+        sys.exit(error.exit_status)
+    except OSError as error:
+        say(f"Error: {error}. Check the path, its permissions and the free space.")
+        sys.exit(InputError.exit_status)
+    finally:
+        logger.removeHandler(handler)

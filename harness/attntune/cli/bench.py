@@ -1,0 +1,142 @@
+"""`attntune bench`."""
+
+import time
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from attntune import paths
+from attntune.analysis.compare import TREE_MARGIN, compare, speedup, suite_speedup
+from attntune.cli.options import JsonOption, ResultsOption, StudyArgument, TableOption, open_table
+from attntune.cli.output import microseconds, say, show, show_json, show_table
+from attntune.cli.run_text import TIMING_HEADERS, exit_status, heading, show_troubles, winner_cells
+from attntune.errors import InputError
+from attntune.families import registry
+from attntune.gpu.device import best_ordinal, open_device
+from attntune.gpu.sources import KernelTree, shipped_tree
+from attntune.measure.bench import Bench, BenchPlan
+from attntune.measure.environment import environment_of
+from attntune.store.folder import RunFolder, new_run_id, now
+from attntune.store.records import ProblemResult, Run
+from attntune.workloads.study import load_study
+
+
+def bench(
+    study: StudyArgument = "quick",
+    config: Annotated[
+        str | None,
+        typer.Option(metavar="K=V,...", help="Run the table's choice with these knobs changed."),
+    ] = None,
+    against: Annotated[
+        Path | None,
+        typer.Option(metavar="KERNELS_DIR", help="Race other kernel sources at the same configs."),
+    ] = None,
+    only: Annotated[
+        str | None, typer.Option(metavar="PATTERN", help="Just the problems named so; * matches.")
+    ] = None,
+    device: Annotated[int | None, typer.Option(metavar="N", help="Which GPU.")] = None,
+    table: TableOption = None,
+    results: ResultsOption = paths.DEFAULT_RESULTS,
+    as_json: JsonOption = False,
+) -> None:
+    """Time the table's choices through attention(), beside cuDNN and FlashAttention."""
+    loaded = load_study(study) if only is None else load_study(study).only(only)
+    knobs = None if config is None else _parse_knobs(config)
+    plan = BenchPlan(open_table(table, results), knobs, _read_tree(against) if against else None)
+    gpu = open_device(best_ordinal(registry.ARCHS) if device is None else device)
+    environment, started_at, began = environment_of(gpu, shipped_tree()), now(), time.monotonic()
+
+    runner, problems = Bench(gpu, plan), []
+    for number, case in enumerate(loaded.cases, start=1):
+        say(f"[{number}/{len(loaded.cases)}] {case.name}")
+        problems.append(runner.run(case))
+    run = Run(
+        id=new_run_id(loaded.name),
+        kind="bench",
+        study=loaded.name,
+        status="complete",
+        started_at=started_at,
+        finished_at=now(),
+        elapsed_s=round(time.monotonic() - began, 3),
+        environment=environment,
+        problems=tuple(problems),
+    )
+
+    if as_json:
+        show_json(run.model_dump(mode="json"))
+    else:
+        _show_run(run, against)
+    if plan.is_plain:  # experiments do not enter the history
+        say(f"Run: {RunFolder.create(results, run).path}")
+    raise typer.Exit(exit_status(run))
+
+
+def _parse_knobs(text: str) -> dict[str, str]:
+    knobs = {}
+    for item in filter(str.strip, text.split(",")):
+        name, equals, value = (part.strip() for part in item.partition("="))
+        if not equals:
+            raise InputError(
+                f"--config: {item!r} has no value. Write it like key_tile=128,stages=2."
+            )
+        families = list(registry.FAMILIES.values())
+        owner = next((family for family in families if name in family.knob_values), families[0])
+        try:
+            owner.parse_knob(name, value)
+        except InputError as error:
+            raise InputError(f"--config: {error}") from None
+        knobs[name] = value
+    return knobs
+
+
+def _read_tree(folder: Path) -> KernelTree:
+    """A kernels folder, or a checkout that has one."""
+    tree = KernelTree(folder / "kernels" if (folder / "kernels").is_dir() else folder)
+    registry.source_hashes(tree)  # raises if a family's file is missing
+    return tree
+
+
+def _show_run(run: Run, against: Path | None) -> None:
+    peers = list(dict.fromkeys(peer.name for result in run.problems for peer in result.peers))
+    extra = [">Other (us)", ">Speed-up", "Ours is"] if against else [f">{p} (us)" for p in peers]
+    if peers:
+        extra.append(">Speed-up")
+    show(heading(run))
+    show_table(
+        ("Problem", "Config", *TIMING_HEADERS, *extra),
+        ([*winner_cells(result), *_rival_cells(result)] for result in run.problems),
+    )
+    show_troubles(run.problems)
+    _show_notes(run)
+    if suite := suite_speedup(run.problems):
+        show(
+            f"Speed-up over {against or 'the fastest peer'}: {suite.geometric_mean:.3f} (geometric "
+            f"mean of {suite.problems}); worst {suite.worst:.3f} on {suite.worst_problem}."
+        )
+
+
+def _rival_cells(result: ProblemResult) -> list[str]:
+    ratio = speedup(result)
+    ours, theirs = (m and m.timing for m in (result.winner, result.against))
+    if ours and theirs:
+        return [microseconds(theirs.time_us), f"{ratio:.3f}", compare(ours, theirs, TREE_MARGIN)]
+    times = [microseconds(peer.timing.time_us) if peer.timing else "-" for peer in result.peers]
+    return [*times, f"{ratio:.3f}"] if ratio else times
+
+
+def _show_notes(run: Run) -> None:
+    """Each note once, with the problems that it holds for."""
+    notes: dict[str, list[str]] = {}
+    done = [result for result in run.problems if result.status == "done"]
+    for result in done:
+        texts = [f"{peer.name} not timed: {peer.reason}" for peer in result.peers if peer.reason]
+        if result.reason:
+            texts.append(f"Config: {result.reason}")
+        for side, measurement in (("Our", result.winner), ("The other", result.against)):
+            if measurement and measurement.detail:
+                texts.append(f"{side} kernel: {measurement.detail}")
+        for text in texts:
+            notes.setdefault(text, []).append(result.name)
+    for text, names in notes.items():
+        show(text if len(names) == len(done) else f"{text} ({', '.join(names)})")

@@ -1,0 +1,100 @@
+"""`attntune check`."""
+
+from dataclasses import asdict
+from typing import Annotated, Any
+
+import typer
+
+from attntune.cli.options import JsonOption, StudyArgument
+from attntune.cli.output import say, show, show_json, show_table
+from attntune.errors import InputError, suggestion
+from attntune.families import registry
+from attntune.families.base import spell
+from attntune.families.space import Space, space_of
+from attntune.gpu.sources import shipped_tree
+from attntune.measure.compiler import compile_config
+from attntune.workloads.study import Case, Study, load_study
+
+
+def check(
+    study: StudyArgument = "quick",
+    as_json: JsonOption = False,
+    compile_for: Annotated[
+        str | None,
+        typer.Option("--compile", metavar="ARCH", help="Also compile first configs, as for sm_90."),
+    ] = None,
+) -> None:
+    """Validate a study, and list its problems, knobs and legal configs. Needs no GPU."""
+    loaded = load_study(study)
+    arch = registry.ARCHS[0] if compile_for is None else _parse_arch(compile_for)
+    spaces = [(case, space_of(case, arch)) for case in loaded.cases]
+    if as_json:
+        show_json(_as_json(loaded, spaces))
+    else:
+        _show_study(loaded, arch, spaces)
+
+    empty = [(case, space) for case, space in spaces if not space.configs]
+    for case, space in empty:
+        say(f"{case.name} has no kernel: {space.why_empty}.")
+    compiled = compile_for is None or _compile_first_configs(spaces, arch)
+    raise typer.Exit(int(bool(empty) or not compiled))
+
+
+def _parse_arch(text: str) -> str:
+    arch = "sm_" + text.lower().removeprefix("sm").lstrip("_").replace(".", "").removesuffix("a")
+    if arch not in registry.ARCHS:
+        raise InputError(f"No kernel family runs on {text!r}. {suggestion(arch, registry.ARCHS)}")
+    return arch
+
+
+def _as_json(study: Study, spaces: list[tuple[Case, Space]]) -> dict[str, Any]:
+    return {
+        "name": study.name,
+        "budget_s": study.budget_s,
+        "problems": [
+            {"name": case.name, "weight": case.weight}
+            | {key: value for key, value in asdict(case.problem).items() if value is not None}
+            for case in study.cases
+        ],
+        "spaces": [
+            {"problem": case.name, "legal": len(s.configs), "knobs": s.knobs, "reason": s.why_empty}
+            for case, s in spaces
+        ],
+    }
+
+
+def _show_study(study: Study, arch: str, spaces: list[tuple[Case, Space]]) -> None:
+    show(f"{study.name}: {len(study.cases):,} problems, budget {study.budget_s:g} s")
+    show_table(
+        ("Problem", "Shape", ">Weight", ">GFLOP", f">Legal on {arch}"),
+        (
+            (c.name, c.problem.label, f"{c.weight:g}", f"{c.problem.flops / 1e9:,.1f}", f"{n:,}")
+            for c, n in ((case, len(space.configs)) for case, space in spaces)
+        ),
+    )
+    users: dict[str, list[str]] = {}
+    for case, space in spaces:
+        for family, knobs in space.knobs.items():
+            lines = (
+                f"  {knob} = {', '.join(map(spell, values))}" for knob, values in knobs.items()
+            )
+            users.setdefault("\n".join((family, *lines)), []).append(case.name)
+    for text, names in users.items():
+        others = f" and {len(names) - 1} more" if len(names) > 1 else ""
+        show(f"\nKnobs for {names[0]}{others}: {text}")
+
+
+def _compile_first_configs(spaces: list[tuple[Case, Space]], arch: str) -> bool:
+    """Each problem's default or, where the study rules that out, the first config it allows."""
+    firsts = {
+        (s.default if s.default and s.default in s.configs else s.configs[0], case.problem.variant)
+        for case, s in spaces
+        if s.configs
+    }
+    clean = True
+    for config, variant in sorted(firsts, key=str):
+        record = compile_config(shipped_tree(), config, variant).record
+        report = record.detail or f"{record.smem_bytes} bytes of shared memory, no spills"
+        say(f"{arch} {variant.dtype} d{variant.head_dim} {registry.summary(config)}: {report}")
+        clean &= record.outcome == "ok"
+    return clean

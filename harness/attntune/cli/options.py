@@ -1,0 +1,27 @@
+"""Arguments that several commands share."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from attntune.cli.output import say
+from attntune.dispatch.table import DispatchTable, shipped_table, table_in_results
+
+StudyArgument = Annotated[
+    str, typer.Argument(metavar="STUDY", help="A TOML file, or quick, grid or models.")
+]
+ResultsOption = Annotated[
+    Path, typer.Option("--results", metavar="DIR", help="Where runs and dispatch.json are kept.")
+]
+TableOption = Annotated[
+    Path | None,
+    typer.Option("--table", metavar="FILE", help="In place of the results folder's dispatch.json."),
+]
+JsonOption = Annotated[bool, typer.Option("--json", help="Print JSON in place of a table.")]
+
+
+def open_table(file: Path | None, results: Path) -> DispatchTable:
+    table = table_in_results(results) if file is None else DispatchTable.load(file)
+    say(f"Table: {table.path}" + (" (shipped)" if table is shipped_table() else ""))
+    return table

@@ -1,0 +1,82 @@
+"""A tuning run's progress: a bar on a terminal, and a line now and then in a log."""
+
+import math
+import time
+from types import TracebackType
+
+import rich.progress
+from rich.console import Console
+
+from attntune.cli.output import say
+from attntune.search.tuner import Progress
+from attntune.store.records import Run, Trial
+
+_LOG_EVERY_S = 10.0
+
+
+class LiveProgress(Progress):
+    def __init__(self) -> None:
+        console = Console(stderr=True)
+        self._bar = rich.progress.Progress(
+            rich.progress.BarColumn(bar_width=16),
+            rich.progress.TaskProgressColumn(),
+            rich.progress.TextColumn("{task.description}", markup=False),
+            console=console,
+            transient=True,
+            disable=not console.is_terminal,
+        )
+        self._line = self._bar.add_task("starting")
+        self._logged_at = time.monotonic()
+        self.run: Run | None = None
+        self._candidates = self._trials = self._failures = 0
+        self._best_us: dict[str, float] = {}
+        self._latest = ""
+
+    def __enter__(self) -> "LiveProgress":
+        return self
+
+    def __exit__(
+        self, kind: type[BaseException] | None, error: object, trace: TracebackType | None
+    ) -> None:
+        if not self._bar.disable:
+            self._bar.stop()
+
+    def note(self, text: str) -> None:
+        say(text)
+
+    def started(self, run: Run, candidates: int, earlier: list[Trial]) -> None:
+        self.run, self._candidates = run, candidates
+        limit = f"budget {run.budget_s:g} s" if run.budget_s else "exhaustive"
+        say(
+            f"Tuning {run.study}: {len(run.problems)} problems, {candidates:,} candidates, {limit}."
+        )
+        if earlier:
+            say(f"Resuming {run.id} after {len(earlier):,} trials.")
+        for trial in earlier:
+            self._count(trial)
+        self._bar.start()
+
+    def screened(self, trial: Trial) -> None:
+        self._count(trial)
+        self._show(trial.at_s, self._latest)
+
+    def confirming(self, problem: str, elapsed_s: float) -> None:
+        self._show(elapsed_s, f"confirming {problem}")
+
+    def _count(self, trial: Trial) -> None:
+        self._trials += 1
+        self._failures += trial.outcome != "ok"
+        if trial.time_us < self._best_us.get(trial.problem, math.inf):
+            self._best_us[trial.problem] = trial.time_us
+            self._latest = f"new best: {trial.problem} {trial.time_us:.1f} us"
+
+    def _show(self, elapsed_s: float, activity: str) -> None:
+        assert self.run
+        by_time = elapsed_s / (self.run.budget_s or math.inf)
+        done = min(max(by_time, self._trials / self._candidates), 1.0)
+        replayed = "replayed " if self.run.replayed else ""
+        text = f"{self._trials:,} {replayed}trials, {self._failures:,} failed; {activity}"
+        self._bar.update(self._line, completed=100 * done, description=text)
+        if self._bar.disable and time.monotonic() - self._logged_at >= _LOG_EVERY_S:
+            self._logged_at = time.monotonic()
+            say(f"{done:4.0%} {text}")

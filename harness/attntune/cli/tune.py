@@ -1,0 +1,80 @@
+"""`attntune tune`."""
+
+import shlex
+from collections import Counter
+from typing import Annotated
+
+import typer
+
+from attntune import paths
+from attntune.cli.options import ResultsOption, StudyArgument
+from attntune.cli.output import percent, say, show, show_table
+from attntune.cli.run_text import TIMING_HEADERS, exit_status, heading, show_troubles, winner_cells
+from attntune.errors import InputError
+from attntune.runtime.tables import TABLE_VARIABLE
+from attntune.store.records import ProblemResult, Run, Trial
+from attntune.workloads.study import load_study
+from attntune.workloads.values import duration_s
+
+_INTERRUPTED = 130
+
+
+def tune(
+    study: StudyArgument = "quick",
+    budget: Annotated[
+        str | None, typer.Option(metavar="TIME", help="Such as 90s or 10m; else the study's.")
+    ] = None,
+    device: Annotated[
+        str, typer.Option(metavar="auto|N|replay", help="auto replays if there is no NVIDIA GPU.")
+    ] = "auto",
+    resume: Annotated[
+        bool, typer.Option("--resume", help="Continue the study's unfinished run.")
+    ] = False,
+    exhaustive: Annotated[
+        bool, typer.Option("--exhaustive", help="Time every legal config, and so make a recording.")
+    ] = False,
+    results: ResultsOption = paths.DEFAULT_RESULTS,
+) -> None:
+    """Search for each problem's fastest correct kernel, and update the dispatch table."""
+    from attntune.cli.progress import LiveProgress
+    from attntune.search.job import run_job
+    from attntune.search.tuner import Options
+
+    if exhaustive and budget is not None:
+        raise InputError("--exhaustive times every config, however long it takes. Drop --budget.")
+    options = Options(results, None if budget is None else duration_s(budget), exhaustive, resume)
+    try:
+        with LiveProgress() as progress:
+            folder = run_job(load_study(study), device, options, progress)
+    except KeyboardInterrupt:
+        say("Interrupted. Finished trials are kept: add --resume to go on.")
+        raise typer.Exit(_INTERRUPTED) from None
+
+    run = folder.read()
+    _show_run(run, folder.trials())
+    show(f"Run: {folder.path}")
+    marked = " (its new entries are marked as replayed)" if run.replayed else ""
+    show(f"For attention() to use the table{marked}:")
+    show(f"export {TABLE_VARIABLE}={shlex.quote(str(paths.table_in(results).resolve()))}")
+    raise typer.Exit(exit_status(run))
+
+
+def _show_run(run: Run, trials: list[Trial]) -> None:
+    show(heading(run))
+    show_table(
+        ("Problem", "Winner", *TIMING_HEADERS, ">Gain", ">Tried"),
+        ([*winner_cells(r), _gain(r), f"{r.candidates:,}"] for r in run.problems),
+    )
+    show_troubles(run.problems)
+    measurements = (*trials, *(m for result in run.problems for m in result.finalists))
+    failures = Counter(m.outcome.replace("_", " ") for m in measurements if m.outcome != "ok")
+    causes = ", ".join(f"{count:,} {outcome}" for outcome, count in failures.most_common())
+    show(f"Gain is over the untuned default. Failed candidates: {causes or 'none'}.")
+    if gaps := [result.self_gap for result in run.problems if result.self_gap is not None]:
+        show(f"A kernel timed against itself differed by at most {percent(max(gaps))}.")
+
+
+def _gain(result: ProblemResult) -> str:
+    if result.winner is None or result.default is None or result.default.timing is None:
+        return ""
+    return f"{result.default.time_us / result.winner.time_us:.3f}x"

@@ -1,0 +1,1 @@
+"""The dispatch table: its file format, and which config a problem gets."""

@@ -1,0 +1,57 @@
+"""The format of dispatch.json."""
+
+from pathlib import Path
+from typing import Literal
+
+from pydantic import AwareDatetime, BaseModel, ConfigDict, Field
+
+from attntune.families.base import Config
+from attntune.files import read_versioned
+from attntune.gpu.device import GpuKind
+from attntune.problem import Problem
+
+SCHEMA_VERSION = 1
+
+
+class _Part(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+
+class Evidence(_Part):
+    """Why this config was chosen, and under which software."""
+
+    run: str = Field(description="The run folder that confirmed it.")
+    study: str
+    measured_at: AwareDatetime = Field(description="When the run ended.")
+    replayed: bool = Field(description="True if it comes from a recording and not from a GPU.")
+    time_us: float = Field(gt=0, description="Median of the confirming samples, burst regime.")
+    noise: float = Field(ge=0, description="Standard error of time_us, as a fraction of it.")
+    default_time_us: float | None = Field(description="The untuned default in the same race.")
+    relative_error: float = Field(description="Of the worst block of rows, against the reference.")
+    candidates: int = Field(description="How many configs were tried for this problem.")
+    source_hash: str = Field(description="Of the family's kernel sources.")
+    nvrtc: str
+    driver: str | None
+
+
+class Entry(_Part):
+    problem: Problem
+    config: Config
+    evidence: Evidence
+
+
+class GpuEntries(_Part):
+    gpu: GpuKind
+    entries: list[Entry]
+
+
+class TableFile(_Part):
+    """An attntune dispatch table: the best confirmed config for each kind of GPU and problem."""
+
+    schema_version: Literal[1] = 1
+    gpus: list[GpuEntries] = []
+
+
+def read_table_file(path: Path) -> TableFile:
+    remedy = "Restore it, or move it away and `attntune tune` will rebuild it from the runs."
+    return read_versioned(path, TableFile, SCHEMA_VERSION, "a dispatch table", remedy)

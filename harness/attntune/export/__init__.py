@@ -1,0 +1,1 @@
+"""Building the dispatch table from runs."""

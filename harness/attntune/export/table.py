@@ -1,0 +1,85 @@
+"""The table derives from the runs: the newest confirmed winner for each kind of GPU and key."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from dataclasses import astuple
+from datetime import datetime
+from pathlib import Path
+
+import filelock
+
+from attntune import paths
+from attntune.dispatch.schema import Entry, Evidence, GpuEntries, TableFile, read_table_file
+from attntune.families.base import Config
+from attntune.files import write_atomically
+from attntune.gpu.device import GpuKind
+from attntune.problem import Problem
+from attntune.store.folder import read_runs
+from attntune.store.records import ProblemResult, Run
+
+
+def entries_of(run: Run) -> Iterator[Entry]:
+    """Problems that share a key share the winner that has the most weight behind it."""
+    if run.kind != "tune" or run.status != "complete":
+        return
+    by_key: dict[Problem, list[tuple[float, Entry]]] = defaultdict(list)
+    for result in run.problems:
+        if entry := _entry(run, result):
+            by_key[entry.problem].append((result.weight, entry))
+    for rivals in by_key.values():
+        weights: dict[Config, float] = defaultdict(float)
+        for weight, entry in rivals:
+            weights[entry.config] += weight
+        yield min((e for _, e in rivals), key=lambda e: (-weights[e.config], e.evidence.time_us))
+
+
+def _entry(run: Run, result: ProblemResult) -> Entry | None:
+    winner, default, environment = result.winner, result.default, run.environment
+    if winner is None or winner.timing is None or winner.relative_error is None:
+        return None
+    evidence = Evidence(
+        run=run.id,
+        study=run.study,
+        measured_at=run.finished_at or run.started_at,
+        replayed=run.replayed,
+        time_us=winner.timing.time_us,
+        noise=winner.timing.noise,
+        default_time_us=default.timing.time_us if default and default.timing else None,
+        relative_error=winner.relative_error,
+        candidates=result.candidates,
+        source_hash=environment.source_hashes[winner.config.family],
+        nvrtc=environment.nvrtc,
+        driver=environment.driver,
+    )
+    return Entry(problem=result.problem.key, config=winner.config, evidence=evidence)
+
+
+def _precedence(entry: Entry) -> tuple[bool, datetime]:
+    """Any measurement outranks any replay."""
+    return (not entry.evidence.replayed, entry.evidence.measured_at)
+
+
+def merged(table: TableFile, runs: Iterable[Run]) -> TableFile:
+    best: dict[GpuKind, dict[Problem, Entry]] = defaultdict(dict)
+    offered = [(part.gpu, entry) for part in table.gpus for entry in part.entries]
+    offered += [(run.environment.gpu, entry) for run in runs for entry in entries_of(run)]
+    for gpu, entry in offered:
+        held = best[gpu].get(entry.problem.key)
+        if held is None or _precedence(entry) > _precedence(held):
+            best[gpu][entry.problem.key] = entry
+    return TableFile(
+        gpus=[
+            GpuEntries(gpu=gpu, entries=[best[gpu][key] for key in sorted(best[gpu], key=astuple)])
+            for gpu in sorted(best, key=astuple)
+        ]
+    )
+
+
+def update_table(results: Path) -> Path:
+    """Entries whose runs have been deleted stay. Two processes may do this at once."""
+    path = paths.table_in(results)
+    with filelock.FileLock(results / "dispatch.lock"):
+        current = read_table_file(path) if path.exists() else TableFile()
+        table = merged(current, (run for _, run in read_runs(results)))
+        write_atomically(path, table.model_dump_json(indent=1).encode() + b"\n")
+    return path

@@ -1,0 +1,1 @@
+"""Kernel families: their knobs, legality, defaults and launch plans."""

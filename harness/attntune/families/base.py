@@ -1,0 +1,97 @@
+"""What every kernel family provides."""
+
+import dataclasses
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, Generic, TypeVar
+
+from attntune.errors import InputError, suggestion
+from attntune.families.params import LaunchPlan
+from attntune.gpu.sources import KernelSpec
+from attntune.problem import Problem, Variant
+from attntune.workloads.values import SWITCHES
+
+KnobValue = bool | int | str
+Knobs = TypeVar("Knobs")
+
+
+def spell(value: object) -> str:
+    """A knob's value as TOML and `--config` write it."""
+    return str(value).lower() if isinstance(value, bool) else str(value)
+
+
+@dataclass(frozen=True)
+class Config:
+    """A point in a family's space, in the form that is stored and passed around."""
+
+    family: str
+    knobs: dict[str, KnobValue]
+
+    def __hash__(self) -> int:
+        return hash((self.family, frozenset(self.knobs.items())))
+
+    def __str__(self) -> str:
+        return ",".join(f"{name}={spell(value)}" for name, value in self.knobs.items())
+
+
+def knob(*values: KnobValue) -> Any:
+    """Declares a field of a family's knobs with the values that it can take, in order."""
+    return dataclasses.field(metadata={"values": values})
+
+
+class Family(ABC, Generic[Knobs]):
+    name: str
+    archs: tuple[str, ...]
+    knobs_type: type[Knobs]
+
+    @abstractmethod
+    def why_unsuited(self, variant: Variant) -> str | None:
+        """Why no config of this family computes the variant."""
+
+    @abstractmethod
+    def why_illegal(self, knobs: Knobs, variant: Variant) -> str | None:
+        """Why these knobs cannot work, as far as can be told without compiling."""
+
+    @abstractmethod
+    def default_knobs(self, problem: Problem) -> Knobs: ...
+
+    @abstractmethod
+    def spec(self, knobs: Knobs, variant: Variant) -> KernelSpec: ...
+
+    @abstractmethod
+    def plan(self, knobs: Knobs, variant: Variant) -> LaunchPlan: ...
+
+    @abstractmethod
+    def summary(self, knobs: Knobs) -> str:
+        """The knobs in a few words, for tables."""
+
+    @property
+    def file(self) -> str:
+        return f"{self.name}.cu"
+
+    @property
+    def knob_values(self) -> dict[str, tuple[KnobValue, ...]]:
+        knobs_type: Any = self.knobs_type
+        return {field.name: field.metadata["values"] for field in dataclasses.fields(knobs_type)}
+
+    def default(self, problem: Problem) -> Config:
+        return Config(self.name, dict(vars(self.default_knobs(problem))))
+
+    def parse_knob(self, name: str, value: object) -> KnobValue:
+        """The declared value that a person's spelling means. Nothing else reaches the compiler."""
+        declared = self.knob_values
+        if name not in declared:
+            raise InputError(f"{self.name} has no knob {name!r}. {suggestion(name, declared)}")
+        values = {spell(option): option for option in declared[name]}
+        text = spell(value).strip().lower()
+        if "true" in values:
+            text = spell(SWITCHES.get(text, text))
+        if text not in values:
+            raise InputError(f"{name} cannot be {spell(value)!r}. {suggestion(text, values)}")
+        return values[text]
+
+    def complete(self, knobs: Mapping[str, object], problem: Problem) -> Config:
+        """The default config for the problem, with these knobs changed."""
+        changed = {name: self.parse_knob(name, value) for name, value in knobs.items()}
+        return Config(self.name, self.default(problem).knobs | changed)

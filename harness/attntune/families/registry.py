@@ -1,0 +1,89 @@
+"""The families, and the questions that other layers ask about a config."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from attntune.errors import InputError, NoGpuError, suggestion
+from attntune.families.base import Config, Family
+from attntune.families.params import LaunchPlan
+from attntune.families.prefill_wgmma import PrefillWgmma
+from attntune.gpu.device import GpuKind
+from attntune.gpu.sources import KernelSpec, KernelTree
+from attntune.problem import Problem, Variant
+
+# In order of preference: the first that suits a problem gives its default.
+FAMILIES: dict[str, Family[Any]] = {family.name: family for family in (PrefillWgmma(),)}
+ARCHS = tuple(sorted({arch for family in FAMILIES.values() for arch in family.archs}))
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """How to compile and launch a config."""
+
+    spec: KernelSpec
+    plan: LaunchPlan
+
+
+def require_supported(gpu: GpuKind) -> None:
+    if gpu.arch not in ARCHS:
+        raise NoGpuError(
+            f"attntune has no kernel for the {gpu.name} ({gpu.arch}). It needs a Hopper GPU "
+            f"({' or '.join(ARCHS)}); without one, try `attntune tune --device replay`."
+        )
+
+
+def family_named(name: str) -> Family[Any]:
+    if name not in FAMILIES:
+        raise InputError(f"There is no kernel family {name!r}. {suggestion(name, FAMILIES)}")
+    return FAMILIES[name]
+
+
+def why_unsuited(family: Family[Any], variant: Variant, arch: str) -> str | None:
+    if arch not in family.archs:
+        return f"{family.name} runs on {', '.join(family.archs)}, not on {arch}"
+    reason = family.why_unsuited(variant)
+    return reason and f"{family.name} {reason}"
+
+
+def preferred_family(problem: Problem, arch: str) -> Family[Any]:
+    reasons = []
+    for family in FAMILIES.values():
+        reason = why_unsuited(family, problem.variant, arch) or problem.why_too_large()
+        if reason is None:
+            return family
+        reasons.append(reason)
+    raise InputError(f"No kernel takes this problem: {'; '.join(reasons)}.")
+
+
+def why_illegal(config: Config, variant: Variant) -> str | None:
+    family = FAMILIES[config.family]
+    return family.why_illegal(family.knobs_type(**config.knobs), variant)
+
+
+def modernized(stored: Config, problem: Problem, arch: str) -> Config:
+    """A stored config as it runs today: knobs added since take their defaults, removed ones go."""
+    family = family_named(stored.family)
+    kept = {name: stored.knobs[name] for name in family.knob_values if name in stored.knobs}
+    config = family.complete(kept, problem)
+    variant = problem.variant
+    if reason := why_unsuited(family, variant, arch) or why_illegal(config, variant):
+        raise InputError(f"{reason}.")
+    return config
+
+
+def recipe(config: Config, variant: Variant) -> Recipe:
+    family = FAMILIES[config.family]
+    knobs = family.knobs_type(**config.knobs)
+    return Recipe(family.spec(knobs, variant), family.plan(knobs, variant))
+
+
+def summary(config: Config) -> str:
+    """A few words; every knob by name for a stored config whose family has changed since."""
+    family = FAMILIES.get(config.family)
+    if family is None or config.knobs.keys() != family.knob_values.keys():
+        return str(config)
+    return family.summary(family.knobs_type(**config.knobs))
+
+
+def source_hashes(tree: KernelTree) -> dict[str, str]:
+    return {name: tree.hash_of(family.file) for name, family in FAMILIES.items()}

@@ -1,0 +1,79 @@
+"""The configs that a study lets the search choose from for one problem."""
+
+import functools
+import itertools
+from dataclasses import dataclass
+
+from attntune.families import registry
+from attntune.families.base import Config, KnobValue
+from attntune.problem import Variant
+from attntune.workloads.study import Case, Restriction
+
+KnobLists = dict[str, dict[str, tuple[KnobValue, ...]]]  # family -> knob -> values, in order
+
+
+@dataclass(frozen=True)
+class Space:
+    knobs: KnobLists
+    configs: tuple[Config, ...]  # the legal points
+    default: Config | None = None  # the untuned choice, which the study may have ruled out
+    why_empty: str | None = None
+
+
+def restricted_knobs(case: Case) -> KnobLists:
+    """The allowed families, each with just the knobs that the study mentions."""
+    families = list(registry.FAMILIES)
+    chosen: KnobLists = {name: {} for name in families}
+    for restriction in case.restrictions:
+        named, knobs = _read(restriction)
+        families = named or families
+        for name, lists in knobs.items():
+            chosen[name] |= lists
+    return {name: chosen[name] for name in families}
+
+
+@functools.lru_cache(maxsize=64)
+def _read(restriction: Restriction) -> tuple[list[str], KnobLists]:
+    families: list[str] = []
+    if restriction.families:
+        families = restriction.families.parse_each(lambda v: registry.family_named(str(v)).name)
+    knobs: KnobLists = {}
+    tables = restriction.space.table(registry.FAMILIES) if restriction.space else {}
+    for name, table in tables.items():
+        family = registry.FAMILIES[name]
+        knobs[name] = {}
+        for knob, node in table.table(family.knob_values).items():
+            wanted = node.parse_each(functools.partial(family.parse_knob, knob))
+            knobs[name][knob] = tuple(v for v in family.knob_values[knob] if v in wanted)
+    return families, knobs
+
+
+def space_of(case: Case, arch: str) -> Space:
+    problem = case.problem
+    knobs: KnobLists = {}
+    configs: tuple[Config, ...] = ()
+    reasons = []
+    for name, restricted in restricted_knobs(case).items():
+        family = registry.FAMILIES[name]
+        reason = registry.why_unsuited(family, problem.variant, arch) or problem.why_too_large()
+        if reason is None:
+            knobs[name] = family.knob_values | restricted
+            legal, reason = _legal_configs(name, tuple(knobs[name].items()), problem.variant)
+            configs = configs + legal if configs else legal  # shared by all cases, if it can be
+        reasons.append(reason)
+    if not configs:
+        return Space(knobs, (), why_empty="; ".join(filter(None, reasons)))
+    return Space(knobs, configs, registry.preferred_family(problem, arch).default(problem))
+
+
+@functools.lru_cache(maxsize=64)
+def _legal_configs(
+    family: str, lists: tuple[tuple[str, tuple[KnobValue, ...]], ...], variant: Variant
+) -> tuple[tuple[Config, ...], str | None]:
+    """The legal configs, and why the first of all is illegal, if it is."""
+    names = [name for name, _ in lists]
+    points = itertools.product(*(options for _, options in lists))
+    configs = [Config(family, dict(zip(names, point, strict=True))) for point in points]
+    legal = tuple(config for config in configs if registry.why_illegal(config, variant) is None)
+    reason = registry.why_illegal(configs[0], variant)
+    return legal, reason and f"the study allows no legal config of {family}: {configs[0]} {reason}"

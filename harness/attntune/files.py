@@ -1,0 +1,67 @@
+"""Reading text as people save it, and writing files so that a crash loses nothing."""
+
+import codecs
+import json
+import os
+import uuid
+from pathlib import Path
+from typing import TypeVar
+
+import pydantic
+
+from attntune.errors import InputError
+
+Model = TypeVar("Model", bound=pydantic.BaseModel)
+
+
+def read_text(path: Path) -> str:
+    """UTF-8 with or without a BOM, UTF-16 with one, or Windows-1252; any line ending."""
+    try:
+        data = path.read_bytes()
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {error.strerror}.") from None
+    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        text = data.decode("utf-16", errors="replace")
+    else:
+        try:
+            text = data.decode("utf-8-sig")
+        except UnicodeDecodeError:
+            text = data.decode("cp1252", errors="replace")
+    return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def read_versioned(path: Path, model: type[Model], version: int, what: str, remedy: str) -> Model:
+    """A JSON file with a `schema_version` of at most `version`."""
+    try:
+        data = json.loads(read_text(path))
+    except (json.JSONDecodeError, RecursionError) as error:
+        raise InputError(f"{path} is not valid JSON ({error}). {remedy}") from None
+    found = data.get("schema_version") if isinstance(data, dict) else None
+    if not isinstance(found, int):
+        raise InputError(f"{path} is not {what}: it has no schema_version. {remedy}")
+    if found > version:
+        raise InputError(
+            f"{path} has schema version {found}, and this attntune reads up to {version}. "
+            "Upgrade attntune."
+        )
+    try:
+        return model.model_validate(data)
+    except pydantic.ValidationError as error:
+        first = error.errors()[0]
+        place = ".".join(str(part) for part in first["loc"])
+        raise InputError(f"{path} is not {what}: {place}: {first['msg']}. {remedy}") from None
+
+
+def write_atomically(path: Path, data: bytes, *, durable: bool = True) -> None:
+    """Readers see the old file or the new one. With `durable`, so does the disk after a crash."""
+    target = path.resolve()  # a symlink stays a symlink
+    temporary = target.with_name(f".{target.name}.{uuid.uuid4().hex}.tmp")
+    try:
+        with temporary.open("wb") as file:
+            file.write(data)
+            if durable:
+                file.flush()
+                os.fsync(file.fileno())
+        temporary.replace(target)
+    finally:
+        temporary.unlink(missing_ok=True)

@@ -1,0 +1,1 @@
+"""The driver, NVRTC and NVML. No other layer imports `cuda`."""

@@ -1,0 +1,49 @@
+"""Loaded kernels, and the one parameter struct that each of them takes."""
+
+import ctypes
+from typing import Generic, TypeVar
+
+from attntune.gpu.driver import api, checked
+
+Struct = TypeVar("Struct", bound=ctypes.Structure)
+
+_ALIGNMENT = 64  # of a tensor map
+
+
+class Arguments(Generic[Struct]):
+    """A zeroed struct at an aligned address. The driver copies it at each launch."""
+
+    def __init__(self, layout: type[Struct]) -> None:
+        memory = ctypes.create_string_buffer(ctypes.sizeof(layout) + _ALIGNMENT)
+        self.fields = layout.from_buffer(memory, -ctypes.addressof(memory) % _ALIGNMENT)
+        self.address = ctypes.addressof(self.fields)
+        self._pointers = (ctypes.c_void_p * 1)(self.address)
+        self.pointers_address = ctypes.addressof(self._pointers)
+
+    @staticmethod
+    def of(fields: Struct) -> "Arguments[Struct]":
+        arguments = Arguments(type(fields))
+        ctypes.memmove(arguments.address, ctypes.addressof(fields), ctypes.sizeof(fields))
+        return arguments
+
+
+class Kernel:
+    """A cubin's entry point in the current context. It stays loaded, as graphs may refer to it."""
+
+    def __init__(self, cubin: bytes, entry: str, threads: int, smem_bytes: int = 0) -> None:
+        cuda = api()
+        self._module = checked(cuda.cuModuleLoadData(cubin))
+        self._function = checked(cuda.cuModuleGetFunction(self._module, entry.encode()))
+        self._threads = threads
+        self._smem_bytes = smem_bytes
+        self._launch = cuda.cuLaunchKernel
+        limit = cuda.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+        checked(cuda.cuFuncSetAttribute(self._function, limit, smem_bytes))
+
+    def launch(self, blocks: int, arguments: Arguments[Struct], stream: int) -> None:
+        grid, block = (blocks, 1, 1), (self._threads, 1, 1)
+        pointers = arguments.pointers_address
+        checked(self._launch(self._function, *grid, *block, self._smem_bytes, stream, pointers, 0))
+
+    def unload(self) -> None:
+        checked(api().cuModuleUnload(self._module))

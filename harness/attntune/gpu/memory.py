@@ -1,0 +1,101 @@
+"""GPU memory, and strided views of it."""
+
+import ctypes
+import math
+import weakref
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from attntune.gpu.device import Device
+from attntune.gpu.driver import api, checked
+
+_TYPESTRS = {"fp16": "<f2", "bf16": "<V2", "fp32": "<f4"}
+
+
+class View(NamedTuple):
+    """A tensor that somebody else owns. Strides count elements."""
+
+    address: int
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    dtype: str
+    device: int
+
+
+def dense_strides(shape: tuple[int, ...]) -> tuple[int, ...]:
+    return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
+
+
+def element_bytes(dtype: str) -> int:
+    return int(_TYPESTRS[dtype][2:])
+
+
+def device_of(address: int) -> int | None:
+    """The GPU that holds this address, or None if none does."""
+    cuda = api()
+    attribute = cuda.CUpointer_attribute.CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL
+    status, ordinal = cuda.cuPointerGetAttribute(attribute, address)
+    return None if status else int(ordinal)
+
+
+def _free(device: Device, address: int, stream: int | None) -> None:
+    with device.current():
+        if stream is None:
+            api().cuMemFree(address)
+        else:
+            api().cuMemFreeAsync(address, stream)
+
+
+class Buffer:
+    """An allocation that lives as long as this object. With a stream, it is stream-ordered."""
+
+    def __init__(self, device: Device, size_bytes: int, stream: int | None = None) -> None:
+        self.device = device
+        self.size_bytes = size_bytes
+        with device.current():
+            if stream is None:
+                self.address = int(checked(api().cuMemAlloc(max(size_bytes, 1))))
+            else:
+                self.address = int(checked(api().cuMemAllocAsync(max(size_bytes, 1), stream)))
+        # At exit the driver frees everything, and waiting for a hung kernel would block the exit.
+        weakref.finalize(self, _free, device, self.address, stream).atexit = False
+
+    def array(self, shape: tuple[int, ...], dtype: str, offset_bytes: int = 0) -> "Array":
+        view = View(
+            self.address + offset_bytes, shape, dense_strides(shape), dtype, self.device.ordinal
+        )
+        return Array(self, view)
+
+    def fill(self, byte: int, stream: int) -> None:
+        checked(api().cuMemsetD8Async(self.address, byte, self.size_bytes, stream))
+
+    def read(self) -> bytes:
+        """Does not wait for non-blocking streams: synchronize the writer first."""
+        host = ctypes.create_string_buffer(self.size_bytes)
+        checked(api().cuMemcpyDtoH(ctypes.addressof(host), self.address, self.size_bytes))
+        return host.raw
+
+
+@dataclass(frozen=True)
+class Array:
+    """A view that keeps its buffer alive, and that other libraries can read."""
+
+    buffer: Buffer
+    view: View
+
+    @staticmethod
+    def empty(
+        device: Device, shape: tuple[int, ...], dtype: str, stream: int | None = None
+    ) -> "Array":
+        return Buffer(device, math.prod(shape) * element_bytes(dtype), stream).array(shape, dtype)
+
+    @property
+    def __cuda_array_interface__(self) -> dict[str, Any]:
+        size = element_bytes(self.view.dtype)
+        return {
+            "version": 3,
+            "data": (self.view.address, False),
+            "shape": self.view.shape,
+            "strides": tuple(stride * size for stride in self.view.strides),
+            "typestr": _TYPESTRS[self.view.dtype],
+        }

@@ -1,0 +1,44 @@
+"""What NVML can tell about a GPU. It only reads, and where it does not work it says None."""
+
+import contextlib
+from dataclasses import dataclass
+from typing import Any
+
+import pynvml
+
+_THROTTLE_BITS = {
+    0x04: "power cap",
+    0x08: "hardware slowdown",
+    0x20: "thermal (software)",
+    0x40: "thermal (hardware)",
+    0x80: "power brake",
+}
+
+
+@dataclass(frozen=True)
+class Clock:
+    sm_mhz: int
+    throttle_reasons: tuple[str, ...]
+
+
+def driver_version() -> str | None:
+    with contextlib.suppress(pynvml.NVMLError):
+        pynvml.nvmlInit()
+        return str(pynvml.nvmlSystemGetDriverVersion())
+    return None
+
+
+class Monitor:
+    def __init__(self, uuid: str) -> None:
+        self._handle: Any = None
+        with contextlib.suppress(pynvml.NVMLError):
+            pynvml.nvmlInit()
+            self._handle = pynvml.nvmlDeviceGetHandleByUUID(uuid)
+
+    def clock(self) -> Clock | None:
+        if self._handle is not None:
+            with contextlib.suppress(pynvml.NVMLError):
+                mhz = pynvml.nvmlDeviceGetClockInfo(self._handle, pynvml.NVML_CLOCK_SM)
+                bits = pynvml.nvmlDeviceGetCurrentClocksEventReasons(self._handle)
+                return Clock(mhz, tuple(name for bit, name in _THROTTLE_BITS.items() if bits & bit))
+        return None

@@ -1,0 +1,92 @@
+"""Compiling with NVRTC, and reading ptxas's report. Needs no GPU."""
+
+import functools
+import re
+from dataclasses import dataclass
+from typing import Any
+
+from attntune.errors import CompileError, NoGpuError
+from attntune.gpu.sources import KernelSpec, KernelTree
+
+# NVRTC's own cache starts the driver, and drops ptxas's report on a hit.
+FLAGS = ("-std=c++20", "-default-device", "--ptxas-options=-v", "--no-cache")
+
+
+@dataclass(frozen=True)
+class Build:
+    cubin: bytes
+    log: str
+
+    @property
+    def registers(self) -> int:
+        """Per thread at launch, before any warpgroup trades them with setmaxnreg."""
+        return max(map(int, re.findall(r"Used (\d+) registers", self.log)), default=0)
+
+    @property
+    def spill_bytes(self) -> int:
+        """Local memory in use, whether from spills or from an array indexed at run time."""
+        sizes = re.findall(r"(\d+) bytes (?:spill stores|stack frame)", self.log)
+        return max(map(int, sizes), default=0)
+
+    def why_rejected(self) -> str | None:
+        """ptxas reports these as mere information, though each ruins a kernel's speed."""
+        if self.spill_bytes:
+            return f"spills {self.spill_bytes} bytes"
+        if serialized := re.search(r"\(C75\d\d\).*", self.log):
+            return f"serialized wgmma {serialized[0].strip()}"
+        return None
+
+
+@functools.cache
+def _api() -> Any:
+    try:
+        from cuda.bindings import nvrtc
+
+        nvrtc.nvrtcVersion()
+    except Exception as error:  # the loader's error types differ between versions
+        reason = str(error).strip().partition("\n")[0]
+        raise NoGpuError(
+            f"NVRTC does not load ({reason}). On Linux, run "
+            "`pip install cuda-python 'nvidia-cuda-nvrtc>=13,<14'`."
+        ) from None
+    return nvrtc
+
+
+@functools.cache
+def version() -> str:
+    """Such as 13.0.88. nvrtcVersion() lacks the patch level, so this reads a PTX file's banner."""
+    nvrtc = _api()
+    program = nvrtc.nvrtcCreateProgram(b"", b"empty.cu", 0, [], [])[1]
+    nvrtc.nvrtcCompileProgram(program, 1, [b"--no-cache"])
+    banner = _fetch(program, nvrtc.nvrtcGetPTXSize, nvrtc.nvrtcGetPTX).decode()
+    nvrtc.nvrtcDestroyProgram(program)
+    full = re.search(r"\bV(\d+\.\d+\.\d+)", banner)
+    return full[1] if full else "{1}.{2}".format(*nvrtc.nvrtcVersion())
+
+
+def _fetch(program: Any, get_size: Any, get_contents: Any) -> bytes:
+    contents = bytearray(get_size(program)[1])
+    if contents:
+        get_contents(program, contents)
+    return bytes(contents)
+
+
+def compile_kernel(tree: KernelTree, spec: KernelSpec) -> Build:
+    nvrtc = _api()
+    headers = tree.files_of(spec.file) | dict(spec.generated_headers)
+    source = headers.pop(spec.file)
+    texts, names = [t.encode() for t in headers.values()], [n.encode() for n in headers]
+    options = [f"-arch={spec.arch}", *FLAGS, *(f"-D{name}={value}" for name, value in spec.defines)]
+    created = nvrtc.nvrtcCreateProgram(
+        source.encode(), spec.file.encode(), len(names), texts, names
+    )
+    program = created[1]
+    try:
+        (failed,) = nvrtc.nvrtcCompileProgram(program, len(options), [o.encode() for o in options])
+        raw_log = _fetch(program, nvrtc.nvrtcGetProgramLogSize, nvrtc.nvrtcGetProgramLog)
+        log = raw_log.rstrip(b"\0").decode(errors="replace").strip()
+        if failed:
+            raise CompileError(f"{spec.file} does not compile for {spec.arch}:\n{log}")
+        return Build(_fetch(program, nvrtc.nvrtcGetCUBINSize, nvrtc.nvrtcGetCUBIN), log)
+    finally:
+        nvrtc.nvrtcDestroyProgram(program)

@@ -1,0 +1,64 @@
+"""A folder of kernel sources, and what to compile from it."""
+
+import functools
+import hashlib
+import re
+from dataclasses import dataclass
+from pathlib import Path
+
+from attntune import paths
+from attntune.errors import InputError
+from attntune.files import read_text
+
+_INCLUDE = re.compile(r'^\s*#\s*include\s+"([^"]+)"', re.MULTILINE)
+
+
+@dataclass(frozen=True)
+class KernelSpec:
+    """One compile. The entry point is named after the file."""
+
+    file: str
+    arch: str
+    defines: tuple[tuple[str, str], ...] = ()
+    generated_headers: tuple[tuple[str, str], ...] = ()
+
+    @property
+    def entry(self) -> str:
+        return Path(self.file).stem
+
+
+class KernelTree:
+    """The sources as they were when first read, so that edits during a run do not leak into it."""
+
+    def __init__(self, root: Path) -> None:
+        self.root = root
+        self._texts = {
+            path.relative_to(root).as_posix(): read_text(path)
+            for pattern in ("*.cu", "*.cuh")
+            for path in root.rglob(pattern)
+        }
+        self._hashes: dict[str, str] = {}
+
+    def files_of(self, file: str) -> dict[str, str]:
+        """The file and everything in the tree that it includes, by name."""
+        if file not in self._texts:
+            raise InputError(f"{self.root} has no {file}. Name a copy of the kernels folder.")
+        found: dict[str, str] = {}
+        pending = [file]
+        while pending:
+            name = pending.pop()
+            if name in self._texts and name not in found:
+                found[name] = self._texts[name]
+                pending += _INCLUDE.findall(found[name])
+        return found
+
+    def hash_of(self, file: str) -> str:
+        if file not in self._hashes:
+            contents = repr(sorted(self.files_of(file).items()))
+            self._hashes[file] = hashlib.sha256(contents.encode()).hexdigest()[:16]
+        return self._hashes[file]
+
+
+@functools.cache
+def shipped_tree() -> KernelTree:
+    return KernelTree(paths.KERNELS)

@@ -1,0 +1,84 @@
+"""Streams, events and CUDA graphs. The GPU's context must be current."""
+
+import time
+import weakref
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+from attntune.gpu.driver import api, checked
+
+_NON_BLOCKING = 1
+_NOT_READY = 600
+_POLL_S = 1e-4
+
+
+class Stream:
+    def __init__(self) -> None:
+        self.handle = int(checked(api().cuStreamCreate(_NON_BLOCKING)))
+        weakref.finalize(self, api().cuStreamDestroy, self.handle).atexit = False
+
+    def synchronize(self) -> None:
+        """Polls, so that Ctrl-C still works while a kernel hangs."""
+        while (result := api().cuStreamQuery(self.handle))[0] == _NOT_READY:
+            time.sleep(_POLL_S)
+        checked(result)
+
+
+class Event:
+    def __init__(self) -> None:
+        self._handle = checked(api().cuEventCreate(0))
+        weakref.finalize(self, api().cuEventDestroy, self._handle).atexit = False
+
+    def record(self, stream: int) -> None:
+        checked(api().cuEventRecord(self._handle, stream))
+
+    def delay(self, stream: int) -> None:
+        """Holds the stream back until the event has happened."""
+        checked(api().cuStreamWaitEvent(stream, self._handle, 0))
+
+    def microseconds_since(self, start: "Event") -> float:
+        return 1e3 * float(checked(api().cuEventElapsedTime(start._handle, self._handle)))
+
+
+class Graph:
+    """Whatever `enqueue` puts on the stream, ready to be replayed there."""
+
+    def __init__(self, stream: Stream, enqueue: Callable[[], None]) -> None:
+        cuda = api()
+        self._stream = stream
+        mode = cuda.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
+        checked(cuda.cuStreamBeginCapture(stream.handle, mode))
+        try:
+            enqueue()
+        finally:
+            ended = cuda.cuStreamEndCapture(stream.handle)
+        graph = checked(ended)
+        try:
+            self._executable = checked(cuda.cuGraphInstantiate(graph, 0))
+        finally:
+            cuda.cuGraphDestroy(graph)
+        weakref.finalize(self, cuda.cuGraphExecDestroy, self._executable).atexit = False
+
+    def replay(self) -> None:
+        checked(api().cuGraphLaunch(self._executable, self._stream.handle))
+
+
+def is_capturing(stream: int) -> bool:
+    return bool(checked(api().cuStreamIsCapturing(stream)))
+
+
+def stream_id(stream: int) -> int:
+    """Unlike a handle, never reused, and different for each thread's own default stream."""
+    return int(checked(api().cuStreamGetId(stream)))
+
+
+@contextmanager
+def outside_capture() -> Iterator[None]:
+    """Lets this thread allocate and load modules while a graph is being captured."""
+    cuda = api()
+    relaxed = cuda.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
+    previous = checked(cuda.cuThreadExchangeStreamCaptureMode(relaxed))
+    try:
+        yield
+    finally:
+        cuda.cuThreadExchangeStreamCaptureMode(previous)

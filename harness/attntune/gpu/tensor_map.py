@@ -1,0 +1,66 @@
+"""TMA descriptors for `[batch, tokens, heads, dim]` tensors of 16-bit values."""
+
+import ctypes
+from dataclasses import dataclass
+
+from attntune.gpu.driver import api, checked
+from attntune.gpu.memory import View
+from attntune.problem import ELEMENT_BYTES
+
+TENSOR_MAP_BYTES = 128
+ALIGNMENT_BYTES = 16
+_MAX_STRIDE_BYTES = 1 << 40
+
+
+@dataclass(frozen=True)
+class Box:
+    """What one copy moves. A row of it is as wide as its swizzle: 64 or 128 bytes."""
+
+    rows: int
+    columns: int
+
+
+def is_mappable(view: View) -> bool:
+    """Whether TMA can use the tensor in place. The stride of an axis of size 1 does not matter."""
+    strides = (
+        stride * ELEMENT_BYTES
+        for size, stride in zip(view.shape[:-1], view.strides[:-1], strict=True)
+        if size > 1
+    )
+    return (
+        view.strides[-1] == 1
+        and view.address % ALIGNMENT_BYTES == 0
+        and all(0 <= s < _MAX_STRIDE_BYTES and s % ALIGNMENT_BYTES == 0 for s in strides)
+    )
+
+
+class TensorMap:
+    """A descriptor that lives at `host_address`, inside a kernel's parameters."""
+
+    def __init__(self, host_address: int, view: View, box: Box) -> None:
+        cuda = api()
+        dim = view.shape[3]
+        axes = (1, 2, 0)  # innermost first: rows, heads, batch
+        strides = [view.strides[axis] if view.shape[axis] > 1 else dim for axis in axes]
+        row_bytes = box.columns * ELEMENT_BYTES
+        encoded = checked(
+            cuda.cuTensorMapEncodeTiled(
+                cuda.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_UINT16,
+                4,
+                view.address,
+                [cuda.cuuint64_t(size) for size in (dim, *(view.shape[axis] for axis in axes))],
+                [cuda.cuuint64_t(stride * ELEMENT_BYTES) for stride in strides],
+                [cuda.cuuint32_t(side) for side in (box.columns, box.rows, 1, 1)],
+                [cuda.cuuint32_t(1)] * 4,
+                cuda.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
+                getattr(cuda.CUtensorMapSwizzle, f"CU_TENSOR_MAP_SWIZZLE_{row_bytes}B"),
+                cuda.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
+                cuda.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
+            )
+        )
+        ctypes.memmove(host_address, encoded.getPtr(), TENSOR_MAP_BYTES)
+        self._map = cuda.CUtensorMap(_ptr=host_address)
+        self._replace_address = cuda.cuTensorMapReplaceAddress
+
+    def point_at(self, address: int) -> None:
+        checked(self._replace_address(self._map, address))

@@ -1,0 +1,1 @@
+"""Checking and timing kernels, on a GPU or from a recording."""

@@ -1,0 +1,132 @@
+"""Timing chosen configs beside the peers, or beside other kernel sources.
+
+This runs in the calling process, so that a profiler sees the kernels.
+"""
+
+from dataclasses import dataclass
+
+from attntune.dispatch.table import DispatchTable, choose
+from attntune.errors import InputError
+from attntune.families import registry
+from attntune.families.base import Config
+from attntune.gpu.device import Device
+from attntune.gpu.nvml import Monitor
+from attntune.gpu.sources import KernelTree, shipped_tree
+from attntune.gpu.stream import Stream
+from attntune.measure.compiler import compile_config
+from attntune.measure.entrants import ApiEntrant, Entrant, ProgramEntrant
+from attntune.measure.peers import Peer, PeerEntrant, RefusedError, find_peers
+from attntune.measure.timer import CONFIRM, Timer
+from attntune.measure.workbench import Workbench, why_too_big
+from attntune.problem import Problem
+from attntune.store.records import Measurement, PeerResult, ProblemResult
+from attntune.workloads.study import Case
+
+_MEMORY_SHARE = 0.6  # of what is free; peers allocate their own outputs
+
+
+@dataclass(frozen=True)
+class BenchPlan:
+    table: DispatchTable
+    knobs: dict[str, str] | None = None  # changes to the table's choice
+    against: KernelTree | None = None
+
+    @property
+    def is_plain(self) -> bool:
+        """The table's choices through the public API, beside the peers."""
+        return self.knobs is None and self.against is None
+
+    def config_for(self, problem: Problem, device: Device) -> Config:
+        chosen = choose(self.table, problem, device.kind).config
+        family = registry.FAMILIES[chosen.family]
+        config = family.complete({**chosen.knobs, **(self.knobs or {})}, problem)
+        if reason := registry.why_illegal(config, problem.variant):
+            raise InputError(f"{config} {reason}")
+        return config
+
+
+class Bench:
+    def __init__(self, device: Device, plan: BenchPlan) -> None:
+        self._device, self._plan = device, plan
+        self._peers = find_peers() if plan.is_plain else ()
+        device.make_current()
+        self._stream = Stream()
+        self._timer = Timer(self._stream, Monitor(device.uuid))
+
+    def run(self, case: Case) -> ProblemResult:
+        problem, plan = case.problem, self._plan
+        result = ProblemResult(name=case.name, weight=case.weight, problem=problem)
+        try:
+            config = plan.config_for(problem, self._device)
+        except InputError as error:
+            return result.model_copy(update={"status": "failed", "reason": str(error)})
+        free = int(_MEMORY_SHARE * self._device.free_bytes())
+        if reason := why_too_big(problem, self._device.l2_bytes, free):
+            return result.model_copy(update={"status": "skipped", "reason": reason})
+
+        bench = Workbench(self._device, problem, self._stream)
+        entrants: dict[str, Entrant] = {}
+        own = {"winner": self._enter_config("winner", shipped_tree(), config, bench, entrants)}
+        if plan.against:
+            own["against"] = self._enter_config("against", plan.against, config, bench, entrants)
+        if failed := [name for name in own if name not in entrants]:
+            source = f"from {plan.against.root}: " if plan.against and "winner" in entrants else ""
+            reason = f"{source}{own[failed[0]].detail}"
+            return result.model_copy(update={"status": "failed", "reason": reason})
+        peers = [self._enter_peer(peer, bench, entrants) for peer in self._peers]
+
+        race = self._timer.race([e.capture for e in entrants.values()], len(bench.copies), CONFIRM)
+        timings = dict(zip(entrants, race.timings, strict=True))
+        for entrant in entrants.values():
+            if isinstance(entrant, PeerEntrant):
+                entrant.release_memory()
+        return result.model_copy(
+            update={
+                "status": "done",
+                "reason": choose(plan.table, problem, self._device.kind).reason
+                if plan.knobs is None
+                else None,
+                "clock": race.clock,
+                "peers": tuple(p.model_copy(update={"timing": timings.get(p.name)}) for p in peers),
+                **{name: own[name].model_copy(update={"timing": timings[name]}) for name in own},
+            }
+        )
+
+    def _enter_config(
+        self,
+        name: str,
+        tree: KernelTree,
+        config: Config,
+        bench: Workbench,
+        entrants: dict[str, Entrant],
+    ) -> Measurement:
+        """A config that spills still runs, since people who edit kernels want to see its cost."""
+        compiled = compile_config(tree, config, bench.problem.variant)
+        if compiled.program is None:
+            return compiled.record
+        entrant = (
+            ApiEntrant(bench, self._plan.table)
+            if self._plan.is_plain
+            else ProgramEntrant(bench, compiled.program)
+        )
+        verdict = entrant.check()
+        if verdict.complaint:
+            update = {"outcome": "wrong", "detail": f"wrong: {verdict.complaint}"}
+            return compiled.record.model_copy(update=update)
+        entrants[name] = entrant
+        return compiled.record.model_copy(
+            update={"outcome": "ok", "relative_error": round(verdict.relative_error, 6)}
+        )
+
+    def _enter_peer(self, peer: Peer, bench: Workbench, entrants: dict[str, Entrant]) -> PeerResult:
+        reason = peer.why_missing
+        if peer.forward:
+            entrant = PeerEntrant(bench, peer.forward)
+            try:
+                complaint = entrant.check().complaint
+                reason = complaint and f"disagrees with the reference: {complaint}"
+            except RefusedError as error:
+                reason = f"refuses: {error}"
+            if reason is None:
+                entrants[peer.name] = entrant
+        return PeerResult(name=peer.name, version=peer.version, reason=reason)

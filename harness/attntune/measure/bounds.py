@@ -1,0 +1,49 @@
+"""What "right" means. docs/measuring.md gives the reasons."""
+
+import math
+from dataclasses import dataclass
+
+from attntune.measure.check_kernels import BLOCK_ROWS, Findings, Worst
+from attntune.problem import Dtype, Problem
+
+MAX_RELATIVE_ERROR: dict[Dtype, float] = {"bf16": 0.01, "fp16": 0.002}
+MAX_LSE_ERROR = 1e-3
+_MANTISSA_BITS: dict[Dtype, int] = {"bf16": 7, "fp16": 10}
+_SMALLEST_MAGNITUDE = 2.0**-14
+
+
+@dataclass(frozen=True)
+class Verdict:
+    relative_error: float
+    complaint: str | None = None
+    wrote_out_of_bounds: bool = False
+
+
+def allowed_error(dtype: Dtype, plain_error: float, magnitude: float) -> float:
+    """Twice plain attention's error, and one unit in the last place of the largest output."""
+    exponent = math.floor(math.log2(max(magnitude, _SMALLEST_MAGNITUDE)))
+    return 2 * plain_error + 2.0 ** (exponent - _MANTISSA_BITS[dtype])
+
+
+def judge(problem: Problem, inputs: str, found: Findings, allowed: float) -> Verdict:
+    relative = found.relative_error.value
+    if found.guard_touched:
+        return Verdict(
+            relative, f"wrote out of bounds on {inputs} inputs", wrote_out_of_bounds=True
+        )
+    for what, worst, limit in (
+        ("relative error", found.relative_error, MAX_RELATIVE_ERROR[problem.dtype]),
+        ("error", found.error, allowed),
+        ("LSE error", found.lse_error, MAX_LSE_ERROR),
+    ):
+        if not worst.value <= limit:
+            size = f"{worst.value:.3g}" if math.isfinite(worst.value) else "NaN or never written"
+            where = f"{inputs} inputs, {_place(problem, worst)}"
+            return Verdict(relative, f"{what} {size}, where {limit:.3g} is allowed ({where})")
+    return Verdict(relative)
+
+
+def _place(problem: Problem, worst: Worst) -> str:
+    flat_head, block = divmod(worst.block, math.ceil(problem.seqlen / BLOCK_ROWS))
+    batch, head = divmod(flat_head, problem.heads)
+    return f"batch {batch}, head {head}, from row {block * BLOCK_ROWS}"

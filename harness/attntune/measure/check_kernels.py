@@ -1,0 +1,148 @@
+"""Launching the kernels in kernels/check: inputs, the reference, and the comparison."""
+
+import ctypes
+import math
+import struct
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from attntune.gpu.device import Device
+from attntune.gpu.kernel import Arguments
+from attntune.gpu.memory import Array, Buffer
+from attntune.gpu.sources import KernelSpec
+from attntune.gpu.stream import Stream
+from attntune.problem import ELEMENT_BYTES, Problem, Variant
+from attntune.runtime.kernels import loaded_kernel
+
+BLOCK_ROWS = 16
+GUARD_BYTES = 1 << 20
+GUARD_BYTE = 0xFF  # NaN in every float type
+KERNELS = ("gaussian", "peaked", "reference", "compare")
+
+_THREADS = 128
+_BLOCKS_PER_SM = 16
+_REFERENCE_ROWS = 32
+_PEAK_LOGIT = 16.0  # outweighs 100k other keys, and forces a lazy softmax to rescale
+_LARGEST_GAIN = 1000.0  # keeps peaked fp16 queries finite
+
+_Address = ctypes.c_uint64
+
+
+class _Shape(ctypes.Structure):
+    _fields_ = tuple(
+        (name, ctypes.c_int) for name in ("batch", "heads", "kv_heads", "q_len", "kv_len", "causal")
+    )
+
+
+class _GaussianParams(ctypes.Structure):
+    _fields_ = (("values", _Address), ("count", ctypes.c_int64))
+
+
+class _PeakedParams(ctypes.Structure):
+    _fields_ = (("q", _Address), ("k", _Address), ("shape", _Shape), ("gain", ctypes.c_float))
+
+
+class _ReferenceParams(ctypes.Structure):
+    _fields_ = (
+        *((name, _Address) for name in ("q", "k", "v", "out", "lse", "rounded_out")),
+        ("shape", _Shape),
+        ("scale", ctypes.c_float),
+    )
+
+
+class _CompareParams(ctypes.Structure):
+    _fields_ = (
+        *((name, _Address) for name in ("out", "lse", "reference_out", "reference_lse")),
+        ("guards", _Address * 3),
+        ("findings", _Address),
+        ("shape", _Shape),
+        ("guard_words", ctypes.c_int),
+    )
+
+
+class Operands(NamedTuple):
+    q: Array
+    k: Array
+    v: Array
+    out: Array
+    lse: Array | None = None
+
+
+class Worst(NamedTuple):
+    block: int  # of BLOCK_ROWS rows, counted through batch, heads and tokens
+    value: float
+
+
+@dataclass(frozen=True)
+class Findings:
+    error: Worst
+    relative_error: Worst
+    lse_error: Worst
+    magnitude: Worst
+    guard_touched: bool
+
+
+def _reference_smem_bytes(head_dim: int) -> int:
+    return 4 * _REFERENCE_ROWS * (2 * head_dim + 4 + _REFERENCE_ROWS)
+
+
+def spec_of(kernel: str, variant: Variant, arch: str) -> KernelSpec:
+    defines = {
+        "BF16": int(variant.dtype == "bf16"),
+        "HEAD_DIM": variant.head_dim,
+        "BLOCK_ROWS": BLOCK_ROWS,
+        "SMEM_BYTES": _reference_smem_bytes(variant.head_dim),
+    }
+    return KernelSpec(f"check/{kernel}.cu", arch, tuple((k, str(v)) for k, v in defines.items()))
+
+
+def _address(array: Array | None) -> int:
+    return array.view.address if array else 0
+
+
+class CheckKernels:
+    def __init__(self, device: Device, problem: Problem, stream: Stream) -> None:
+        self._device, self._problem, self._stream = device, problem, stream
+        p = problem
+        self._shape = _Shape(p.batch, p.heads, p.kv_heads, p.seqlen, p.kv_len, p.causal)
+        self._findings = Buffer(device, 5 * 8)
+
+    def _launch(
+        self, name: str, params: ctypes.Structure, blocks: int = 0, smem_bytes: int = 0
+    ) -> None:
+        kind = self._device.kind
+        spec = spec_of(name, self._problem.variant, kind.arch)
+        kernel = loaded_kernel(self._device, spec, _THREADS, smem_bytes)
+        blocks = blocks or _BLOCKS_PER_SM * kind.sm_count
+        kernel.launch(blocks, Arguments.of(params), self._stream.handle)
+
+    def fill_gaussian(self, buffer: Buffer) -> None:
+        self._launch(
+            "gaussian", _GaussianParams(buffer.address, buffer.size_bytes // ELEMENT_BYTES)
+        )
+
+    def fill_peaked(self, q: Array, k: Array) -> None:
+        logit_per_gain = self._problem.head_dim * self._problem.softmax_scale
+        size = _PEAK_LOGIT / max(abs(logit_per_gain), _PEAK_LOGIT / _LARGEST_GAIN)
+        gain = math.copysign(size, logit_per_gain)
+        self._launch("peaked", _PeakedParams(_address(q), _address(k), self._shape, gain))
+
+    def attend(self, operands: Operands) -> None:
+        """The reference if `out` is fp32; else plain attention in the inputs' own precision."""
+        q, k, v, out, lse = map(_address, operands)
+        outputs = (out, lse, 0) if operands.out.view.dtype == "fp32" else (0, 0, out)
+        p = self._problem
+        params = _ReferenceParams(q, k, v, *outputs, self._shape, p.softmax_scale)
+        blocks = p.batch * p.heads * math.ceil(p.seqlen / _REFERENCE_ROWS)
+        self._launch("reference", params, blocks, _reference_smem_bytes(p.head_dim))
+
+    def compare(self, actual: Operands, expected: Operands, guards: tuple[int, ...]) -> Findings:
+        tensors = map(_address, (actual.out, actual.lse, expected.out, expected.lse))
+        params = _CompareParams(
+            *tensors, guards, self._findings.address, self._shape, GUARD_BYTES // 4
+        )
+        self._findings.fill(0, self._stream.handle)
+        self._launch("compare", params)
+        self._stream.synchronize()
+        found = [Worst(*pair) for pair in struct.iter_unpack("<If", self._findings.read())]
+        return Findings(found[0], found[1], found[2], found[3], bool(found[4].block))

@@ -1,0 +1,151 @@
+"""The rig that compiles, checks and times on a real GPU."""
+
+import functools
+import math
+import time
+from collections.abc import Sequence
+from concurrent.futures import Future
+from dataclasses import replace
+
+from attntune.errors import AttntuneError, CudaError, OutOfMemoryError
+from attntune.families import registry
+from attntune.families.base import Config
+from attntune.families.space import Space, space_of
+from attntune.gpu.device import Device
+from attntune.gpu.sources import KernelTree
+from attntune.measure import check_kernels
+from attntune.measure.compiler import Compiled, CompilePool, compile_config
+from attntune.measure.environment import environment_of
+from attntune.measure.rig import FINALISTS, Confirmation, Rig, Room
+from attntune.measure.station import Station
+from attntune.measure.timer import CONFIRM, SCREEN, Protocol
+from attntune.measure.workbench import required_bytes, why_too_big
+from attntune.measure.worker import Worker, WorkerCrashedError, WorkerTimeoutError
+from attntune.problem import Problem
+from attntune.store.records import Measurement, Outcome
+from attntune.workloads.study import Case
+
+_MEMORY_SHARE = 0.9  # of what is free; the rest is for graphs, modules and rounding
+_TYPICAL_ROUNDS = 13
+_PATIENCE_S = 5.0
+_SETUP_PATIENCE_S = 120.0
+
+
+def _slowest_call_us(problem: Problem) -> float:
+    """A bound for timeouts alone: many times slower than any working kernel."""
+    serial_us = problem.kv_len / 8  # one thread block walks a row's keys
+    return problem.flops / 20e6 + problem.read_bytes / 1e5 + serial_us
+
+
+class LiveRig(Rig):
+    def __init__(self, device: Device, tree: KernelTree) -> None:
+        self._began = time.monotonic()
+        self._device = device
+        self.environment = environment_of(device, tree)
+        self._pool = CompilePool(tree)
+        self.lookahead = self._pool.jobs
+        self._compiled = functools.lru_cache(256)(functools.partial(compile_config, tree))
+        self._worker = Worker(Station, device.ordinal)
+
+    def elapsed_s(self) -> float:
+        return time.monotonic() - self._began
+
+    def space(self, case: Case) -> Space:
+        return space_of(case, self._device.kind.arch)
+
+    def make_room(self, problems: Sequence[Problem]) -> Room:
+        for variant in {problem.variant for problem in problems}:
+            for kernel in check_kernels.KERNELS:
+                self._pool.start(check_kernels.spec_of(kernel, variant, self._device.kind.arch))
+        l2_bytes = self._device.l2_bytes
+        free = int(_MEMORY_SHARE * self._worker.call(Station.clear, timeout_s=_SETUP_PATIENCE_S))
+        if reason := why_too_big(problems[0], l2_bytes, free):
+            return Room(0, reason)
+        for count, problem in enumerate(problems):
+            free -= required_bytes(problem, l2_bytes)
+            if free < 0:
+                return Room(count)
+        return Room(len(problems))
+
+    def compile_ahead(self, problem: Problem, config: Config) -> Future[None]:
+        return self._pool.start(registry.recipe(config, problem.variant).spec)
+
+    def screen(self, problem: Problem, config: Config) -> Measurement:
+        return self._evaluate(problem, [config], SCREEN).measurements[0]
+
+    def confirm(self, problem: Problem, configs: list[Config], allowance_s: float) -> Confirmation:
+        protocol = replace(CONFIRM, allowance_s=allowance_s)
+        results = {config: self._compiled(config, problem.variant).record for config in configs}
+        # A fault in a race of several cannot be pinned on one, so they then run one at a time.
+        for second_try in (False, True):
+            running = [config for config in configs if results[config].outcome == "ok"]
+            if not running:
+                break
+            race = self._evaluate(problem, [*running, running[0]], protocol)
+            *measured, twin = race.measurements
+            if twin.timing or second_try:
+                results |= dict(zip(running, measured, strict=True))
+                gap = abs(twin.time_us / measured[0].time_us - 1) if twin.timing else None
+                return Confirmation(tuple(results.values()), gap, race.clock)
+            for config in running:
+                results[config] = self._evaluate(problem, [config], protocol).measurements[0]
+        return Confirmation(tuple(results.values()))
+
+    def confirm_cost_s(self, call_us: float) -> float:
+        entrants = FINALISTS + 3  # the default, the incumbent and a twin
+        return entrants * _TYPICAL_ROUNDS * CONFIRM.round_s(call_us)
+
+    def close(self) -> None:
+        self._worker.stop()
+        self._pool.close()
+
+    def _evaluate(
+        self, problem: Problem, configs: list[Config], protocol: Protocol
+    ) -> Confirmation:
+        """One race in the worker. The configs get timings, or all fail together."""
+        compiled: list[Compiled] = [self._compiled(config, problem.variant) for config in configs]
+        records = [item.record for item in compiled]
+        if any(record.outcome != "ok" for record in records):
+            return Confirmation(tuple(records))
+
+        def failed(outcome: Outcome, detail: object) -> Confirmation:
+            update = {"outcome": outcome, "detail": str(detail)}
+            return Confirmation(tuple(record.model_copy(update=update) for record in records))
+
+        self._prepare(problem)
+        turns = len(configs) * (protocol.max_rounds + 2)
+        timeout_s = math.ceil(_PATIENCE_S + turns * protocol.round_s(_slowest_call_us(problem)))
+        programs = [item.program for item in compiled]
+        try:
+            evaluation = self._worker.call(
+                Station.evaluate, problem, programs, protocol, timeout_s=timeout_s
+            )
+        except WorkerTimeoutError as error:
+            return failed("timed_out", error)
+        except (CudaError, WorkerCrashedError) as error:
+            return failed("crashed", error)
+
+        if any(verdict.wrote_out_of_bounds for verdict in evaluation.verdicts):
+            self._worker.stop()  # any problem's tensors may have been hit
+        if evaluation.race is None:
+            return failed("wrong", next(v.complaint for v in evaluation.verdicts if v.complaint))
+        results = zip(records, evaluation.verdicts, evaluation.race.timings, strict=True)
+        measurements = tuple(
+            record.model_copy(
+                update={"timing": timing, "relative_error": round(verdict.relative_error, 6)}
+            )
+            for record, verdict, timing in results
+        )
+        return Confirmation(measurements, clock=evaluation.race.clock)
+
+    def _prepare(self, problem: Problem) -> None:
+        """A failure here is no candidate's fault, so it ends the run, which can be resumed."""
+        timeout_s = _SETUP_PATIENCE_S + 200e-6 * _slowest_call_us(problem)
+        try:
+            self._worker.call(Station.prepare, problem, timeout_s=timeout_s)
+        except (CudaError, WorkerCrashedError, WorkerTimeoutError) as error:
+            taken = isinstance(error, OutOfMemoryError)
+            hint = "Another process has taken GPU memory; free it" if taken else "Check the GPU"
+            raise AttntuneError(
+                f"Cannot set up {problem.label}: {error} {hint}, then add --resume."
+            ) from None

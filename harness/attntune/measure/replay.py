@@ -1,0 +1,101 @@
+"""The rig that answers from a recording: an exhaustive run on a real GPU."""
+
+from collections.abc import Sequence
+from concurrent.futures import Future
+from pathlib import Path
+
+from attntune import paths
+from attntune.errors import NoGpuError
+from attntune.families.base import Config
+from attntune.families.space import Space, restricted_knobs
+from attntune.measure.rig import Confirmation, Rig, Room
+from attntune.problem import Problem
+from attntune.store.folder import RunFolder, read_runs
+from attntune.store.records import Measurement, Run, Trial
+from attntune.workloads.study import Case, Study
+
+
+class ReplayRig(Rig):
+    """Its clock advances by what each trial took when it was recorded, so budgets still bite."""
+
+    def __init__(self, recording: Run, trials: list[Trial]) -> None:
+        self.environment = recording.environment
+        self.replay_of = recording.id
+        self._results = {r.problem: r for r in recording.problems if r.status == "done"}
+        self._trials: dict[Problem, dict[Config, tuple[Trial, float]]] = {}
+        problems = {result.name: result.problem for result in recording.problems}
+        for trial, previous_s in zip(trials, [0.0, *(t.at_s for t in trials)], strict=False):
+            by_config = self._trials.setdefault(problems[trial.problem], {})
+            by_config[trial.config] = (trial, trial.at_s - previous_s)
+        self._elapsed_s = 0.0
+
+    def elapsed_s(self) -> float:
+        return self._elapsed_s
+
+    def space(self, case: Case) -> Space:
+        """The recorded space, as far as the study allows it. Today's legality has no say."""
+        recorded, trials = self._results[case.problem], self._trials[case.problem]
+        allowed = restricted_knobs(case)
+        configs = tuple(
+            config
+            for config in trials
+            if config.family in allowed
+            and all(
+                value in allowed[config.family].get(knob, (value,))
+                for knob, value in config.knobs.items()
+            )
+        )
+        if not configs:
+            raise NoGpuError(
+                f"The recording has no config for {case.name} that the study allows. "
+                "Loosen its [space] table, or tune on a Hopper GPU."
+            )
+        default = recorded.default.config if recorded.default else None
+        return Space(recorded.space, configs, default if default in trials else None)
+
+    def make_room(self, problems: Sequence[Problem]) -> Room:
+        return Room(len(problems))
+
+    def compile_ahead(self, problem: Problem, config: Config) -> Future[None]:
+        done: Future[None] = Future()
+        done.set_result(None)
+        return done
+
+    def screen(self, problem: Problem, config: Config) -> Measurement:
+        self._elapsed_s += self._trials[problem][config][1]
+        return self._recorded(problem, config)
+
+    def confirm(self, problem: Problem, configs: list[Config], allowance_s: float) -> Confirmation:
+        """A recording holds one timing of each config, so this can only repeat it."""
+        return Confirmation(tuple(self._recorded(problem, config) for config in configs))
+
+    def confirm_cost_s(self, call_us: float) -> float:
+        return 0.0
+
+    def close(self) -> None:
+        self._trials.clear()
+
+    def _recorded(self, problem: Problem, config: Config) -> Measurement:
+        trial = self._trials[problem][config][0]
+        return Measurement(**{field: getattr(trial, field) for field in Measurement.model_fields})
+
+
+def open_recording(study: Study, results: Path) -> ReplayRig:
+    """The newest recording that has all of the study's problems: the user's, else a shipped one."""
+    recordings: list[tuple[RunFolder, Run]] = [
+        (folder, run)
+        for root in (results, paths.REFERENCE)
+        for folder, run in reversed(read_runs(root))
+        if run.exhaustive and run.status == "complete" and not run.replayed
+    ]
+    wanted = {case.problem for case in study.cases}
+    for folder, run in recordings:
+        recorded = {result.problem for result in run.problems if result.status == "done"}
+        if wanted <= recorded and (trials := folder.trials()):
+            return ReplayRig(run, trials)
+    available = ", ".join(sorted({run.study for _, run in recordings})) or "none"
+    raise NoGpuError(
+        f"There is no recording of the study {study.name!r} to replay (recorded: {available}). "
+        "Tune it on a Hopper GPU, or copy a run made there with --exhaustive into "
+        f"{results / 'runs'}."
+    )

@@ -1,0 +1,66 @@
+"""What the search needs from a GPU, or from a recording of one."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from concurrent.futures import Future
+from dataclasses import dataclass
+
+from attntune.families.base import Config
+from attntune.families.space import Space
+from attntune.gpu.nvml import Clock
+from attntune.problem import Problem
+from attntune.store.records import Environment, Measurement
+from attntune.workloads.study import Case
+
+FINALISTS = 4
+
+
+@dataclass(frozen=True)
+class Confirmation:
+    measurements: tuple[Measurement, ...]  # in the order asked for
+    self_gap: float | None = None
+    clock: Clock | None = None
+
+
+@dataclass(frozen=True)
+class Room:
+    """How many of some problems can be worked on at once; if none, why the first cannot."""
+
+    count: int
+    reason: str | None = None
+
+
+class Rig(ABC):
+    environment: Environment
+    replay_of: str | None = None
+    lookahead: int = 1  # how many configs are worth compiling at once
+
+    @abstractmethod
+    def elapsed_s(self) -> float:
+        """The time that counts against the budget."""
+
+    @abstractmethod
+    def space(self, case: Case) -> Space: ...
+
+    @abstractmethod
+    def make_room(self, problems: Sequence[Problem]) -> Room:
+        """Lets go of all earlier problems."""
+
+    @abstractmethod
+    def compile_ahead(self, problem: Problem, config: Config) -> Future[None]:
+        """Done once `screen` would not wait for the compiler."""
+
+    @abstractmethod
+    def screen(self, problem: Problem, config: Config) -> Measurement:
+        """Checks the config and, if it is right, times it briefly."""
+
+    @abstractmethod
+    def confirm(self, problem: Problem, configs: list[Config], allowance_s: float) -> Confirmation:
+        """Checks the configs again, and times them afresh against one another."""
+
+    @abstractmethod
+    def confirm_cost_s(self, call_us: float) -> float:
+        """What to set aside for confirming a problem that takes this long."""
+
+    @abstractmethod
+    def close(self) -> None: ...

@@ -1,0 +1,49 @@
+"""What the worker process does: it holds the workbenches, and checks and times programs."""
+
+from dataclasses import dataclass
+
+from attntune.gpu.device import open_device
+from attntune.gpu.nvml import Monitor
+from attntune.gpu.stream import Stream
+from attntune.measure.bounds import Verdict
+from attntune.measure.entrants import Program, ProgramEntrant
+from attntune.measure.timer import Protocol, Race, Timer
+from attntune.measure.workbench import Workbench
+from attntune.problem import Problem
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    verdicts: list[Verdict]
+    race: Race | None  # only if every program is right
+
+
+class Station:
+    def __init__(self, ordinal: int) -> None:
+        self._device = open_device(ordinal)
+        self._device.make_current()
+        self._stream = Stream()
+        self._timer = Timer(self._stream, Monitor(self._device.uuid))
+        self._benches: dict[Problem, Workbench] = {}
+
+    def clear(self) -> int:
+        """Drops every workbench, and says how many bytes are then free."""
+        self._benches.clear()
+        return self._device.free_bytes()
+
+    def prepare(self, problem: Problem) -> None:
+        if problem not in self._benches:
+            self._benches[problem] = Workbench(self._device, problem, self._stream)
+
+    def evaluate(self, problem: Problem, programs: list[Program], protocol: Protocol) -> Evaluation:
+        bench = self._benches[problem]
+        entrants = [ProgramEntrant(bench, program) for program in programs]
+        verdicts = [entrant.check() for entrant in entrants]
+        race = None
+        if any(verdict.complaint for verdict in verdicts):
+            del self._benches[problem]  # a wrong kernel may have written over the inputs
+        else:
+            race = self._timer.race([e.capture for e in entrants], len(bench.copies), protocol)
+        for entrant in entrants:
+            entrant.kernel.unload()
+        return Evaluation(verdicts, race)

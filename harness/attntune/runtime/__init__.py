@@ -1,0 +1,1 @@
+"""`attention()`: from the tensors of any library to a kernel launch."""

@@ -1,0 +1,64 @@
+"""A kernel bound to one problem and its strides, so that a launch only patches addresses."""
+
+import math
+import threading
+
+from attntune.families.params import TILE_ORDERS, LaunchPlan, Params
+from attntune.gpu.device import Device
+from attntune.gpu.kernel import Arguments, Kernel
+from attntune.gpu.memory import View, dense_strides
+from attntune.gpu.tensor_map import TensorMap
+from attntune.problem import Problem
+
+# Stands in for a scale of 0, which would turn a masked score into NaN.
+_SMALLEST_SCALE_LOG2 = 1e-30
+
+
+class Launch:
+    """`views` are q, k, v and out. All must be mappable, and the GPU's context current."""
+
+    def __init__(
+        self, device: Device, kernel: Kernel, plan: LaunchPlan, problem: Problem, views: list[View]
+    ) -> None:
+        self.needs_counter = plan.needs_counter
+        self._kernel = kernel
+        self._blocks = plan.blocks(problem, device.kind.sm_count)
+        self._has_keys = problem.kv_len > 0
+        self._lock = threading.Lock()
+        self._arguments = Arguments.of(
+            Params(
+                batch=problem.batch,
+                heads=problem.heads,
+                kv_heads=problem.kv_heads,
+                q_len=problem.seqlen,
+                kv_len=problem.kv_len,
+                causal=problem.causal,
+                scale_log2=max(abs(problem.softmax_scale) / math.log(2), _SMALLEST_SCALE_LOG2),
+                tile_order=TILE_ORDERS.index(plan.tile_order),
+                l2_group_bytes=plan.l2_group_bytes,
+            )
+        )
+        q, k, v, out = views
+        if not self._has_keys:  # a map cannot be empty; the kernel only loads from past its end
+            one_row = (1, 1, 1, problem.head_dim)
+            k = v = q._replace(shape=one_row, strides=dense_strides(one_row))
+        base = self._arguments.address
+        self._q = TensorMap(base + Params.q.offset, q, plan.q_box)
+        self._k = TensorMap(base + Params.k.offset, k, plan.kv_box)
+        self._v = TensorMap(base + Params.v.offset, v, plan.kv_box)
+        self._out = TensorMap(base + Params.out.offset, out, plan.out_box)
+
+    def __call__(
+        self, q: int, k: int, v: int, out: int, lse: int, counter: int, stream: int
+    ) -> None:
+        """Takes addresses; `lse` may be 0, and so may `counter` unless it is needed."""
+        with self._lock:  # the driver calls release the GIL while the struct is half patched
+            self._q.point_at(q)
+            self._out.point_at(out)
+            if self._has_keys:
+                self._k.point_at(k)
+                self._v.point_at(v)
+            fields = self._arguments.fields
+            fields.lse = lse
+            fields.counter = counter
+            self._kernel.launch(self._blocks, self._arguments, stream)

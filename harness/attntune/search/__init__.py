@@ -1,0 +1,1 @@
+"""The Optuna loop, confirmation and the budget."""

@@ -1,0 +1,39 @@
+"""`attntune.tune()`."""
+
+import logging
+import os
+from pathlib import Path
+
+from attntune import paths
+from attntune.search.job import run_job
+from attntune.search.tuner import Options, Progress
+from attntune.store.frames import Results, load_results
+from attntune.workloads.study import load_study
+from attntune.workloads.values import duration_s
+
+
+class _Logged(Progress):
+    def note(self, text: str) -> None:
+        logging.getLogger("attntune").warning("%s", text)
+
+
+def tune(
+    study: str | os.PathLike[str] = "quick",
+    *,
+    results: str | os.PathLike[str] = paths.DEFAULT_RESULTS,
+    budget: str | float | None = None,
+    device: str | int = "auto",
+) -> Results:
+    """Tunes a study, stores the run, and updates `dispatch.json` in the results folder.
+
+    Args:
+        study: a TOML file, or the name of a shipped study.
+        budget: seconds, or text such as `"10m"`; the study's own by default.
+        device: a GPU's number, `"replay"`, or `"auto"`, which replays if there is no NVIDIA GPU.
+
+    Returns:
+        This run, as `load_results` gives it. A problem left without a kernel does not raise: see
+        the `status` and `reason` of `winners`.
+    """
+    options = Options(Path(results), None if budget is None else duration_s(budget))
+    return load_results(run_job(load_study(study), device, options, _Logged()).path)

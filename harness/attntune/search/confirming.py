@@ -1,0 +1,54 @@
+"""The second stage: the best screened configs race afresh, and only that race is reported.
+
+The best of hundreds of short timings is lucky as well as fast, so its figure is not to be trusted.
+"""
+
+from collections import Counter
+
+from attntune.analysis.compare import compare
+from attntune.measure.rig import FINALISTS, Rig
+from attntune.search.task import Task
+from attntune.store.records import Measurement, ProblemResult
+
+TIE_MARGIN = 0.005
+
+
+def confirm(rig: Rig, task: Task, pending: ProblemResult, allowance_s: float) -> ProblemResult:
+    ranked = sorted((m for m in task.measurements if m.timing), key=lambda m: m.time_us)
+    failed = {m.config: m for m in task.measurements if not m.timing}
+    references = [c for c in (task.space.default, task.incumbent) if c and c not in failed]
+    update: dict[str, object] = {"candidates": len(task.measurements)}
+    raced: list[Measurement] = []
+
+    # Should every finalist fail this time, the next best get their turn.
+    for first in range(0, len(ranked), FINALISTS):
+        finalists = [m.config for m in ranked[first : first + FINALISTS]]
+        race = rig.confirm(task.problem, list(dict.fromkeys(finalists + references)), allowance_s)
+        raced += race.measurements
+        by_config = failed | {m.config: m for m in race.measurements}
+        if winner := _winner(task, race.measurements):
+            update |= {"status": "done", "winner": winner, "finalists": tuple(raced)}
+            update |= {"self_gap": race.self_gap, "clock": race.clock}
+            update["default"] = task.space.default and by_config[task.space.default]
+            return pending.model_copy(update=update)
+        references = [config for config in references if by_config[config].timing]
+
+    failures = [m for m in (*task.measurements, *raced) if not m.timing]
+    update |= {"status": "failed", "finalists": tuple(raced), "reason": _why_none(failures)}
+    return pending.model_copy(update=update)
+
+
+def _winner(task: Task, race: tuple[Measurement, ...]) -> Measurement | None:
+    """A default that the study rules out only sets the baseline. Ties keep the incumbent."""
+    eligible = [m for m in race if m.timing and task.proposer.allows(m.config)]
+    best = min(eligible, key=lambda m: m.time_us, default=None)
+    incumbent = next((m for m in eligible if m.config == task.incumbent), None)
+    if best and best.timing and incumbent and incumbent.timing:
+        return best if compare(best.timing, incumbent.timing, TIE_MARGIN) == "faster" else incumbent
+    return best
+
+
+def _why_none(failures: list[Measurement]) -> str:
+    counts = Counter(m.outcome.replace("_", " ") for m in failures)
+    tally = ", ".join(f"{count} {outcome}" for outcome, count in counts.most_common())
+    return f"no candidate was usable ({tally}); the first: {failures[0].detail}"

@@ -1,0 +1,72 @@
+"""The main job: choosing between a GPU and a replay, and tuning on it."""
+
+import contextlib
+
+from attntune.errors import InputError, NoGpuError, suggestion
+from attntune.families import registry
+from attntune.families.space import restricted_knobs
+from attntune.gpu import nvrtc
+from attntune.gpu.device import best_ordinal, open_device
+from attntune.gpu.driver import NoHardwareError
+from attntune.gpu.sources import shipped_tree
+from attntune.measure.compiler import compile_config
+from attntune.measure.live import LiveRig
+from attntune.measure.replay import open_recording
+from attntune.measure.rig import Rig
+from attntune.search.tuner import Options, Progress, Tuner
+from attntune.store.folder import RunFolder
+from attntune.store.records import Run
+from attntune.workloads.study import Study
+
+
+def run_job(study: Study, device: str | int, options: Options, progress: Progress) -> RunFolder:
+    for case in study.cases:  # bad input is reported ahead of a missing GPU
+        restricted_knobs(case)
+    with contextlib.closing(_open_rig(study, str(device).lower(), options, progress)) as rig:
+        folder = Tuner(study, rig, options, progress).run()
+    if rig.replay_of:
+        _compile_winners(folder.read(), progress)
+    return folder
+
+
+def _open_rig(study: Study, device: str, options: Options, progress: Progress) -> Rig:
+    if device.isdecimal():
+        return LiveRig(open_device(int(device)), shipped_tree())
+    if device == "auto":
+        try:
+            return LiveRig(open_device(best_ordinal(registry.ARCHS)), shipped_tree())
+        except NoHardwareError as error:
+            progress.note(str(error))
+    elif device != "replay":
+        choices = suggestion(device, ("auto", "replay", "0", "1"))
+        raise InputError(f"{device!r} is not a device. {choices}")
+
+    rig = open_recording(study, options.results)
+    progress.note(
+        f"Replaying a recording of an {rig.environment.gpu.name} ({rig.replay_of}): "
+        "the search is real, and nothing is measured here."
+    )
+    if rig.environment.source_hashes != registry.source_hashes(shipped_tree()):
+        progress.note("The kernel sources differ from those that were recorded.")
+    return rig
+
+
+def _compile_winners(run: Run, progress: Progress) -> None:
+    """Shows that a replay's choices build from today's sources with the installed compiler."""
+    try:
+        version = nvrtc.version()
+    except NoGpuError as error:
+        progress.note(f"The winners were not compiled: {error}")
+        return
+    winners = [(result, result.winner) for result in run.problems if result.winner]
+    compiled = 0
+    for result, winner in winners:
+        try:
+            config = registry.modernized(winner.config, result.problem, run.environment.gpu.arch)
+            trouble = compile_config(shipped_tree(), config, result.problem.variant).record.detail
+        except InputError as error:
+            trouble = str(error)
+        if trouble:
+            progress.note(f"With NVRTC {version}, the winner of {result.name}: {trouble}")
+        compiled += not trouble
+    progress.note(f"Compiled {compiled} of {len(winners)} winners cleanly with NVRTC {version}.")

@@ -1,0 +1,104 @@
+"""Optuna's TPE, made to propose only legal configs that have not been tried.
+
+Left alone, TPE repeats itself and suggests illegal points. So each suggestion moves to the nearest
+config that is still open, and Optuna is told about that config, not about what it asked for.
+"""
+
+import math
+import warnings
+
+import numpy as np
+import optuna
+from optuna.distributions import BaseDistribution, CategoricalDistribution, IntDistribution
+
+from attntune.families.base import Config, KnobValue
+from attntune.families.space import Space
+
+_FAMILY = "family"
+
+
+def _distribution(values: tuple[KnobValue, ...]) -> BaseDistribution:
+    """Over positions in `values`. Sizes are ordered; names and switches are not."""
+    if type(values[0]) is int:
+        return IntDistribution(0, len(values) - 1)
+    return CategoricalDistribution(range(len(values)))
+
+
+class _FamilyGrid:
+    """A family's legal configs, as rows of positions in its knobs' lists."""
+
+    def __init__(self, family: str, space: Space) -> None:
+        self._knobs = space.knobs[family]
+        self.configs = [config for config in space.configs if config.family == family]
+        self.rows = {config: row for row, config in enumerate(self.configs)}
+        self.open = np.ones(len(self.configs), dtype=bool)
+        self.distributions = {f"{family}.{k}": _distribution(v) for k, v in self._knobs.items()}
+        self._ordered = np.array([type(d) is IntDistribution for d in self.distributions.values()])
+        self._points = np.array([self.positions(config) for config in self.configs])
+
+    def positions(self, config: Config) -> list[int]:
+        return [values.index(config.knobs[knob]) for knob, values in self._knobs.items()]
+
+    def nearest_open(self, target: list[int], random: np.random.Generator) -> Config:
+        steps = np.abs(self._points - target)
+        distance = np.where(self._ordered, steps, steps > 0).sum(axis=1)
+        ties_broken = distance + random.random(len(distance))
+        return self.configs[int(np.argmin(np.where(self.open, ties_broken, np.inf)))]
+
+
+class Proposer:
+    def __init__(self, space: Space, seed: int) -> None:
+        families = dict.fromkeys(config.family for config in space.configs)
+        self._grids = {family: _FamilyGrid(family, space) for family in families}
+        self._families = CategoricalDistribution(list(families))
+        self._random = np.random.default_rng(seed)
+        verbosity = optuna.logging.get_verbosity()
+        optuna.logging.set_verbosity(optuna.logging.WARNING)
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", optuna.exceptions.ExperimentalWarning)
+            sampler = optuna.samplers.TPESampler(seed=seed, multivariate=True, group=True)
+        self._study = optuna.create_study(sampler=sampler)
+        optuna.logging.set_verbosity(verbosity)
+
+    def allows(self, config: Config) -> bool:
+        return config.family in self._grids and config in self._grids[config.family].rows
+
+    @property
+    def exhausted(self) -> bool:
+        return not any(grid.open.any() for grid in self._grids.values())
+
+    def claim(self, config: Config) -> bool:
+        """Takes a config off the open list, and says whether it was on it."""
+        if not self.allows(config):
+            return False
+        grid = self._grids[config.family]
+        was_open, grid.open[grid.rows[config]] = grid.open[grid.rows[config]], False
+        return bool(was_open)
+
+    def first_open(self) -> Config:
+        return next(g.configs[int(g.open.argmax())] for g in self._grids.values() if g.open.any())
+
+    def suggest(self) -> Config:
+        trial = self._study.ask()
+        grid = self._grids[str(trial.suggest_categorical(_FAMILY, list(self._grids)))]
+        target = [_suggest(trial, *item) for item in grid.distributions.items()]
+        self._study.tell(trial, state=optuna.trial.TrialState.FAIL)  # which TPE ignores
+        return grid.nearest_open(target, self._random) if grid.open.any() else self.first_open()
+
+    def tell(self, config: Config, time_us: float) -> None:
+        """A failed config has an infinite time, so that TPE learns to stay away."""
+        grid = self._grids[config.family]
+        positions = dict(zip(grid.distributions, grid.positions(config), strict=True))
+        trial = optuna.trial.create_trial(
+            params={_FAMILY: config.family, **positions},
+            distributions={_FAMILY: self._families, **grid.distributions},
+            value=math.log(time_us),
+        )
+        self._study.add_trial(trial)
+
+
+def _suggest(trial: optuna.Trial, name: str, distribution: BaseDistribution) -> int:
+    if isinstance(distribution, IntDistribution):
+        return trial.suggest_int(name, distribution.low, distribution.high)
+    assert isinstance(distribution, CategoricalDistribution)
+    return distribution.choices.index(trial.suggest_categorical(name, distribution.choices))

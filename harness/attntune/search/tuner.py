@@ -1,0 +1,175 @@
+"""One tuning run, from a study to a run folder and an updated table."""
+
+import math
+from dataclasses import dataclass
+from pathlib import Path
+
+from attntune.dispatch.table import table_in_results
+from attntune.export.table import update_table
+from attntune.families.space import Space
+from attntune.measure.rig import Rig
+from attntune.search.confirming import confirm
+from attntune.search.resume import find_unfinished
+from attntune.search.screening import Screening
+from attntune.search.task import Task
+from attntune.store.folder import RunFolder, TrialLog, new_run_id, now
+from attntune.store.records import Measurement, ProblemResult, Run, Trial
+from attntune.workloads.study import Case, Study
+
+_MAX_WAVE = 32
+
+
+class Progress:
+    """What a run tells as it goes. This one tells nobody."""
+
+    def note(self, text: str) -> None:
+        """Something that the user should know."""
+
+    def started(self, run: Run, candidates: int, earlier: list[Trial]) -> None:
+        """`candidates` is the size of all spaces together; `earlier` is what a resume keeps."""
+
+    def screened(self, trial: Trial) -> None:
+        """The trial is on disk by now."""
+
+    def confirming(self, problem: str, elapsed_s: float) -> None:
+        """The problem's finalists are about to race."""
+
+
+@dataclass(frozen=True)
+class Options:
+    results: Path
+    budget_s: float | None = None  # in place of the study's
+    exhaustive: bool = False
+    resume: bool = False
+
+
+class Tuner:
+    """Problems are tuned in waves that fit in GPU memory, each with its share of the budget."""
+
+    def __init__(self, study: Study, rig: Rig, options: Options, progress: Progress) -> None:
+        self._study, self._rig, self._options, self._progress = study, rig, options, progress
+        self._table = table_in_results(options.results)
+        self._spaces: dict[str, Space] = {case.name: rig.space(case) for case in study.cases}
+        self._run = self._new_run()
+        self._results: dict[str, ProblemResult] = {}
+        self._earlier: dict[str, list[Trial]] = {}
+        self._offset_s = 0.0
+
+    def run(self) -> RunFolder:
+        results = self._options.results
+        unfinished = find_unfinished(results, self._run) if self._options.resume else None
+        if self._options.resume and unfinished is None:
+            self._progress.note(f"{results} has no unfinished run of this study; starting anew.")
+        folder = unfinished or RunFolder.create(results, self._run)
+        with folder.appending() as log:
+            self._take_up(folder)
+            try:
+                self._tune_all(folder, log)
+            except BaseException:
+                self._save(folder, status="interrupted")
+                raise
+            self._save(folder, status="complete", finished_at=now())
+        update_table(results)
+        return folder
+
+    def _new_run(self) -> Run:
+        study, options = self._study, self._options
+        return Run(
+            id=new_run_id(study.name),
+            kind="tune",
+            study=study.name,
+            started_at=now(),
+            budget_s=None if options.exhaustive else options.budget_s or study.budget_s,
+            exhaustive=options.exhaustive,
+            replay_of=self._rig.replay_of,
+            environment=self._rig.environment,
+            problems=tuple(map(self._pending, study.cases)),
+        )
+
+    def _pending(self, case: Case) -> ProblemResult:
+        space = self._spaces[case.name]
+        return ProblemResult(
+            name=case.name,
+            weight=case.weight,
+            problem=case.problem,
+            space=space.knobs,
+            status="pending" if space.configs else "failed",
+            reason=space.why_empty,
+        )
+
+    def _take_up(self, folder: RunFolder) -> None:
+        """Continues from what the folder holds. A resumed run keeps its budget unless given one."""
+        stored, trials = folder.read(), folder.trials()
+        if self._options.budget_s or self._options.exhaustive:
+            limits = {"budget_s": self._run.budget_s, "exhaustive": self._run.exhaustive}
+            stored = stored.model_copy(update=limits)
+        self._run = stored
+        self._results = {result.name: result for result in stored.problems}
+        if stored.exhaustive and any(result.winner for result in stored.problems):
+            self._results = {case.name: self._pending(case) for case in self._study.cases}
+        for trial in trials:
+            self._earlier.setdefault(trial.problem, []).append(trial)
+        self._offset_s = max([stored.elapsed_s, *(trial.at_s for trial in trials)])
+        self._save(folder, status="running")
+        candidates = sum(len(space.configs) for space in self._spaces.values())
+        self._progress.started(self._run, candidates, trials)
+
+    def _elapsed_s(self) -> float:
+        return self._offset_s + self._rig.elapsed_s()
+
+    def _save(self, folder: RunFolder, **changes: object) -> None:
+        state = {
+            "problems": tuple(self._results.values()),
+            "elapsed_s": round(self._elapsed_s(), 3),
+        }
+        self._run = self._run.model_copy(update=state | changes)
+        folder.write(self._run)
+
+    def _give_up(self, case: Case, status: str, reason: str | None) -> None:
+        update = {"status": status, "reason": reason}
+        self._results[case.name] = self._results[case.name].model_copy(update=update)
+
+    def _tune_all(self, folder: RunFolder, log: TrialLog) -> None:
+        waiting = [c for c in self._study.cases if self._results[c.name].status == "pending"]
+        waiting.sort(key=lambda case: (case.problem.dtype, case.problem.head_dim))  # share cubins
+        budget_s = self._run.budget_s or math.inf
+        first_wave = True
+        while waiting:
+            left_s = budget_s - self._elapsed_s()
+            if left_s <= 0 and not first_wave:
+                for case in waiting:
+                    self._give_up(case, "failed", "the budget ran out first; raise --budget")
+                return
+            room = self._rig.make_room([case.problem for case in waiting[:_MAX_WAVE]])
+            if room.count == 0:
+                self._give_up(waiting.pop(0), "skipped", room.reason)
+                continue
+            wave = waiting[: room.count]
+            share = sum(case.weight for case in wave) / sum(case.weight for case in waiting)
+            del waiting[: room.count]
+            self._tune_wave(wave, share * (budget_s - self._elapsed_s()), log)
+            self._save(folder)
+            first_wave = False
+
+    def _tune_wave(self, wave: list[Case], seconds: float, log: TrialLog) -> None:
+        rig = self._rig
+        deadline_s = rig.elapsed_s() + seconds
+        tasks = [Task(c, self._spaces[c.name], self._table, rig.environment.gpu) for c in wave]
+        for task in tasks:
+            for earlier in self._earlier.pop(task.case.name, []):
+                task.add(earlier)
+
+        def record(task: Task, measurement: Measurement) -> None:
+            trial = Trial(
+                problem=task.case.name, at_s=round(self._elapsed_s(), 3), **dict(measurement)
+            )
+            log.append(trial)
+            task.add(trial)
+            self._progress.screened(trial)
+
+        Screening(rig, tasks, deadline_s, record).run()
+        for done, task in enumerate(tasks):
+            name = task.case.name
+            self._progress.confirming(name, self._elapsed_s())
+            allowance_s = (deadline_s - rig.elapsed_s()) / (len(tasks) - done)
+            self._results[name] = confirm(rig, task, self._results[name], allowance_s)

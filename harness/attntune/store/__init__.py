@@ -1,0 +1,1 @@
+"""Run folders: their records, writing them, and reading them into pandas."""

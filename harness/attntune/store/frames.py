@@ -1,0 +1,98 @@
+"""Run folders as pandas DataFrames."""
+
+import logging
+import os
+from dataclasses import asdict, fields
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import pandas as pd
+
+from attntune import paths
+from attntune.errors import InputError
+from attntune.problem import Problem
+from attntune.store.folder import read_runs
+from attntune.store.records import Measurement, ProblemResult, Run
+
+_RUN_COLUMNS = ("run", "study", "kind", "gpu", "replayed")
+_PROBLEM_COLUMNS = ("problem", "weight", *(field.name for field in fields(Problem)))
+_MEASUREMENT_COLUMNS = ("family", "config", "time_us", "noise", "tflops", "relative_error")
+
+
+class Results(NamedTuple):
+    runs: pd.DataFrame
+    trials: pd.DataFrame
+    winners: pd.DataFrame
+
+
+def load_results(path: str | os.PathLike[str] = paths.DEFAULT_RESULTS) -> Results:
+    """Reads a results folder, or one run folder.
+
+    Returns:
+        `runs`, a row per run; `trials`, a row per screened candidate, with a column per knob; and
+        `winners`, a row per problem of each run, with its confirmed time and any peers' times.
+    """
+    if not Path(path).is_dir():
+        raise InputError(f"There is no results folder at {path}. `attntune tune` writes one.")
+    runs, trials, winners = [], [], []
+    for folder, run in read_runs(Path(path)):
+        runs.append(_run_keys(run) | _run_details(run) | {"path": str(folder.path)})
+        winners += [_run_keys(run) | _winner_row(result) for result in run.problems]
+        problems = {result.name: result.problem for result in run.problems}
+        keys = {result.name: _run_keys(run) | _problem_keys(result) for result in run.problems}
+        try:
+            trials += [
+                keys[trial.problem]
+                | _measurement_row(trial, problems[trial.problem])
+                | trial.model_dump(include={"outcome", "detail", "registers", "smem_bytes", "at_s"})
+                for trial in folder.trials()
+                if trial.problem in keys
+            ]
+        except InputError as error:
+            logging.getLogger("attntune").warning("%s", error)
+    measured = (*_RUN_COLUMNS, *_PROBLEM_COLUMNS, *_MEASUREMENT_COLUMNS)
+    return Results(
+        _frame(runs, (*_RUN_COLUMNS, "status")),
+        _frame(trials, (*measured, "outcome")),
+        _frame(winners, (*measured, "status", "default_time_us", "gain")),
+    )
+
+
+def _frame(rows: list[dict[str, Any]], leading: tuple[str, ...]) -> pd.DataFrame:
+    """The leading columns exist even where no row has them."""
+    frame = pd.DataFrame(rows)
+    return frame.reindex(columns=[*leading, *(c for c in frame.columns if c not in leading)])
+
+
+def _run_keys(run: Run) -> dict[str, Any]:
+    row = (run.id, run.study, run.kind, run.environment.gpu.name, run.replayed)
+    return dict(zip(_RUN_COLUMNS, row, strict=True))
+
+
+def _run_details(run: Run) -> dict[str, Any]:
+    own = run.model_dump(exclude={"schema_version", "id", "environment", "problems"})
+    return own | run.environment.model_dump(exclude={"gpu"}) | {"problems": len(run.problems)}
+
+
+def _problem_keys(result: ProblemResult) -> dict[str, Any]:
+    return {"problem": result.name, "weight": result.weight} | asdict(result.problem)
+
+
+def _measurement_row(measurement: Measurement, problem: Problem) -> dict[str, Any]:
+    config, timing = measurement.config, measurement.timing
+    row: dict[str, Any] = {"family": config.family, "config": str(config), **config.knobs}
+    if timing:
+        tflops = problem.tflops(timing.time_us)
+        row |= {"time_us": timing.time_us, "noise": timing.noise, "tflops": tflops}
+    return row | {"relative_error": measurement.relative_error}
+
+
+def _winner_row(result: ProblemResult) -> dict[str, Any]:
+    row = _problem_keys(result)
+    row |= result.model_dump(include={"status", "reason", "candidates", "self_gap"})
+    if result.winner:
+        row |= _measurement_row(result.winner, result.problem)
+        if result.default and result.default.timing:
+            default_us = result.default.time_us
+            row |= {"default_time_us": default_us, "gain": default_us / result.winner.time_us}
+    return row | {f"{peer.name}_us": peer.timing.time_us for peer in result.peers if peer.timing}

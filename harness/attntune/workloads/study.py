@@ -1,0 +1,152 @@
+"""Reading a study. docs/studies.md describes the format."""
+
+import fnmatch
+import itertools
+import math
+import os
+from collections import Counter
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from attntune import paths
+from attntune.errors import InputError, suggestion
+from attntune.problem import Problem
+from attntune.workloads import values
+from attntune.workloads.document import Node, read_document
+
+MAX_PROBLEMS = 10_000
+DEFAULT_BUDGET_S = 600.0
+
+_AXES: dict[str, Callable[[object], Any]] = {
+    "op": values.op,
+    "dtype": values.dtype,
+    "batch": values.count,
+    "seqlen": values.count,
+    "kv_len": values.count,
+    "heads": values.count,
+    "kv_heads": values.count,
+    "head_dim": values.count,
+    "causal": values.switch,
+    "scale": values.number,
+}
+_REQUIRED = ("dtype", "seqlen", "heads", "head_dim")
+_WORKLOAD_KEYS = ("name", "weight", *_AXES, "families", "space")
+_STUDY_KEYS = ("name", "budget", "workload", "families", "space")
+
+
+@dataclass(frozen=True, eq=False)
+class Restriction:
+    """The `families` and `space` keys of a study or a workload, for the families layer to read."""
+
+    families: Node | None
+    space: Node | None
+
+
+@dataclass(frozen=True)
+class Case:
+    """A problem of a study. Later restrictions override earlier ones, knob by knob."""
+
+    name: str
+    weight: float
+    problem: Problem
+    restrictions: tuple[Restriction, ...] = ()
+
+
+@dataclass(frozen=True)
+class Study:
+    name: str
+    budget_s: float
+    cases: tuple[Case, ...]
+
+    def only(self, pattern: str) -> "Study":
+        names = [case.name for case in self.cases]
+        kept = {pattern} if pattern in names else set(fnmatch.filter(names, pattern))
+        if not kept:
+            raise InputError(
+                f"No problem of {self.name} is named like {pattern!r}. {suggestion(pattern, names)}"
+            )
+        return replace(self, cases=tuple(case for case in self.cases if case.name in kept))
+
+
+def find_study(file_or_name: str | os.PathLike[str]) -> Path:
+    path = Path(file_or_name)
+    shipped = {file.stem: file for file in sorted(paths.STUDIES.glob("*.toml"))}
+    if path.exists() and not path.is_dir():
+        return path
+    if (name := str(file_or_name).lower().removesuffix(".toml")) in shipped:
+        return shipped[name]
+    nearby = [*shipped, *map(str, sorted(path.parent.glob("*.toml")))]
+    raise InputError(
+        f"{str(file_or_name)!r} is neither a study file nor a shipped study. "
+        f"{suggestion(file_or_name, nearby)}"
+    )
+
+
+def load_study(file_or_name: str | os.PathLike[str]) -> Study:
+    root = read_document(find_study(file_or_name))
+    keys = root.table(_STUDY_KEYS)
+    nodes = keys["workload"].tables() if "workload" in keys else []
+    if not nodes:
+        raise root.error("there is no workload. Add a [[workload]] table.")
+    workloads = [_Workload(node) for node in nodes]
+    if (total := sum(workload.size for workload in workloads)) > MAX_PROBLEMS:
+        raise root.error(
+            f"its lists multiply out to {total:,} problems, and the limit is {MAX_PROBLEMS:,}. "
+            "Shorten the lists, or split the study."
+        )
+    restriction = _restriction(keys)
+    cases = (case for workload in workloads for case in workload.cases(restriction))
+    return Study(
+        name=keys["name"].parse(values.name) if "name" in keys else root.path.stem,
+        budget_s=keys["budget"].parse(values.duration_s) if "budget" in keys else DEFAULT_BUDGET_S,
+        cases=tuple(_with_unique_names(cases)),
+    )
+
+
+def _restriction(keys: dict[str, Node]) -> Restriction:
+    return Restriction(keys.get("families"), keys.get("space"))
+
+
+class _Workload:
+    def __init__(self, node: Node) -> None:
+        self._node = node
+        self._keys = keys = node.table(_WORKLOAD_KEYS)
+        self._axes = {key: keys[key].parse_each(_AXES[key]) for key in _AXES if key in keys}
+        if missing := [key for key in _REQUIRED if key not in keys]:
+            raise node.error(f"{', '.join(missing)} must be given.")
+        self.size = math.prod(map(len, self._axes.values()))
+
+    def cases(self, of_study: Restriction) -> Iterator[Case]:
+        keys = self._keys
+        name = keys["name"].parse(values.name) if "name" in keys else None
+        weight = keys["weight"].parse(values.weight) if "weight" in keys else 1.0
+        restrictions = (of_study, _restriction(keys))
+        varying = [key for key, options in self._axes.items() if len(options) > 1]
+        for point in itertools.product(*self._axes.values()):
+            given = dict(zip(self._axes, point, strict=True))
+            defaults = {"batch": 1, "kv_len": given["seqlen"], "kv_heads": given["heads"]}
+            with self._node.blamed():
+                problem = Problem(**defaults | given)
+            tags = (_tag(key, given[key]) for key in varying)
+            label = "-".join((name, *tags)) if name else problem.label
+            yield Case(label, weight, problem, restrictions)
+
+
+def _tag(key: str, value: object) -> str:
+    if key == "causal":
+        return "causal" if value else "full"
+    prefixes = {"batch": "b", "seqlen": "s", "kv_len": "kv", "heads": "h", "head_dim": "d"}
+    return f"{prefixes.get(key, '' if isinstance(value, str) else key)}{value}"
+
+
+def _with_unique_names(cases: Iterator[Case]) -> Iterator[Case]:
+    uses: Counter[str] = Counter()
+    for case in cases:
+        name = case.name
+        while uses[name]:
+            uses[case.name] += 1
+            name = f"{case.name}#{uses[case.name]}"
+        uses[name] += 1
+        yield replace(case, name=name)

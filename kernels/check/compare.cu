@@ -1,0 +1,84 @@
+// Measures how far an output is from the reference, and whether its guard zones are untouched.
+#include "check/plain.cuh"
+
+// Each holds a float's bits above the index of the block of rows where that value was found, so
+// that one atomic maximum keeps both.
+struct Findings {
+  unsigned long long error, relative_error, lse_error, magnitude, guard_touched;
+};
+
+struct CompareParams {
+  const Half* out;
+  const float *lse, *reference_out, *reference_lse;  // lse may be null
+  const unsigned* guards[3];
+  Findings* findings;
+  Shape shape;
+  int guard_words;
+};
+
+constexpr int kBlockRows = BLOCK_ROWS;
+constexpr unsigned kGuardWord = 0xffffffffu;
+constexpr float kSmallestRms = 1e-4f;  // the floor under the relative error's denominator
+
+// NaN would slip through every maximum, so it counts as infinitely wrong.
+__device__ float distance(float value, float expected) {
+  if (value == expected) return 0.f;
+  const float difference = fabsf(value - expected);
+  return difference == difference ? difference : infinity();
+}
+
+__device__ void report(unsigned long long& finding, float value, Index block) {
+  const auto packed = static_cast<unsigned long long>(__float_as_uint(value)) << 32 | block;
+  if (packed > finding) atomicMax(&finding, packed);
+}
+
+__device__ void compare_block(const CompareParams& params, Index block, int blocks_per_head) {
+  const Shape& shape = params.shape;
+  const Index flat_head = block / blocks_per_head;
+  const int lane = threadIdx.x % kLanes, first_row = block % blocks_per_head * kBlockRows;
+  const int rows = min(kBlockRows, shape.q_len - first_row);
+  const Index first = shape.q_row(flat_head / shape.heads, first_row, flat_head % shape.heads);
+
+  float error = 0.f, magnitude = 0.f, error_squares = 0.f, squares = 0.f, lse_error = 0.f;
+#pragma unroll 4
+  for (int i = lane; i < rows * kDim; i += kLanes) {
+    const Index at = first + shape.q_row(0, i / kDim, 0) + i % kDim;
+    const float expected = params.reference_out[at];
+    const float difference = distance(widen(params.out[at]), expected);
+    error = fmaxf(error, difference);
+    magnitude = fmaxf(magnitude, fabsf(expected));
+    error_squares += difference * difference;
+    squares += expected * expected;
+  }
+  if (params.lse && lane < rows) {
+    const Index at = flat_head * shape.q_len + first_row + lane;
+    const float expected = params.reference_lse[at];
+    const float size = expected == -infinity() ? 1.f : fmaxf(fabsf(expected), 1.f);
+    lse_error = distance(params.lse[at], expected) / size;
+  }
+
+  const float floor = rows * kDim * kSmallestRms * kSmallestRms;
+  const float relative = sqrtf(sum_over_lanes(error_squares) / fmaxf(sum_over_lanes(squares), floor));
+  error = max_over_lanes(error);
+  magnitude = max_over_lanes(magnitude);
+  lse_error = max_over_lanes(lse_error);
+  if (lane == 0) {
+    report(params.findings->error, error, block);
+    report(params.findings->relative_error, relative, block);
+    report(params.findings->lse_error, lse_error, block);
+    report(params.findings->magnitude, magnitude, block);
+  }
+}
+
+extern "C" __global__ void compare(const __grid_constant__ CompareParams params) {
+  const int blocks_per_head = (params.shape.q_len + kBlockRows - 1) / kBlockRows;
+  const Index blocks = static_cast<Index>(params.shape.batch) * params.shape.heads * blocks_per_head;
+  for (Index block = thread_index() / kLanes; block < blocks; block += thread_count() / kLanes) {
+    compare_block(params, block, blocks_per_head);
+  }
+  for (const unsigned* guard : params.guards) {
+    for (Index i = thread_index(); i < params.guard_words; i += thread_count()) {
+      if (guard[i] != kGuardWord) params.findings->guard_touched = 1;
+    }
+  }
+}

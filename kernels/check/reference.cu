@@ -1,0 +1,143 @@
+// Attention as the textbook has it, in fp32 and without tensor cores.
+//
+// With `rounded_out`, the scaled queries, scores, probabilities and output are each rounded to the
+// input type, as a framework's plain attention would. That result's error is the yardstick.
+#include "check/plain.cuh"
+
+struct ReferenceParams {
+  const Half *q, *k, *v;
+  float *out, *lse;
+  Half* rounded_out;
+  Shape shape;
+  float scale;
+};
+
+constexpr int kWarps = 4, kRowsPerWarp = 8, kRows = kWarps * kRowsPerWarp;
+constexpr int kDimsPerLane = (kDim + kLanes - 1) / kLanes;
+static_assert(kDim % 4 == 0, "dot products read four values at a time");
+
+struct alignas(16) Staging {
+  float q[kRows][kDim];
+  float keys_or_values[kLanes][kDim + 4];  // the padding spreads the lanes' keys over the banks
+  float probabilities[kRows][kLanes];
+};
+static_assert(sizeof(Staging) == SMEM_BYTES, "Python's shared-memory figure is out of date");
+
+// A thread block's rows. Lane l scores key l of each 32, and owns output dims l, l + 32, ...
+struct Rows {
+  const ReferenceParams& params;
+  Staging& smem;
+  int batch, head, first_row, warp_row, lane;
+
+  __device__ float rounded(float value) const {
+    return params.rounded_out ? widen(narrow(value)) : value;
+  }
+
+  __device__ void stage_queries() const {
+    for (int i = threadIdx.x; i < kRows * kDim; i += blockDim.x) {
+      const int row = min(first_row + i / kDim, params.shape.q_len - 1);
+      const float q = widen(params.q[params.shape.q_row(batch, row, head) + i % kDim]);
+      smem.q[i / kDim][i % kDim] = rounded(q * params.scale);
+    }
+  }
+
+  __device__ void stage(const Half* tensor, int first_key) const {
+    const Half* first = tensor + params.shape.kv_row(batch, first_key, head);
+    const Index stride = params.shape.kv_heads * kDim;
+    __syncthreads();
+#pragma unroll 8
+    for (int i = threadIdx.x; i < kLanes * kDim; i += kWarps * kLanes) {
+      const int key = i / kDim, dim = i % kDim;
+      const bool exists = first_key + key < params.shape.kv_len;
+      smem.keys_or_values[key][dim] = exists ? widen(first[key * stride + dim]) : 0.f;
+    }
+    __syncthreads();
+  }
+
+  __device__ void score(int first_key, float (&scores)[kRowsPerWarp]) const {
+    stage(params.k, first_key);
+    for (int r = 0; r < kRowsPerWarp; ++r) scores[r] = 0.f;
+#pragma unroll 4
+    for (int dim = 0; dim < kDim; dim += 4) {
+      const float4 k = *reinterpret_cast<float4*>(&smem.keys_or_values[lane][dim]);
+      for (int r = 0; r < kRowsPerWarp; ++r) {
+        const float4 q = *reinterpret_cast<float4*>(&smem.q[warp_row + r][dim]);
+        scores[r] += q.x * k.x + q.y * k.y + q.z * k.z + q.w * k.w;
+      }
+    }
+    for (int r = 0; r < kRowsPerWarp; ++r) {
+      const bool visible = first_key + lane < params.shape.visible_keys(first_row + warp_row + r);
+      scores[r] = visible ? rounded(scores[r]) : -infinity();
+    }
+  }
+};
+
+extern "C" __global__ void __launch_bounds__(kWarps* kLanes)
+    reference(const __grid_constant__ ReferenceParams params) {
+  extern __shared__ Staging staging[];
+  const Shape& shape = params.shape;
+  const int blocks_per_head = (shape.q_len + kRows - 1) / kRows;
+  const int flat_head = blockIdx.x / blocks_per_head, lane = threadIdx.x % kLanes;
+  const int first_row = blockIdx.x % blocks_per_head * kRows;
+  const int warp_row = threadIdx.x / kLanes * kRowsPerWarp;
+  const Rows rows{params,    staging[0], flat_head / shape.heads, flat_head % shape.heads,
+                  first_row, warp_row,   lane};
+  const int keys = shape.visible_keys(first_row + kRows - 1);
+  rows.stage_queries();
+
+  // First pass: each row's maximum and denominator.
+  float scores[kRowsPerWarp], top[kRowsPerWarp], total[kRowsPerWarp] = {};
+  for (int r = 0; r < kRowsPerWarp; ++r) top[r] = -3.4e38f;
+  for (int first_key = 0; first_key < keys; first_key += kLanes) {
+    rows.score(first_key, scores);
+    for (int r = 0; r < kRowsPerWarp; ++r) {
+      const float new_top = fmaxf(top[r], scores[r]);
+      total[r] = total[r] * expf(top[r] - new_top) + expf(scores[r] - new_top);
+      top[r] = new_top;
+    }
+  }
+  for (int r = 0; r < kRowsPerWarp; ++r) {
+    const float row_top = max_over_lanes(top[r]);
+    total[r] = sum_over_lanes(total[r] * expf(top[r] - row_top));
+    top[r] = row_top;
+  }
+
+  // Second pass: probabilities times values.
+  float out[kRowsPerWarp][kDimsPerLane] = {};
+  for (int first_key = 0; first_key < keys; first_key += kLanes) {
+    rows.score(first_key, scores);
+    for (int r = 0; r < kRowsPerWarp; ++r) {
+      const float probability = total[r] == 0.f ? 0.f : expf(scores[r] - top[r]) / total[r];
+      rows.smem.probabilities[warp_row + r][lane] = rows.rounded(probability);
+    }
+    rows.stage(params.v, first_key);
+#pragma unroll 4
+    for (int key = 0; key < kLanes; ++key) {
+      for (int i = 0; i < kDimsPerLane; ++i) {
+        const float v = rows.smem.keys_or_values[key][min(lane + i * kLanes, kDim - 1)];
+        for (int r = 0; r < kRowsPerWarp; ++r) {
+          out[r][i] += rows.smem.probabilities[warp_row + r][key] * v;
+        }
+      }
+    }
+  }
+
+#pragma unroll
+  for (int r = 0; r < kRowsPerWarp; ++r) {
+    const int row = first_row + warp_row + r;
+    if (row >= shape.q_len) continue;
+#pragma unroll
+    for (int i = 0; i < kDimsPerLane; ++i) {
+      if (lane + i * kLanes >= kDim) continue;
+      const Index at = shape.q_row(rows.batch, row, rows.head) + lane + i * kLanes;
+      if (params.rounded_out) {
+        params.rounded_out[at] = narrow(out[r][i]);
+      } else {
+        params.out[at] = out[r][i];
+      }
+    }
+    if (lane == 0 && !params.rounded_out) {
+      params.lse[static_cast<Index>(flat_head) * shape.q_len + row] = top[r] + logf(total[r]);
+    }
+  }
+}

@@ -1,0 +1,49 @@
+// Shuffles, votes, named barriers and register reallocation.
+#pragma once
+#include "ptx/base.cuh"
+
+namespace ptx {
+
+constexpr u32 kAllLanes = 0xffffffffu;
+
+// For a value that all lanes already share. The shuffle proves it to ptxas, which then keeps the
+// value in a uniform register and does not treat branches on it as divergent.
+DEVICE int uniform(int value) { return __shfl_sync(kAllLanes, value, 0); }
+
+DEVICE float shuffle_xor(float value, int lane_mask) {
+  return __shfl_xor_sync(kAllLanes, value, lane_mask);
+}
+
+DEVICE bool any_lane(bool condition) { return __any_sync(kAllLanes, condition); }
+
+DEVICE void sync_warp() { __syncwarp(); }
+
+// True in one lane of a converged warp, the same lane every time.
+DEVICE bool elect_one() {
+  u32 elected;
+  asm volatile("{.reg .pred p; elect.sync _|p, 0xffffffff; selp.u32 %0, 1, 0, p;}" : "=r"(elected));
+  return elected;
+}
+
+template <int kThreads>
+DEVICE void named_barrier_sync(int id) {
+  asm volatile("bar.sync %0, %1;" ::"r"(id), "n"(kThreads) : "memory");
+}
+
+template <int kThreads>
+DEVICE void named_barrier_arrive(int id) {
+  asm volatile("bar.arrive %0, %1;" ::"r"(id), "n"(kThreads) : "memory");
+}
+
+template <int kRegisters>
+DEVICE void shrink_registers() {
+  asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kRegisters));
+}
+
+// Blocks until other warpgroups have given up enough registers.
+template <int kRegisters>
+DEVICE void grow_registers() {
+  asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kRegisters));
+}
+
+}  // namespace ptx

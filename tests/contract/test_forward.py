@@ -1,0 +1,184 @@
+"""What every forward kernel computes, held to float64 NumPy through the public call."""
+
+import numpy as np
+import pytest
+
+import attntune
+from attntune.gpu.memory import Array, Buffer, View
+from attntune.runtime.kernels import copy_tensor
+from tests.support import gpu, oracle, samples
+from tests.support.spread import SPREAD, problem_and_config
+
+pytestmark = pytest.mark.gpu
+
+every_config = pytest.mark.parametrize("name", SPREAD)
+both_masks = pytest.mark.parametrize("causal", [False, True], ids=["full", "causal"])
+both_softmaxes = pytest.mark.parametrize("name", ["d64-default", "d128-eager", "d64-one-consumer"])
+
+
+class Pinned:
+    """A problem, Gaussian inputs for it, and the options that make attention() run one config."""
+
+    def __init__(self, device, name, **shape):
+        self.problem, config = problem_and_config(name, **shape)
+        self.q, self.k, self.v = oracle.gaussian_qkv(self.problem)
+        self.math = {"causal": self.problem.causal, "scale": self.problem.scale}
+        table = samples.table([samples.entry(self.problem, config)], device.kind)
+        self.options = self.math | {"table": table}
+
+    def run(self):
+        return gpu.run(self.q, self.k, self.v, **self.options)
+
+    def assert_right(self, out, lse=None):
+        oracle.assert_right(out, lse, self.q, self.k, self.v, **self.math)
+
+
+@every_config
+@both_masks
+@pytest.mark.parametrize(
+    ("seqlen", "kv_len"), [(1, 1), (1, 700), (128, 128), (257, 257), (100, 531), (420, 77), (70, 0)]
+)
+def test_any_lengths(device, name, causal, seqlen, kv_len):
+    shape = {"batch": 2, "heads": 2, "kv_heads": 1, "seqlen": seqlen, "kv_len": kv_len}
+    case = Pinned(device, name, causal=causal, **shape)
+    case.assert_right(*case.run())
+
+
+@every_config
+def test_a_thread_block_carries_on_over_tiles_of_all_lengths_and_repeats_itself(device, name):
+    case = Pinned(device, name, causal=True, batch=11, heads=14, kv_heads=2, seqlen=330, kv_len=210)
+    out, lse = case.run()
+    case.assert_right(out, lse)
+    again, lse_again = case.run()
+    assert (again.tobytes(), lse_again.tobytes()) == (out.tobytes(), lse.tobytes())
+
+
+@every_config
+@both_masks
+def test_every_single_key_can_decide_a_row_and_no_masked_key_can(device, name, causal):
+    case = Pinned(device, name, causal=causal, heads=3, seqlen=600)
+    gain = 16 / np.sqrt(case.problem.head_dim)
+    rows = np.arange(600)
+    for head, keys in enumerate((rows, np.minimum(rows + 1, 599), rows // 3)):
+        case.q[0, :, head] = gain * case.k[0, keys, head].astype(np.float32)
+    case.assert_right(*case.run())
+
+
+@pytest.mark.parametrize("ratio", [5, 7, 16, 71])
+def test_any_whole_ratio_of_heads(device, ratio):
+    case = Pinned(device, "d64-default", causal=True, heads=2 * ratio, kv_heads=2, seqlen=70)
+    case.assert_right(*case.run())
+
+
+@both_softmaxes
+@both_masks
+@pytest.mark.parametrize("scale", [0.0, -0.3, 2.0])
+def test_any_scale(device, name, causal, scale):
+    case = Pinned(device, name, causal=causal, seqlen=300, scale=scale)
+    case.assert_right(*case.run())
+
+
+@both_softmaxes
+@pytest.mark.parametrize("sign", [1, -1])
+@pytest.mark.parametrize("scale", [0.37, 1e3, 1e7, 3e20])
+def test_huge_logits_of_either_sign(device, name, sign, scale):
+    """Whole-number inputs make every score exact, so near ties are no matter of luck."""
+    case = Pinned(device, name, causal=True, seqlen=400, scale=scale)
+    random = np.random.default_rng(0)
+    case.q[...] = random.integers(-2, 3, case.q.shape)
+    case.k[...] = random.integers(-2, 3, case.k.shape)
+    case.q[..., 0], case.k[..., 0] = 64, 64 * sign
+    case.assert_right(*case.run())
+
+
+@both_softmaxes
+def test_logits_that_climb_and_fall_across_the_keys(device, name):
+    case = Pinned(device, name, seqlen=48, kv_len=1500, scale=0.25)
+    case.q[..., 0] = np.resize([4, -4, 1], 48)[:, None]
+    case.k[..., 0] = np.linspace(-60, 40, 1500)[:, None]
+    case.assert_right(*case.run())
+
+
+@every_config
+def test_nothing_outside_the_views_is_read_or_written(device, name):
+    case = Pinned(device, name, causal=True, batch=2, seqlen=75, kv_len=130)
+
+    def framed(shape, values):
+        frame = gpu.nans((shape[0] + 1, shape[1] + 300, shape[2] + 1, shape[3] + 16), values.dtype)
+        inner = frame[:-1, 150:-150, 1:, 8:-8]
+        inner[...] = values
+        return gpu.Mirror(frame), inner
+
+    inputs = [framed(x.shape, x) for x in (case.q, case.k, case.v)]
+    frame, out = framed(case.q.shape, gpu.nans((), case.q.dtype))
+    twins = (mirror.twin(inner) for mirror, inner in inputs)
+    attntune.attention(*twins, out=frame.twin(out), **case.options)
+    frame.pull()
+    case.assert_right(out)
+    assert np.count_nonzero(~np.isnan(frame.host.astype(np.float32))) == out.size
+
+
+VIEWS = {
+    "packed": ((2, 90, 3, 2, 64), lambda x: x[:, :, 1]),
+    "transposed": ((2, 2, 90, 64), lambda x: x.swapaxes(1, 2)),
+    "unaligned": ((2, 90, 2, 72), lambda x: x[..., 1:65]),
+    "odd rows": ((2, 90, 2, 67), lambda x: x[..., :64]),
+    "strided dim": ((2, 90, 2, 128), lambda x: x[..., ::2]),
+    "reversed": ((2, 90, 2, 64), lambda x: x[:, ::-1]),
+    "broadcast": ((1, 90, 1, 64), lambda x: np.broadcast_to(x, (2, 90, 2, 64))),
+    "broadcast rows": ((2, 1, 2, 64), lambda x: np.broadcast_to(x, (2, 90, 2, 64))),
+}
+
+
+@pytest.mark.parametrize("view", VIEWS)
+def test_any_strides(device, view):
+    shape, take = VIEWS[view]
+    mirrors = [gpu.Mirror(oracle.gaussian(shape, "bf16", seed)) for seed in range(3)]
+    q, k, v = (take(mirror.host) for mirror in mirrors)
+    out_shape, take_out = VIEWS["transposed" if "broadcast" in view else view]
+    out = gpu.Mirror(gpu.nans(out_shape, "bf16"))
+    twins = (mirror.twin(take(mirror.host)) for mirror in mirrors)
+    attntune.attention(*twins, causal=True, out=out.twin(take_out(out.host)))
+    oracle.assert_right(take_out(out.pull()), None, q, k, v, causal=True)
+
+
+@pytest.mark.parametrize("index", [0, 1, 2])
+def test_out_may_be_an_input(device, index):
+    case = Pinned(device, "d64-default", batch=20, heads=4, seqlen=400)
+    tensors = [gpu.upload(x) for x in (case.q, case.k, case.v)]
+    attntune.attention(*tensors, out=tensors[index], **case.options)
+    case.assert_right(gpu.download(tensors[index]))
+
+
+@pytest.mark.parametrize("shape", [(0, 5, 2, 64), (2, 0, 2, 64)])
+def test_no_queries(device, shape):
+    kv = oracle.gaussian((shape[0], 9, 2, 64), "bf16")
+    out, lse = gpu.run(oracle.gaussian(shape, "bf16"), kv, kv)
+    assert (out.shape, lse.shape) == (shape, (shape[0], 2, shape[1]))
+
+
+@pytest.mark.large
+@pytest.mark.parametrize("shape", [{"batch": 70_000, "heads": 1}, {"batch": 1, "heads": 70_000}])
+def test_more_than_65535_sequences_or_heads(device, shape):
+    case = Pinned(device, "d64-default", causal=True, seqlen=1, kv_len=2, **shape)
+    case.assert_right(*case.run())
+
+
+@pytest.mark.large
+@pytest.mark.parametrize("start", [0, 1], ids=["in place", "copied"])
+def test_offsets_past_two_to_the_31(device, start):
+    case = Pinned(device, "d128-default", causal=True, batch=3, seqlen=200)
+    far, size = 2**31 + 64, case.q[0].size
+    buffer = Buffer(device, 2 * (2 * far + 5 * size))
+    shape, strides = case.q.shape, (far, 256, 128, 1)
+    q, k, v, out = (
+        Array(buffer, View(buffer.address + 2 * (start + i * size), shape, strides, "bf16", 0))
+        for i in range(4)
+    )
+    for host, spread in ((case.q, q), (case.k, k), (case.v, v)):
+        dense = gpu.upload(host)
+        copy_tensor(device, dense.view, spread.view, 0)
+        gpu.synchronize()
+    attntune.attention(q, k, v, out=out, **case.options)
+    copy_tensor(device, out.view, dense.view, 0)
+    case.assert_right(gpu.download(dense))

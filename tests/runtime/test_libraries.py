@@ -1,0 +1,139 @@
+"""attention() with tensors from PyTorch, CuPy and other producers."""
+
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+
+import attntune
+from tests.support import gpu, oracle, samples
+
+pytestmark = [pytest.mark.gpu, pytest.mark.large]
+
+PROBLEM = samples.problem(dtype="fp16", causal=True, batch=2, heads=4, kv_heads=2, seqlen=300)
+INPUTS = oracle.gaussian_qkv(PROBLEM)
+
+
+@pytest.fixture
+def torch():
+    torch = pytest.importorskip("torch", reason="needs PyTorch")
+    if not torch.cuda.is_available():
+        pytest.skip("needs a CUDA build of PyTorch")
+    return torch
+
+
+@pytest.fixture
+def tensors(torch):
+    return [torch.from_numpy(x).cuda() for x in INPUTS]
+
+
+def assert_right(out, lse=None):
+    oracle.assert_right(out, lse, *INPUTS, causal=True)
+
+
+def test_pytorch_in_gives_pytorch_out_and_allocates_nothing_else(torch, tensors):
+    q, k, v = (x.transpose(1, 2).contiguous().transpose(1, 2) for x in tensors)
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    out, lse = attntune.attention(q, k, v, causal=True, return_lse=True)
+    assert torch.cuda.max_memory_allocated() - before <= out.nbytes + lse.nbytes + 1024
+    assert (out.dtype, lse.dtype, out.device) == (torch.float16, torch.float32, q.device)
+    assert_right(out.cpu().numpy(), lse.cpu().numpy())
+
+
+@pytest.mark.parametrize("named", [False, True], ids=["current", "named"])
+def test_work_goes_on_the_right_stream(torch, tensors, named):
+    q, k, v = tensors
+    late = torch.zeros((*q.shape, 2), dtype=q.dtype, device=q.device)[..., 0]
+    attntune.attention(late, k, v, causal=True)
+    torch.cuda.synchronize()
+    side = torch.cuda.Stream()
+    with torch.cuda.stream(side):
+        torch.cuda._sleep(200_000_000)
+        late.copy_(q)
+        out = None if named else attntune.attention(late, k, v, causal=True)
+    if named:
+        out = attntune.attention(late, k, v, causal=True, stream=side)
+    torch.cuda.synchronize()
+    assert_right(out.cpu().numpy())
+
+
+def test_graphs_from_one_stream_replay_at_once(torch, device):
+    problem = samples.problem(causal=True, batch=1, heads=50, seqlen=1500)
+    config = samples.config(problem, tile_order="dynamic")
+    table = samples.table([samples.entry(problem, config)], device.kind)
+    jobs = []
+    for _ in range(2):
+        x = torch.randn(problem.q_shape, device="cuda", dtype=torch.bfloat16)
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph):
+            out = attntune.attention(x, x, x, causal=True, table=table)
+        jobs.append((x, graph, out, torch.cuda.Stream()))
+    for _ in range(10):
+        for x, _, out, _ in jobs:
+            x.normal_()
+            out.fill_(torch.nan)
+        torch.cuda.synchronize()
+        for _, graph, _, stream in jobs:
+            with torch.cuda.stream(stream):
+                graph.replay()
+        torch.cuda.synchronize()
+        for x, _, out, _ in jobs:
+            assert torch.equal(out, attntune.attention(x, x, x, causal=True, table=table))
+
+
+def test_pytorch_tensors_that_cannot_be_taken(torch, tensors):
+    q, k, v = tensors
+    for bad, words in (
+        (q.cpu(), "not in the memory of an NVIDIA GPU"),
+        (q.float(), "Convert it to fp16 or bf16"),
+        (q.to(torch.int16), "Convert it to fp16 or bf16"),
+        (q.clone().requires_grad_(), "no backward pass"),
+        (q[0], r"\[batch, tokens, heads, dim\]"),
+    ):
+        with pytest.raises(ValueError, match=words):
+            attntune.attention(bad, k, v)
+    with pytest.raises(ValueError, match="head dims 64, 96, 128, 256, not 40"):
+        attntune.attention(q[..., :40], k[..., :40], v[..., :40])
+
+
+def test_tensors_on_a_gpu_that_is_not_the_current_one(torch, tensors):
+    if torch.cuda.device_count() < 2:
+        pytest.skip("needs two GPUs")
+    out = attntune.attention(*(x.to("cuda:1") for x in tensors), causal=True)
+    assert (out.device.index, torch.cuda.current_device()) == (1, 0)
+    assert_right(out.cpu().numpy())
+
+
+def test_cupy_in_gives_cupy_out():
+    cupy = pytest.importorskip("cupy", reason="needs CuPy")
+    q, k, v = (cupy.asarray(x) for x in INPUTS)
+    k = cupy.asarray(INPUTS[1][:, ::-1].copy())[:, ::-1]
+    with cupy.cuda.Stream(non_blocking=True) as stream:
+        out, lse = attntune.attention(q, k, v, causal=True, return_lse=True)
+        stream.synchronize()
+    assert isinstance(out, cupy.ndarray)
+    assert_right(out.get(), lse.get())
+
+
+def test_any_dlpack_producer(torch, tensors):
+    def foreign(x):
+        return SimpleNamespace(__dlpack__=x.__dlpack__, __dlpack_device__=x.__dlpack_device__)
+
+    out = torch.empty_like(tensors[0])
+    attntune.attention(*map(foreign, tensors), causal=True, out=foreign(out))
+    assert_right(out.cpu().numpy())
+
+
+def test_any_array_interface_producer(device):
+    arrays = [gpu.upload(x) for x in (*INPUTS, np.zeros_like(INPUTS[0]))]
+    q, k, v, out = (
+        SimpleNamespace(__cuda_array_interface__=x.__cuda_array_interface__ | {"stream": 2})
+        for x in arrays
+    )
+    returned, lse = attntune.attention(q, k, v, causal=True, out=out, return_lse=True)
+    assert returned is out
+    assert lse.__cuda_array_interface__["shape"] == PROBLEM.lse_shape
+    assert_right(gpu.download(arrays[3]), gpu.download(lse))
+    with pytest.raises(ValueError, match="Pass out="):
+        attntune.attention(q, k, v)

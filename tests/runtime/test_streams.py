@@ -1,0 +1,85 @@
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+import attntune
+from attntune.gpu.stream import Graph, Stream
+from attntune.runtime import attention as attention_module
+from tests.support import gpu, oracle, samples
+
+pytestmark = pytest.mark.gpu
+
+PROBLEM = samples.problem(causal=True, batch=12, heads=16, kv_heads=1, seqlen=260)
+
+
+class Job:
+    """A call whose tiles come from a counter, and whose right result is known."""
+
+    def __init__(self, device, seed):
+        config = samples.config(PROBLEM, tile_order="dynamic")
+        self.table = samples.table([samples.entry(PROBLEM, config)], device.kind)
+        q, k, v = oracle.gaussian_qkv(PROBLEM)
+        self.q = gpu.Mirror(oracle.gaussian(q.shape, "bf16", seed))
+        self.host_kv, self.kv = (k, v), (gpu.upload(k), gpu.upload(v))
+        self.out = gpu.Mirror(gpu.nans(q.shape, "bf16"))
+
+    def enqueue(self, stream, table=None):
+        options = {"causal": True, "stream": stream.handle, "table": table or self.table}
+        attntune.attention(self.q.twin(), *self.kv, out=self.out.twin(), **options)
+
+    def expected_bytes(self):
+        return gpu.run(self.q.host, *self.host_kv, causal=True, table=self.table)[0].tobytes()
+
+
+def test_a_graph_captured_at_the_first_call_follows_new_inputs(device):
+    job, stream = Job(device, 1), Stream()
+    graph = Graph(stream, lambda: job.enqueue(stream))
+    for seed in (2, 3):
+        job.q.host[...] = oracle.gaussian(PROBLEM.q_shape, "bf16", seed)
+        job.q.push()
+        graph.replay()
+        assert job.out.pull().tobytes() == job.expected_bytes()
+    oracle.assert_right(job.out.host, None, job.q.host, *job.host_kv, causal=True)
+
+
+def test_threads_and_streams_share_one_prepared_call(device):
+    jobs = [Job(device, seed) for seed in range(4)]
+    streams = [Stream() for _ in jobs]
+
+    def hammer(job, stream):  # on a thread that has no current GPU
+        for _ in range(10):
+            job.enqueue(stream, jobs[0].table)
+
+    with ThreadPoolExecutor(len(jobs)) as threads:
+        list(threads.map(hammer, jobs, streams))
+    assert all(job.out.pull().tobytes() == job.expected_bytes() for job in jobs)
+
+
+def test_the_table_in_the_environment_decides_and_is_read_again_when_it_changes(
+    device, tmp_path, monkeypatch
+):
+    problem, path = samples.problem(), tmp_path / "dispatch.json"
+    monkeypatch.setenv("ATTNTUNE_TABLE", str(path))
+    inputs = oracle.gaussian_qkv(problem)
+    for knobs in ({"query_tile": 256, "key_tile": 64, "stages": 4}, {}):
+        config = samples.config(problem, **knobs)
+        path.write_text(
+            samples.table_file([samples.entry(problem, config)], device.kind).model_dump_json()
+        )
+        oracle.assert_right(*gpu.run(*inputs), *inputs)
+        assert list(attention_module._calls.values())[-1].choice.config == config
+
+
+@pytest.mark.large
+def test_a_call_loads_no_heavy_library():
+    script = """
+import sys, attntune
+from attntune.gpu.device import open_device
+from attntune.gpu.memory import Array
+q, out = (Array.empty(open_device(0), (1, 8, 1, 64), "bf16") for _ in range(2))
+attntune.attention(q, q, q, out=out)
+print(sorted({"optuna", "pandas", "plotly", "streamlit", "torch"} & set(sys.modules)))
+"""
+    assert subprocess.check_output([sys.executable, "-c", script], text=True).strip() == "[]"

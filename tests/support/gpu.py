@@ -1,0 +1,67 @@
+"""NumPy arrays on the GPU, with their strides, and without any tensor library."""
+
+import numpy as np
+
+import attntune
+from attntune.gpu.device import open_device
+from attntune.gpu.driver import api, checked
+from attntune.gpu.memory import Array, Buffer, View
+from tests.support.oracle import DTYPES
+
+_NUMPY = DTYPES | {"fp32": np.dtype(np.float32)}
+
+
+def synchronize():
+    checked(api().cuCtxSynchronize())
+
+
+class Mirror:
+    """A dense host array's copy on the GPU. Any NumPy view of the host array has a twin there."""
+
+    def __init__(self, host):
+        self.host = host
+        self.buffer = Buffer(open_device(0), host.nbytes)
+        self.push()
+
+    def push(self):
+        if self.host.size:
+            checked(
+                api().cuMemcpyHtoD(self.buffer.address, self.host.ctypes.data, self.host.nbytes)
+            )
+        synchronize()
+
+    def pull(self):
+        self.host[...] = download(self.twin())
+        return self.host
+
+    def twin(self, view=None):
+        view = self.host if view is None else view
+        address = self.buffer.address + view.ctypes.data - self.host.ctypes.data
+        strides = tuple(stride // view.itemsize for stride in view.strides)
+        dtype = next(name for name, dtype in _NUMPY.items() if dtype == view.dtype)
+        return Array(self.buffer, View(address, view.shape, strides, dtype, 0))
+
+
+def upload(host):
+    return Mirror(np.ascontiguousarray(host)).twin()
+
+
+def download(array):
+    """For dense arrays."""
+    host = np.empty(array.view.shape, _NUMPY[array.view.dtype])
+    synchronize()
+    if host.size:
+        checked(api().cuMemcpyDtoH(host.ctypes.data, array.view.address, host.nbytes))
+    return host
+
+
+def nans(shape, dtype):
+    return np.full(shape, np.nan, _NUMPY.get(dtype, dtype))
+
+
+def run(q, k, v, **options):
+    """attention() from host arrays to host arrays."""
+    out = upload(nans(q.shape, q.dtype))
+    inputs = [upload(x) for x in (q, k, v)]
+    _, lse = attntune.attention(*inputs, out=out, return_lse=True, **options)
+    return download(out), download(lse)
