@@ -5,7 +5,6 @@
 // Key blocks run backwards, from the masked edge of a tile to its first key.
 //
 // The capitalized constants come from attntune/families/prefill_wgmma.py.
-#define EXPERIMENT 0
 #include "attention/pipeline.cuh"
 #include "attention/schedule.cuh"
 #include "attention/shared_tile.cuh"
@@ -90,7 +89,7 @@ DEVICE void schedule_and_load_keys(const Params& params, Storage& smem) {
 #pragma unroll 1
     for (int block = tile.end_block - 1; block >= tile.first_block; --block, at.advance()) {
       smem.k[at.stage].load(params.k, block * kKeyTile, tile.kv_head, tile.batch,
-                            smem.k_pipe.acquire(at), ptx::L2Policy::kNormal);
+                            smem.k_pipe.acquire(at));
     }
   }
 }
@@ -102,7 +101,7 @@ DEVICE void load_values(const Params& params, Storage& smem) {
 #pragma unroll 1
     for (int block = tile.end_block - 1; block >= tile.first_block; --block, at.advance()) {
       smem.v[at.stage].load(params.v, block * kKeyTile, tile.kv_head, tile.batch,
-                            smem.v_pipe.acquire(at), ptx::L2Policy::kNormal);
+                            smem.v_pipe.acquire(at));
     }
   }
 }
@@ -112,7 +111,7 @@ DEVICE void load_queries(const Params& params, Storage& smem) {
   for (TileFeed feed{smem}; feed.wait().exists(); feed.pop(), at.advance()) {
     const Tile tile = feed.front();
     // A single buffer that wgmma reads frees up only just before it is needed again.
-    if constexpr (kQueryStages == 1 && !kQueryInRegisters && !(EXPERIMENT & 2)) {
+    if constexpr (kQueryStages == 1 && !kQueryInRegisters) {
 #pragma unroll 1
       for (int c = 0; c < kConsumers; ++c) {
         QueryTile::prefetch(params.q, tile.row + c * kGroupRows, tile.head, tile.batch);
@@ -121,7 +120,7 @@ DEVICE void load_queries(const Params& params, Storage& smem) {
 #pragma unroll 1
     for (int c = 0; c < kConsumers; ++c) {
       smem.q[c][at.stage].load(params.q, tile.row + c * kGroupRows, tile.head, tile.batch,
-                               smem.q_pipe[c].acquire(at), (EXPERIMENT & 4) ? ptx::L2Policy::kNormal : ptx::L2Policy::kEvictFirst);
+                               smem.q_pipe[c].acquire(at));
     }
   }
 }
@@ -137,14 +136,12 @@ class Consumer {
         group_(warp / kWarpsPerGroup),
         lane_(threadIdx.x % kWarpSize),
         turn_{group_},
-        exp_turn_{group_},
         feed_{smem} {}
 
   // Each turn on the tensor cores multiplies one block's scores and the previous block's values,
   // across the borders of tiles too, so the pipeline drains only at the very end.
   DEVICE void run() {
     turn_.open();
-    exp_turn_.open();
     out_.clear();
     feed_.wait();  // the grid is never larger than the tile count
     take_queries();
@@ -170,7 +167,6 @@ class Consumer {
     release_values();
     store_tile();
     turn_.close();
-    exp_turn_.close();
     ptx::tma_wait_for_store_reads<0>();  // shared memory must outlive the stores
   }
 
@@ -195,7 +191,7 @@ class Consumer {
   // Values go first here: the finished tile is stored while the new one's scores are computed,
   // and the new queries have longer to arrive.
   DEVICE void next_tile() {
-    if constexpr (kQueryRegisterSteps > 0) take_queries();
+    if constexpr (kQueryRegisterSteps > 0) take_queries();  // ldmatrix needs no turn
     turn_.take();
     issue_values();
     if constexpr (kQueryRegisterSteps == 0) take_queries();
@@ -297,21 +293,20 @@ class Consumer {
     v_at_.advance();
   }
 
+  // A warp that sees none of the block skips the softmax, which is what limits small head dims.
   template <bool kFirst>
   DEVICE void weigh_scores() {
     const Mask mask = Mask::of(params_);
     const bool masked = key_ + kKeyTile > mask.end(row_);
-    if (!(EXPERIMENT & 16) && masked && key_ >= mask.end(row_ + kWarpRows - 1)) {
-      exp_turn_.take();
+    if (masked && key_ >= mask.end(row_ + kWarpRows - 1)) {
       scores_.clear();
       ptx::pin(scores_.values);  // or the zeros are hoisted into a second set of registers
       softmax_.must_rescale = false;
     } else {
       if (masked) mask.apply(scores_, row_, key_, lane_);
-      softmax_.absorb<kFirst>(scores_, params_.scale_log2, [&] { exp_turn_.take(); });
+      softmax_.absorb<kFirst>(scores_, params_.scale_log2);
     }
     ptx::pin(scores_.values);
-    exp_turn_.pass();
   }
 
   DEVICE void pack_weights() {
@@ -344,7 +339,8 @@ class Consumer {
     }
 
     if (params_.lse != nullptr && lane_ % kLanesPerRow == 0) {
-      float* head_lse = params_.lse + static_cast<i64>(batch * params_.heads + head) * params_.q_len;
+      float* head_lse =
+          params_.lse + static_cast<i64>(batch * params_.heads + head) * params_.q_len;
 #pragma unroll
       for (int r = 0; r < kLaneRows; ++r) {
         const int row = row_ + row_in_warp(lane_, r);
@@ -356,8 +352,7 @@ class Consumer {
   const Params& params_;
   Storage& smem_;
   const int warp_, group_, lane_;
-  const Turn<kConsumers, kPingPong && !(EXPERIMENT & 8)> turn_;
-  const Turn<kConsumers, kPingPong && (EXPERIMENT & 8)> exp_turn_;
+  const Turn<kConsumers, kPingPong> turn_;
 
   TileFeed feed_;
   Cursor<kQueryStages> q_at_;
@@ -370,7 +365,7 @@ class Consumer {
   Accumulator<kKeyTile> scores_;
   ptx::Fragment weights_[kKeySteps];
   Accumulator<kHeadDim> out_;
-  OnlineSoftmax<kLazyRescale> softmax_;
+  OnlineSoftmax<kDtype, kLazyRescale> softmax_;
 };
 
 DEVICE void init_barriers(Storage& smem) {
@@ -396,14 +391,14 @@ extern "C" __global__ void __launch_bounds__(kThreads, kBlocksPerSm)
 
   // ptxas honours setmaxnreg only if each role is one arm of a single branch.
   if (warp < kWarpsPerGroup) {
-    if constexpr (kProducerRegisters > 0) ptx::shrink_registers<kProducerRegisters>();
+    ptx::shrink_registers<kProducerRegisters>();
     if (ptx::elect_one()) {
       if (warp == 0) schedule_and_load_keys(params, smem);
       if (warp == 1) load_values(params, smem);
       if (warp == 2) load_queries(params, smem);
     }
   } else {
-    if constexpr (kProducerRegisters > 0) ptx::grow_registers<kConsumerRegisters>();
+    ptx::grow_registers<kConsumerRegisters>();
     Consumer(params, smem, warp - kWarpsPerGroup).run();
   }
 }

@@ -2,7 +2,7 @@
 #pragma once
 #include "ptx/tma.cuh"
 
-enum class TileOrder : int { kLinear, kSnake, kDynamic };
+enum class TileOrder : int { kStatic, kDynamic };
 
 struct Params {
   ptx::TensorMap q, k, v, out;

@@ -51,8 +51,6 @@ class Scheduler {
     if (params_.tile_order == TileOrder::kDynamic) {
       // There are as many claims as tiles, so the last one wraps the counter back to zero.
       index_ = gridDim.x + atomicInc(params_.counter, tile_count() - 1);
-    } else if (params_.tile_order == TileOrder::kSnake) {
-      index_ += 2 * (gridDim.x - index_ % gridDim.x) - 1;
     } else {
       index_ += gridDim.x;
     }

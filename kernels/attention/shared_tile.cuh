@@ -18,12 +18,11 @@ struct alignas(1024) SharedTile {
 
   char panels[kPanels][kPanelBytes];
 
-  DEVICE void load(const ptx::TensorMap& map, int row, int head, int batch, ptx::Mbarrier& full,
-                   ptx::L2Policy policy) {
+  DEVICE void load(const ptx::TensorMap& map, int row, int head, int batch, ptx::Mbarrier& full) {
     full.arrive_expecting(kPanels * kPanelBytes);
 #pragma unroll
     for (int p = 0; p < kPanels; ++p) {
-      ptx::tma_load(panels[p], map, {p * kPanelColumns, row, head, batch}, full, policy);
+      ptx::tma_load(panels[p], map, {p * kPanelColumns, row, head, batch}, full);
     }
   }
 

@@ -3,9 +3,9 @@
 #include "attention/accumulator.cuh"
 
 // Weights are 2^((score - reference) * scale_log2). The reference is the running row maximum or,
-// with kLazy, an earlier maximum that is at most kHeadroom below it, which spares most blocks the
-// shuffles and the rescaling of the output.
-template <bool kLazy>
+// with kLazy, an earlier maximum that stands until a score passes its ceiling, which spares most
+// blocks the shuffles and the rescaling of the output.
+template <Dtype kDtype, bool kLazy>
 class OnlineSoftmax {
  public:
   // Factors for the output accumulated so far. They hold only while `must_rescale` is set.
@@ -22,14 +22,13 @@ class OnlineSoftmax {
   }
 
   // Turns scores into weights in place. Masked scores are minus infinity.
-  template <bool kFirst, int kKeys, class Hook>
-  DEVICE void absorb(Accumulator<kKeys>& scores, float scale_log2, Hook before_exp) {
+  template <bool kFirst, int kKeys>
+  DEVICE void absorb(Accumulator<kKeys>& scores, float scale_log2) {
     float offset[kLaneRows] = {-reference_[0] * scale_log2, -reference_[1] * scale_log2};
     must_rescale = false;
     if (kFirst || !kLazy || may_pass_ceiling(scores)) {
       raise_reference<kFirst>(scores, scale_log2, offset);
     }
-    before_exp();
     scores.for_each([&](float& score, int r, int) {
       score = ptx::exp2(fmaf(score, scale_log2, offset[r]));
       sum_[r] += score;
@@ -49,23 +48,20 @@ class OnlineSoftmax {
 
  private:
   static constexpr float kLn2 = 0.69314718056f;
-  static constexpr float kHeadroom = 8.f;  // in log2; weights of 2^8 still fit fp16
+  // In log2. A ceiling lies kHeadroom above its reference, or at 0 if that is higher and weights of
+  // 2^kWidestHeadroom, which still fit the type, cover it.
+  static constexpr float kHeadroom = 8.f;
+  static constexpr float kWidestHeadroom = kDtype == Dtype::kBf16 ? 32.f : 15.f;
   static constexpr float kLargestFusedOffset = 1024.f;
   static constexpr int kNoCeiling = -0x7fffffff - 1;
 
   // Positive floats order as their bits do, and Hopper takes the maximum of three integers in one
-  // instruction. A row whose ceiling is not positive has kNoCeiling, and always says yes.
+  // instruction. That needs a ceiling of 0 or more; a row with kNoCeiling always says yes.
   template <int kKeys>
   DEVICE bool may_pass_ceiling(Accumulator<kKeys>& scores) const {
-#if EXPERIMENT & 1
-    float top[kLaneRows] = {minus_infinity(), minus_infinity()};
-    scores.for_each([&](float& score, int r, int) { top[r] = fmaxf(top[r], score); });
-    return ptx::any_lane(__float_as_int(top[0]) >= ceiling_[0] || __float_as_int(top[1]) >= ceiling_[1]);
-#else
     int top[kLaneRows] = {kNoCeiling, kNoCeiling};
     scores.for_each([&](float& score, int r, int) { top[r] = max(top[r], __float_as_int(score)); });
     return ptx::any_lane(top[0] >= ceiling_[0] || top[1] >= ceiling_[1]);
-#endif
   }
 
   template <bool kFirst, int kKeys>
@@ -87,7 +83,8 @@ class OnlineSoftmax {
       reference_[r] = top[r];
       offset[r] = -finite_top[r] * scale_log2;
       const float ceiling = fmaf(kHeadroom, ptx::reciprocal(scale_log2), top[r]);
-      ceiling_[r] = ceiling > 0.f ? __float_as_int(ceiling) : kNoCeiling;
+      const bool covers_zero = top[r] * scale_log2 > -kWidestHeadroom;
+      ceiling_[r] = covers_zero ? max(__float_as_int(ceiling), 0) : kNoCeiling;
     }
     must_rescale = !kFirst;
 

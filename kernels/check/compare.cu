@@ -58,7 +58,8 @@ __device__ void compare_block(const CompareParams& params, Index block, int bloc
   }
 
   const float floor = rows * kDim * kSmallestRms * kSmallestRms;
-  const float relative = sqrtf(sum_over_lanes(error_squares) / fmaxf(sum_over_lanes(squares), floor));
+  const float relative =
+      sqrtf(sum_over_lanes(error_squares) / fmaxf(sum_over_lanes(squares), floor));
   error = max_over_lanes(error);
   magnitude = max_over_lanes(magnitude);
   lse_error = max_over_lanes(lse_error);
@@ -72,7 +73,8 @@ __device__ void compare_block(const CompareParams& params, Index block, int bloc
 
 extern "C" __global__ void compare(const __grid_constant__ CompareParams params) {
   const int blocks_per_head = (params.shape.q_len + kBlockRows - 1) / kBlockRows;
-  const Index blocks = static_cast<Index>(params.shape.batch) * params.shape.heads * blocks_per_head;
+  const Index blocks =
+      static_cast<Index>(params.shape.batch) * params.shape.heads * blocks_per_head;
   for (Index block = thread_index() / kLanes; block < blocks; block += thread_count() / kLanes) {
     compare_block(params, block, blocks_per_head);
   }

@@ -37,7 +37,7 @@ struct Rows {
     for (int i = threadIdx.x; i < kRows * kDim; i += blockDim.x) {
       const int row = min(first_row + i / kDim, params.shape.q_len - 1);
       const float q = widen(params.q[params.shape.q_row(batch, row, head) + i % kDim]);
-      smem.q[i / kDim][i % kDim] = rounded(q * params.scale);
+      smem.q[i / kDim][i % kDim] = params.rounded_out ? rounded(q * params.scale) : q;
     }
   }
 
@@ -67,7 +67,8 @@ struct Rows {
     }
     for (int r = 0; r < kRowsPerWarp; ++r) {
       const bool visible = first_key + lane < params.shape.visible_keys(first_row + warp_row + r);
-      scores[r] = visible ? rounded(scores[r]) : -infinity();
+      const float score = params.rounded_out ? rounded(scores[r]) : scores[r] * params.scale;
+      scores[r] = visible ? score : -infinity();
     }
   }
 };
@@ -80,8 +81,8 @@ extern "C" __global__ void __launch_bounds__(kWarps* kLanes)
   const int flat_head = blockIdx.x / blocks_per_head, lane = threadIdx.x % kLanes;
   const int first_row = blockIdx.x % blocks_per_head * kRows;
   const int warp_row = threadIdx.x / kLanes * kRowsPerWarp;
-  const Rows rows{params,    staging[0], flat_head / shape.heads, flat_head % shape.heads,
-                  first_row, warp_row,   lane};
+  const Rows rows{params,   staging[0], flat_head / shape.heads, flat_head % shape.heads, first_row,
+                  warp_row, lane};
   const int keys = shape.visible_keys(first_row + kRows - 1);
   rows.stage_queries();
 

@@ -13,21 +13,17 @@ struct BoxOrigin {
   int column, row, head, batch;
 };
 
-// The encodings that createpolicy gives for a fraction of 1.
-enum class L2Policy : u64 { kNormal = 0x1000000000000000, kEvictFirst = 0x12f0000000000000 };
-
 DEVICE void prefetch_tensor_map(const TensorMap& map) {
   asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory");
 }
 
 // Elements outside the tensor arrive as zeros, and count towards the barrier's bytes.
-DEVICE void tma_load(void* destination, const TensorMap& map, BoxOrigin at, Mbarrier& barrier,
-                     L2Policy policy) {
+DEVICE void tma_load(void* destination, const TensorMap& map, BoxOrigin at, Mbarrier& barrier) {
   asm volatile(
-      "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
-      " [%0], [%1, {%2, %3, %4, %5}], [%6], %7;" ::"r"(shared_address(destination)),
+      "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
+      " [%0], [%1, {%2, %3, %4, %5}], [%6];" ::"r"(shared_address(destination)),
       "l"(&map), "r"(at.column), "r"(at.row), "r"(at.head), "r"(at.batch),
-      "r"(shared_address(&barrier)), "l"(static_cast<u64>(policy))
+      "r"(shared_address(&barrier))
       : "memory");
 }
 

@@ -37,11 +37,11 @@ struct Wgmma;
   "n"(static_cast<int>(o.accumulate)), "n"(o.negate ? -1 : 1), "n"(static_cast<int>(o.transpose_b))
 
 // Without `accumulate`, d is declared write-only so that its old values are not kept alive.
-#define WGMMA_ISSUE(TEXT, OUTPUTS, ...)                      \
-  if constexpr (kOptions.accumulate) {                       \
-    asm volatile(TEXT : OUTPUTS("+f") : __VA_ARGS__);        \
-  } else {                                                   \
-    asm volatile(TEXT : OUTPUTS("=f") : __VA_ARGS__);        \
+#define WGMMA_ISSUE(TEXT, OUTPUTS, ...)               \
+  if constexpr (kOptions.accumulate) {                \
+    asm volatile(TEXT : OUTPUTS("+f") : __VA_ARGS__); \
+  } else {                                            \
+    asm volatile(TEXT : OUTPUTS("=f") : __VA_ARGS__); \
   }
 
 // D names the accumulators in the text, OUTPUTS binds them, and I0 to I7 name the inputs.

@@ -99,6 +99,16 @@ def test_logits_that_climb_and_fall_across_the_keys(device, name):
     case.assert_right(*case.run())
 
 
+@both_softmaxes
+@pytest.mark.parametrize("lowest", [-9, -14, -21, -30])
+def test_logits_that_climb_from_below_zero(device, name, lowest):
+    """Keys are taken from the last, and these depths lie on both sides of each type's headroom."""
+    case = Pinned(device, name, seqlen=16, kv_len=900, scale=0.125)
+    case.q[..., 0], case.q[..., 1:] = 8, case.q[..., 1:] / 16
+    case.k[..., 0] = np.minimum(np.linspace(2, 2 * lowest, 900), -0.25).clip(lowest)[:, None]
+    case.assert_right(*case.run())
+
+
 @every_config
 def test_nothing_outside_the_views_is_read_or_written(device, name):
     case = Pinned(device, name, causal=True, batch=2, seqlen=75, kv_len=130)

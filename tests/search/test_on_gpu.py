@@ -64,7 +64,7 @@ def planted_tree(folder):
 
 
 def test_faulty_kernels_are_recorded_as_such_and_never_win(device, tmp_path):
-    space = 'key_tile = [64, 80, 96, 112, 128, 144, 160]\ntile_order = "linear"\nl2_group_mb = 0\n'
+    space = 'key_tile = [64, 80, 96, 112, 128, 144, 160]\ntile_order = "static"\nl2_group_mb = 0\n'
     study = load_study(write_study(tmp_path, WORKLOAD.format(seqlen=512) + space))
     with contextlib.closing(LiveRig(device, planted_tree(tmp_path))) as rig:
         folder = Tuner(study, rig, Options(tmp_path, exhaustive=True), Progress()).run()
@@ -145,7 +145,7 @@ def test_ctrl_c_then_kill_then_resume(tmp_path):
 
 
 def test_a_problem_too_big_for_the_gpu_is_skipped_with_the_reason(device, tmp_path):
-    text = WORKLOAD.format(seqlen='[512, "16M"]') + 'key_tile = 128\ntile_order = "linear"\n'
+    text = WORKLOAD.format(seqlen='[512, "16M"]') + 'key_tile = 128\ntile_order = "static"\n'
     command = [sys.executable, "-m", "attntune", "tune", write_study(tmp_path, text)]
     output = subprocess.check_output([*command, "--results", tmp_path], text=True)
     assert "s16777216-h16-d64-full skipped: needs" in output

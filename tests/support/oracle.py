@@ -28,7 +28,8 @@ def attend(q, k, v, causal=False, scale=None, rounded=False):
     q, k, v = (x.astype(np.float64).transpose(0, 2, 1, 3) for x in (q, k, v))
     k, v = k.repeat(group, axis=1), v.repeat(group, axis=1)
     with np.errstate(all="ignore"):
-        scores = step(step(q * scale) @ k.swapaxes(2, 3))
+        keys = k.swapaxes(2, 3)
+        scores = step(step(q * scale) @ keys) if rounded else (q @ keys) * scale
         if causal:
             hidden = np.arange(kv_len) > np.arange(q_len)[:, None] + kv_len - q_len
             scores[:, :, hidden] = -np.inf

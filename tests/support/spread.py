@@ -10,12 +10,12 @@ SPREAD = {
     "d64-one-consumer": (
         "fp16",
         64,
-        {"query_tile": 64, "key_tile": 80, "ping_pong": False, "tile_order": "snake"},
+        {"query_tile": 64, "key_tile": 80, "ping_pong": False, "tile_order": "static"},
     ),
     "d64-four-consumers": (
         "bf16",
         64,
-        {"query_tile": 256, "key_tile": 64, "stages": 4, "tile_order": "linear"},
+        {"query_tile": 256, "key_tile": 64, "stages": 4, "l2_group_mb": 0},
     ),
     "d96-three-consumers": (
         "fp16",
@@ -25,7 +25,7 @@ SPREAD = {
     "d128-eager": (
         "fp16",
         128,
-        {"key_tile": 176, "query_source": "smem", "lazy_rescale": False, "tile_order": "dynamic"},
+        {"key_tile": 176, "query_source": "smem", "lazy_rescale": False},
     ),
     "d256-half-query": ("fp16", 256, {"query_source": "half", "ping_pong": False}),
 }

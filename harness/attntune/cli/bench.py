@@ -59,6 +59,7 @@ def bench(
         started_at=started_at,
         finished_at=now(),
         elapsed_s=round(time.monotonic() - began, 3),
+        bandwidth_gbs=runner.bandwidth_gbs() if plan.is_plain else None,
         environment=environment,
         problems=tuple(problems),
     )

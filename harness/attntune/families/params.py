@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from attntune.gpu.tensor_map import TENSOR_MAP_BYTES, Box
 from attntune.problem import Problem
 
-TILE_ORDERS = ("linear", "snake", "dynamic")  # as enum class TileOrder
+TILE_ORDERS = ("static", "dynamic")  # as enum class TileOrder
 
 _TensorMap = ctypes.c_byte * TENSOR_MAP_BYTES
 

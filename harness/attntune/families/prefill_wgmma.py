@@ -129,7 +129,7 @@ class PrefillWgmma(Family[Knobs]):
             query_source=query_source,
             ping_pong=True,
             lazy_rescale=True,
-            tile_order="dynamic" if problem.causal else "linear",
+            tile_order="dynamic",
             l2_group_mb=16 if problem.causal else 0,
         )
 

@@ -5,7 +5,6 @@ import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any
 
 from attntune.errors import NoGpuError
 from attntune.gpu.driver import api, checked
@@ -41,11 +40,11 @@ class Device:
         return int(checked(api().cuDeviceGetAttribute(attribute, self._handle)))
 
     @functools.cached_property
-    def _context(self) -> Any:
-        return checked(api().cuDevicePrimaryCtxRetain(self._handle))
+    def _context(self) -> int:
+        return int(checked(api().cuDevicePrimaryCtxRetain(self._handle)))
 
     def is_current(self) -> bool:
-        return int(api().cuCtxGetCurrent()[1]) == int(self._context)
+        return int(api().cuCtxGetCurrent()[1]) == self._context
 
     def make_current(self) -> None:
         checked(api().cuCtxSetCurrent(self._context))

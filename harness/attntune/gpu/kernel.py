@@ -41,9 +41,12 @@ class Kernel:
         checked(cuda.cuFuncSetAttribute(self._function, limit, smem_bytes))
 
     def launch(self, blocks: int, arguments: Arguments[Struct], stream: int) -> None:
-        grid, block = (blocks, 1, 1), (self._threads, 1, 1)
-        pointers = arguments.pointers_address
-        checked(self._launch(self._function, *grid, *block, self._smem_bytes, stream, pointers, 0))
+        threads, smem_bytes, pointers = self._threads, self._smem_bytes, arguments.pointers_address
+        checked(
+            self._launch(
+                self._function, blocks, 1, 1, threads, 1, 1, smem_bytes, stream, pointers, 0
+            )
+        )
 
     def unload(self) -> None:
         checked(api().cuModuleUnload(self._module))

@@ -12,6 +12,10 @@ from attntune.gpu.driver import api, checked
 _TYPESTRS = {"fp16": "<f2", "bf16": "<V2", "fp32": "<f4"}
 
 
+# A View without its address, as a plain tuple: those are quicker to build and to hash.
+Layout = tuple[tuple[int, ...], tuple[int, ...], str, int]
+
+
 class View(NamedTuple):
     """A tensor that somebody else owns. Strides count elements."""
 

@@ -68,7 +68,7 @@ def is_capturing(stream: int) -> bool:
 
 
 def stream_id(stream: int) -> int:
-    """Unlike a handle, never reused, and different for each thread's own default stream."""
+    """Unlike its handle, this tells one thread's default stream from another's."""
     return int(checked(api().cuStreamGetId(stream)))
 
 

@@ -3,6 +3,7 @@
 import ctypes
 from dataclasses import dataclass
 
+from attntune.errors import CudaError
 from attntune.gpu.driver import api, checked
 from attntune.gpu.memory import View
 from attntune.problem import ELEMENT_BYTES
@@ -34,33 +35,32 @@ def is_mappable(view: View) -> bool:
     )
 
 
-class TensorMap:
-    """A descriptor that lives at `host_address`, inside a kernel's parameters."""
+def encode(destination: int, view: View, box: Box) -> None:
+    """Writes a descriptor to host memory. Its first 8 bytes are the tensor's address.
 
-    def __init__(self, host_address: int, view: View, box: Box) -> None:
-        cuda = api()
-        dim = view.shape[3]
-        axes = (1, 2, 0)  # innermost first: rows, heads, batch
-        strides = [view.strides[axis] if view.shape[axis] > 1 else dim for axis in axes]
-        row_bytes = box.columns * ELEMENT_BYTES
-        encoded = checked(
-            cuda.cuTensorMapEncodeTiled(
-                cuda.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_UINT16,
-                4,
-                view.address,
-                [cuda.cuuint64_t(size) for size in (dim, *(view.shape[axis] for axis in axes))],
-                [cuda.cuuint64_t(stride * ELEMENT_BYTES) for stride in strides],
-                [cuda.cuuint32_t(side) for side in (box.columns, box.rows, 1, 1)],
-                [cuda.cuuint32_t(1)] * 4,
-                cuda.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
-                getattr(cuda.CUtensorMapSwizzle, f"CU_TENSOR_MAP_SWIZZLE_{row_bytes}B"),
-                cuda.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
-                cuda.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
-            )
+    Launches overwrite those bytes themselves, as `tensormap.replace` does on the GPU, because four
+    calls into the driver would be a large part of their host time.
+    """
+    cuda = api()
+    dim = view.shape[3]
+    axes = (1, 2, 0)  # innermost first: rows, heads, batch
+    strides = [view.strides[axis] if view.shape[axis] > 1 else dim for axis in axes]
+    row_bytes = box.columns * ELEMENT_BYTES
+    encoded = checked(
+        cuda.cuTensorMapEncodeTiled(
+            cuda.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_UINT16,
+            4,
+            view.address,
+            [cuda.cuuint64_t(size) for size in (dim, *(view.shape[axis] for axis in axes))],
+            [cuda.cuuint64_t(stride * ELEMENT_BYTES) for stride in strides],
+            [cuda.cuuint32_t(side) for side in (box.columns, box.rows, 1, 1)],
+            [cuda.cuuint32_t(1)] * 4,
+            cuda.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
+            getattr(cuda.CUtensorMapSwizzle, f"CU_TENSOR_MAP_SWIZZLE_{row_bytes}B"),
+            cuda.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
+            cuda.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
         )
-        ctypes.memmove(host_address, encoded.getPtr(), TENSOR_MAP_BYTES)
-        self._map = cuda.CUtensorMap(_ptr=host_address)
-        self._replace_address = cuda.cuTensorMapReplaceAddress
-
-    def point_at(self, address: int) -> None:
-        checked(self._replace_address(self._map, address))
+    )
+    ctypes.memmove(destination, encoded.getPtr(), TENSOR_MAP_BYTES)
+    if ctypes.c_uint64.from_address(destination).value != view.address:
+        raise CudaError("This driver lays tensor maps out in an unknown way. Upgrade attntune.")

@@ -13,6 +13,7 @@ from attntune.gpu.device import Device
 from attntune.gpu.nvml import Monitor
 from attntune.gpu.sources import KernelTree, shipped_tree
 from attntune.gpu.stream import Stream
+from attntune.measure.bandwidth import measure_bandwidth_gbs
 from attntune.measure.compiler import compile_config
 from attntune.measure.entrants import ApiEntrant, Entrant, ProgramEntrant
 from attntune.measure.peers import Peer, PeerEntrant, RefusedError, find_peers
@@ -52,6 +53,9 @@ class Bench:
         device.make_current()
         self._stream = Stream()
         self._timer = Timer(self._stream, Monitor(device.uuid))
+
+    def bandwidth_gbs(self) -> float | None:
+        return measure_bandwidth_gbs(self._device, self._stream, self._timer)
 
     def run(self, case: Case) -> ProblemResult:
         problem, plan = case.problem, self._plan

@@ -50,6 +50,9 @@ class LiveRig(Rig):
     def elapsed_s(self) -> float:
         return time.monotonic() - self._began
 
+    def bandwidth_gbs(self) -> float | None:
+        return self._worker.call(Station.bandwidth_gbs, timeout_s=_SETUP_PATIENCE_S)
+
     def space(self, case: Case) -> Space:
         return space_of(case, self._device.kind.arch)
 

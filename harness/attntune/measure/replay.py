@@ -27,10 +27,14 @@ class ReplayRig(Rig):
         for trial, previous_s in zip(trials, [0.0, *(t.at_s for t in trials)], strict=False):
             by_config = self._trials.setdefault(problems[trial.problem], {})
             by_config[trial.config] = (trial, trial.at_s - previous_s)
+        self._bandwidth_gbs = recording.bandwidth_gbs
         self._elapsed_s = 0.0
 
     def elapsed_s(self) -> float:
         return self._elapsed_s
+
+    def bandwidth_gbs(self) -> float | None:
+        return self._bandwidth_gbs
 
     def space(self, case: Case) -> Space:
         """The recorded space, as far as the study allows it. Today's legality has no say."""

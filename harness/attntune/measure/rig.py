@@ -40,6 +40,9 @@ class Rig(ABC):
         """The time that counts against the budget."""
 
     @abstractmethod
+    def bandwidth_gbs(self) -> float | None: ...
+
+    @abstractmethod
     def space(self, case: Case) -> Space: ...
 
     @abstractmethod

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from attntune.gpu.device import open_device
 from attntune.gpu.nvml import Monitor
 from attntune.gpu.stream import Stream
+from attntune.measure.bandwidth import measure_bandwidth_gbs
 from attntune.measure.bounds import Verdict
 from attntune.measure.entrants import Program, ProgramEntrant
 from attntune.measure.timer import Protocol, Race, Timer
@@ -30,6 +31,9 @@ class Station:
         """Drops every workbench, and says how many bytes are then free."""
         self._benches.clear()
         return self._device.free_bytes()
+
+    def bandwidth_gbs(self) -> float | None:
+        return measure_bandwidth_gbs(self._device, self._stream, self._timer)
 
     def prepare(self, problem: Problem) -> None:
         if problem not in self._benches:

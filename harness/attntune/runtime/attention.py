@@ -44,39 +44,36 @@ def attention(
         ValueError: for tensors that it cannot take.
     """
     library = library_of(q.__class__)
+    describe = library.describe
     handle = 0 if stream is None else stream_handle(stream)
-    q_view = library.view(q, "q", handle)
-    _, shape, _, dtype, device = q_view
+    q_at, q_layout = describe(q, "q", handle)
+    shape, _, dtype, device = q_layout
     if stream is None:
         handle = library.current_stream(device)
-    k_view = library.view(k, "k", handle)
-    v_view = library.view(v, "v", handle)
-
-    own_out = out is None
-    if own_out:
-        if not library.allocates_results:
-            raise InputError("Pass out=: attention() allocates only for PyTorch and CuPy.")
-        if dtype not in ("fp16", "bf16"):
-            problem_of(q_view, k_view, v_view, None, False, None)  # raises the error
-        out = library.empty(shape, dtype, device, handle)
-    out_view = library.view(out, "out", handle)
-    views = [q_view, k_view, v_view, out_view]
+    k_at, k_layout = describe(k, "k", handle)
+    v_at, v_layout = describe(v, "v", handle)
+    if out is not None:
+        out_at, out_layout = describe(out, "out", handle)
+    elif library.allocates_results:
+        out_at, out_layout = 0, None
+    else:
+        raise InputError("Pass out=: attention() allocates only for PyTorch and CuPy.")
 
     if scale is not None and type(scale) is not float:
         scale = _as_float(scale)
     if causal not in (False, True):
         raise InputError(f"causal is {causal!r}. Pass True or False.")
-    key = (q_view[1:], k_view[1:], v_view[1:], out_view[1:], causal, scale, resolve_table(table))
-    call = _calls.get(key) or _prepare(key, views)
+    key = (q_layout, k_layout, v_layout, out_layout, causal, scale, resolve_table(table))
+    call = _calls.get(key) or _prepare(key)
 
-    if not return_lse:
-        if call is not None:
-            call.run(library, views, own_out, 0, handle)
-        return out
-    lse = library.empty((shape[0], shape[2], shape[1]), "fp32", device, handle)
+    if out is None:
+        out, out_at = library.empty(shape, dtype, device, handle)
+    lse, lse_at = None, 0
+    if return_lse:
+        lse, lse_at = library.empty((shape[0], shape[2], shape[1]), "fp32", device, handle)
     if call is not None:
-        call.run(library, views, own_out, library.view(lse, "lse", handle).address, handle)
-    return out, lse
+        call.run(library, (q_at, k_at, v_at, out_at), lse_at, handle)
+    return (out, lse) if return_lse else out
 
 
 def _as_float(scale: Any) -> float:
@@ -86,15 +83,13 @@ def _as_float(scale: Any) -> float:
         raise InputError(f"scale is {scale!r}. Pass a number.") from None
 
 
-def _prepare(key: tuple[Any, ...], views: list[View]) -> Call | None:
-    *_, causal, scale, table = key
-    q, k, v, out = views
-    problem = problem_of(q, k, v, out, bool(causal), scale)
+def _prepare(key: tuple[Any, ...]) -> Call | None:
+    *described, causal, scale, table = key
+    layouts = [View(0, *layout) for layout in described if layout is not None]
+    problem = problem_of(layouts, bool(causal), scale)
     if problem is None:
         return None
-    if any(view.address == 0 and 0 not in view.shape for view in views):
-        raise InputError("A tensor has no memory behind it. Pass plain tensors.")
     if len(_calls) >= _MAX_CACHED_CALLS:
         _calls.clear()
-    _calls[key] = call = Call(problem, views, table)
+    _calls[key] = call = Call(problem, layouts, table)
     return call

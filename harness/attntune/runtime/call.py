@@ -15,13 +15,16 @@ from attntune.runtime.launch import Launch
 from attntune.runtime.libraries import Library
 from attntune.runtime.validate import byte_span
 
-_OUT = 3  # its place among q, k, v and out
+Addresses = tuple[int, int, int, int]  # of q, k, v and out
+_OUT = 3
 
 
 class Call:
-    def __init__(self, problem: Problem, views: list[View], table: DispatchTable) -> None:
+    """`layouts` are those of q, k, v and out, at address 0. Without one, out is new and dense."""
+
+    def __init__(self, problem: Problem, layouts: list[View], table: DispatchTable) -> None:
         self._problem = problem
-        self._device = device = open_device(views[0].device)
+        self._device = device = open_device(layouts[0].device)
         registry.require_supported(device.kind)
         self.choice = choose(table, problem, device.kind)
         for note in self.choice.unusable:
@@ -30,50 +33,45 @@ class Call:
         self._plan = plan = recipe.plan
         self._kernel = loaded_kernel(device, recipe.spec, plan.threads, plan.smem_bytes)
         self._counters = counter_pool(device)
-        self._spans = [byte_span(view) for view in views]
+
+        self._may_alias = len(layouts) > _OUT
+        self._layouts = layouts if self._may_alias else [*layouts, _dense(layouts[0])]
+        self._spans = [byte_span(layout) for layout in self._layouts]
         self._unmappable = tuple(
             index
-            for index, view in enumerate(views)
-            if 0 not in view.shape and not is_mappable(view._replace(address=0))
+            for index, layout in enumerate(self._layouts)
+            if 0 not in layout.shape and not is_mappable(layout)
         )
         self._launches: dict[tuple[int, ...], Launch] = {}  # by which tensors are copied
 
-    def run(
-        self, library: Library, views: list[View], own_out: bool, lse: int, stream: int
-    ) -> None:
-        """`own_out` promises that out was allocated for this call, and so overlaps no input."""
+    def run(self, library: Library, addresses: Addresses, lse: int, stream: int) -> None:
         if not self._device.is_current():
             with self._device.current():
-                return self.run(library, views, own_out, lse, stream)
-        q, k, v, out = views
-        misaligned = (q.address | k.address | v.address | out.address) % ALIGNMENT_BYTES
-        aliased = not own_out and self._out_overlaps_input(views)
-        if misaligned or aliased or self._unmappable:
-            return self._run_on_copies(library, views, aliased, lse, stream)
-        return self._launch((), views, lse, stream)
-
-    def _launch(self, copied: tuple[int, ...], views: list[View], lse: int, stream: int) -> None:
-        launch = self._launches.get(copied)
-        if launch is None:
-            launch = Launch(self._device, self._kernel, self._plan, self._problem, views)
-            self._launches[copied] = launch
+                return self.run(library, addresses, lse, stream)
+        q, k, v, out = addresses
+        aliased = self._may_alias and self._out_overlaps_input(addresses)
+        irregular = (q | k | v | out) % ALIGNMENT_BYTES or not (q and k and v and out)
+        launch = self._launches.get(())
+        if irregular or aliased or launch is None:
+            return self._run_carefully(library, addresses, aliased, lse, stream)
         counter = self._counters.address_for(stream) if launch.needs_counter else 0
-        q, k, v, out = views
-        launch(q.address, k.address, v.address, out.address, lse, counter, stream)
+        return launch(q, k, v, out, lse, counter, stream)
 
-    def _out_overlaps_input(self, views: list[View]) -> bool:
+    def _out_overlaps_input(self, addresses: Addresses) -> bool:
         low, high = self._spans[_OUT]
-        address = views[_OUT].address
-        for view, (start, end) in zip(views[:_OUT], self._spans, strict=False):
-            if view.address + start < address + high and address + low < view.address + end:
+        low, high = addresses[_OUT] + low, addresses[_OUT] + high
+        for address, (start, end) in zip(addresses[:_OUT], self._spans, strict=False):
+            if address + start < high and low < address + end:
                 return True
         return False
 
-    def _run_on_copies(
-        self, library: Library, views: list[View], aliased: bool, lse: int, stream: int
+    def _run_carefully(
+        self, library: Library, addresses: Addresses, aliased: bool, lse: int, stream: int
     ) -> None:
-        if any(view.address % ELEMENT_BYTES for view in views):
-            raise InputError("A tensor starts in the middle of an element. Pass a copy of it.")
+        """Copies what TMA cannot use in place, and binds the launch at its first use."""
+        views = [v._replace(address=a) for v, a in zip(self._layouts, addresses, strict=True)]
+        if any((not v.address or v.address % ELEMENT_BYTES) and 0 not in v.shape for v in views):
+            raise InputError("A tensor has no memory, or starts inside an element. Pass a copy.")
         copied = tuple(
             index
             for index, view in enumerate(views)
@@ -84,11 +82,20 @@ class Call:
         usable, owners = list(views), []
         for index in copied:
             view = views[index]
-            owners.append(library.scratch(view.shape, view.dtype, view.device, stream))
-            address = library.view(owners[-1], "scratch", stream).address
-            usable[index] = view._replace(address=address, strides=dense_strides(view.shape))
+            owner, address = library.scratch(view.shape, view.dtype, view.device, stream)
+            owners.append(owner)
+            usable[index] = _dense(view)._replace(address=address)
             if index != _OUT:
                 copy_tensor(self._device, view, usable[index], stream)
-        self._launch(copied, usable, lse, stream)
+
+        if (launch := self._launches.get(copied)) is None:
+            launch = Launch(self._device, self._kernel, self._plan, self._problem, usable)
+            self._launches[copied] = launch
+        q, k, v, out = (view.address for view in usable)
+        launch(q, k, v, out, lse, self._counters.address_for(stream), stream)
         if _OUT in copied:
             copy_tensor(self._device, usable[_OUT], views[_OUT], stream)
+
+
+def _dense(view: View) -> View:
+    return view._replace(strides=dense_strides(view.shape))

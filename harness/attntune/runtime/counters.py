@@ -8,6 +8,7 @@ from attntune.gpu.device import Device
 from attntune.gpu.memory import Buffer
 from attntune.gpu.stream import Stream, is_capturing, outside_capture, stream_id
 
+_PER_THREAD_STREAM = 2  # one handle for a different stream in each thread
 _COUNTER_BYTES = 4
 _CHUNK_BYTES = 64 * 1024
 
@@ -28,7 +29,7 @@ class CounterPool:
         """
         if is_capturing(stream):
             return self._fresh()
-        key = stream_id(stream)
+        key = -stream_id(stream) if stream == _PER_THREAD_STREAM else stream
         return self._by_stream.get(key) or self._by_stream.setdefault(key, self._fresh())
 
     def _fresh(self) -> int:

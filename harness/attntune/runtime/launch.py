@@ -4,14 +4,17 @@ import math
 import threading
 
 from attntune.families.params import TILE_ORDERS, LaunchPlan, Params
+from attntune.gpu import tensor_map
 from attntune.gpu.device import Device
 from attntune.gpu.kernel import Arguments, Kernel
 from attntune.gpu.memory import View, dense_strides
-from attntune.gpu.tensor_map import TensorMap
 from attntune.problem import Problem
 
 # Stands in for a scale of 0, which would turn a masked score into NaN.
 _SMALLEST_SCALE_LOG2 = 1e-30
+_Q, _K, _V, _OUT, _LSE, _COUNTER = (
+    getattr(Params, name).offset // 8 for name in ("q", "k", "v", "out", "lse", "counter")
+)
 
 
 class Launch:
@@ -23,7 +26,6 @@ class Launch:
         self.needs_counter = plan.needs_counter
         self._kernel = kernel
         self._blocks = plan.blocks(problem, device.kind.sm_count)
-        self._has_keys = problem.kv_len > 0
         self._lock = threading.Lock()
         self._arguments = Arguments.of(
             Params(
@@ -39,26 +41,25 @@ class Launch:
             )
         )
         q, k, v, out = views
-        if not self._has_keys:  # a map cannot be empty; the kernel only loads from past its end
+        if problem.kv_len == 0:  # a map cannot be empty; the kernel only loads from past its end
             one_row = (1, 1, 1, problem.head_dim)
             k = v = q._replace(shape=one_row, strides=dense_strides(one_row))
+        self._has_keys = problem.kv_len > 0
         base = self._arguments.address
-        self._q = TensorMap(base + Params.q.offset, q, plan.q_box)
-        self._k = TensorMap(base + Params.k.offset, k, plan.kv_box)
-        self._v = TensorMap(base + Params.v.offset, v, plan.kv_box)
-        self._out = TensorMap(base + Params.out.offset, out, plan.out_box)
+        tensor_map.encode(base + Params.q.offset, q, plan.q_box)
+        tensor_map.encode(base + Params.k.offset, k, plan.kv_box)
+        tensor_map.encode(base + Params.v.offset, v, plan.kv_box)
+        tensor_map.encode(base + Params.out.offset, out, plan.out_box)
+        self._words = memoryview(self._arguments.fields).cast("B").cast("Q")
 
     def __call__(
         self, q: int, k: int, v: int, out: int, lse: int, counter: int, stream: int
     ) -> None:
         """Takes addresses; `lse` may be 0, and so may `counter` unless it is needed."""
-        with self._lock:  # the driver calls release the GIL while the struct is half patched
-            self._q.point_at(q)
-            self._out.point_at(out)
-            if self._has_keys:
-                self._k.point_at(k)
-                self._v.point_at(v)
-            fields = self._arguments.fields
-            fields.lse = lse
-            fields.counter = counter
+        if not self._has_keys:
+            k = v = q
+        words = self._words
+        with self._lock:  # the launch releases the GIL before the driver has copied the struct
+            words[_Q], words[_K], words[_V], words[_OUT] = q, k, v, out
+            words[_LSE], words[_COUNTER] = lse, counter
             self._kernel.launch(self._blocks, self._arguments, stream)

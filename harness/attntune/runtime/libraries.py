@@ -6,8 +6,10 @@ from typing import Any
 
 from attntune.errors import InputError
 from attntune.gpu.device import open_device
-from attntune.gpu.memory import Array, View
+from attntune.gpu.memory import Array, Layout
 from attntune.runtime.interchange import element_strides, foreign_view, not_on_gpu
+
+Allocation = tuple[Any, int]  # a new dense tensor, and its address
 
 
 class Library:
@@ -15,35 +17,43 @@ class Library:
 
     allocates_results = False
 
-    def view(self, tensor: Any, name: str, stream: int) -> View:
-        return tensor.view if type(tensor) is Array else foreign_view(tensor, name, stream)
+    def describe(self, tensor: Any, name: str, stream: int) -> tuple[int, Layout]:
+        view = tensor.view if type(tensor) is Array else foreign_view(tensor, name, stream)
+        return view.address, view[1:]
 
     def current_stream(self, device: int) -> int:
         return 0
 
-    def empty(self, shape: tuple[int, ...], dtype: str, device: int, stream: int) -> Any:
-        return Array.empty(open_device(device), shape, dtype)
+    def empty(self, shape: tuple[int, ...], dtype: str, device: int, stream: int) -> Allocation:
+        array = Array.empty(open_device(device), shape, dtype)
+        return array, array.view.address
 
-    def scratch(self, shape: tuple[int, ...], dtype: str, device: int, stream: int) -> Any:
+    def scratch(self, shape: tuple[int, ...], dtype: str, device: int, stream: int) -> Allocation:
         """May be dropped as soon as the work that uses it is on the stream."""
         if self.allocates_results:
             return self.empty(shape, dtype, device, stream)
-        return Array.empty(open_device(device), shape, dtype, stream)
+        array = Array.empty(open_device(device), shape, dtype, stream)
+        return array, array.view.address
 
 
 class _Torch(Library):
     allocates_results = True
 
     def __init__(self, torch: Any) -> None:
-        self._torch = torch
+        self._torch, self._tensor_type = torch, torch.Tensor
         self._dtypes = {"fp16": torch.float16, "bf16": torch.bfloat16, "fp32": torch.float32}
         self._names = {dtype: name for name, dtype in self._dtypes.items()}
+        self._device = functools.cache(functools.partial(torch.device, "cuda"))
         # The public current_stream() builds an object, which costs several microseconds.
-        self._raw_stream = getattr(torch._C, "_cuda_getCurrentRawStream", None)
+        self._current_stream = getattr(
+            torch._C,
+            "_cuda_getCurrentRawStream",
+            lambda device: torch.cuda.current_stream(device).cuda_stream,
+        )
 
-    def view(self, tensor: Any, name: str, stream: int) -> View:
-        if not isinstance(tensor, self._torch.Tensor):
-            return super().view(tensor, name, stream)
+    def describe(self, tensor: Any, name: str, stream: int) -> tuple[int, Layout]:
+        if not isinstance(tensor, self._tensor_type):
+            return super().describe(tensor, name, stream)
         if not tensor.is_cuda:
             raise not_on_gpu(name)
         if tensor.requires_grad and self._torch.is_grad_enabled():
@@ -51,27 +61,25 @@ class _Torch(Library):
                 f"{name} requires a gradient, and attention() has no backward pass. "
                 "Call it under torch.no_grad(), or detach the tensor."
             )
+        dtype = self._names.get(tensor.dtype) or str(tensor.dtype)
         try:
-            address, shape, strides = tensor.data_ptr(), tensor.shape, tensor.stride()
+            return tensor.data_ptr(), (tensor.shape, tensor.stride(), dtype, tensor.get_device())
         except RuntimeError:
             raise InputError(f"{name} is sparse, nested or fake. Pass a plain tensor.") from None
-        dtype = self._names.get(tensor.dtype) or str(tensor.dtype)
-        return View(address, shape, strides, dtype, tensor.get_device())
 
     def current_stream(self, device: int) -> int:
-        if self._raw_stream is None:
-            return int(self._torch.cuda.current_stream(device).cuda_stream)
-        return int(self._raw_stream(device))
+        handle: int = self._current_stream(device)
+        return handle
 
-    def empty(self, shape: tuple[int, ...], dtype: str, device: int, stream: int) -> Any:
-        torch = self._torch
-        if stream == self.current_stream(device):
-            return torch.empty(shape, dtype=self._dtypes[dtype], device=device)
-        # The caching allocator reuses memory in the order of the stream it was allocated on.
-        cuda = torch.cuda
-        owner = cuda.ExternalStream(stream, device) if stream else cuda.default_stream(device)
-        with cuda.stream(owner):
-            return torch.empty(shape, dtype=self._dtypes[dtype], device=device)
+    def empty(self, shape: tuple[int, ...], dtype: str, device: int, stream: int) -> Allocation:
+        if stream != self._current_stream(device):
+            # The caching allocator reuses memory in the order of the stream it was allocated on.
+            cuda = self._torch.cuda
+            owner = cuda.ExternalStream(stream, device) if stream else cuda.default_stream(device)
+            with cuda.stream(owner):
+                return self.empty(shape, dtype, device, self._current_stream(device))
+        tensor = self._torch.empty(*shape, dtype=self._dtypes[dtype], device=self._device(device))
+        return tensor, tensor.data_ptr()
 
 
 class _Cupy(Library):
@@ -80,26 +88,25 @@ class _Cupy(Library):
     def __init__(self, cupy: Any) -> None:
         self._cupy = cupy
         self._dtypes = {"fp16": "float16", "bf16": "bfloat16", "fp32": "float32"}
-        self._names = {dtype: name for name, dtype in self._dtypes.items()}
+        names = {dtype: name for name, dtype in self._dtypes.items()}
+        self._name = functools.cache(lambda dtype: names.get(dtype.name, dtype.name))
 
-    def view(self, tensor: Any, name: str, stream: int) -> View:
+    def describe(self, tensor: Any, name: str, stream: int) -> tuple[int, Layout]:
         if not isinstance(tensor, self._cupy.ndarray):
-            return super().view(tensor, name, stream)
+            return super().describe(tensor, name, stream)
         strides = element_strides(name, tensor.strides, tensor.itemsize)
-        dtype = tensor.dtype.name
-        device = tensor.device.id
-        return View(tensor.data.ptr, tensor.shape, strides, self._names.get(dtype, dtype), device)
+        return tensor.data.ptr, (tensor.shape, strides, self._name(tensor.dtype), tensor.device.id)
 
     def current_stream(self, device: int) -> int:
         return int(self._cupy.cuda.get_current_stream(device).ptr)
 
-    def empty(self, shape: tuple[int, ...], dtype: str, device: int, stream: int) -> Any:
+    def empty(self, shape: tuple[int, ...], dtype: str, device: int, stream: int) -> Allocation:
         cuda = self._cupy.cuda
-        with cuda.Device(device):
-            if stream == self.current_stream(device):
-                return self._cupy.empty(shape, self._dtypes[dtype])
-            with cuda.ExternalStream(stream):
-                return self._cupy.empty(shape, self._dtypes[dtype])
+        if stream != self.current_stream(device) or device != cuda.get_device_id():
+            with cuda.Device(device), cuda.ExternalStream(stream):
+                return self.empty(shape, dtype, device, self.current_stream(device))
+        array = self._cupy.empty(shape, self._dtypes[dtype])
+        return array, array.data.ptr
 
 
 @functools.cache

@@ -5,11 +5,10 @@ from attntune.gpu.memory import View
 from attntune.problem import ELEMENT_BYTES, Dtype, Problem
 
 
-def problem_of(
-    q: View, k: View, v: View, out: View | None, causal: bool, scale: float | None
-) -> Problem | None:
-    """None if there are no queries, and so nothing to compute."""
-    named = {"q": q, "k": k, "v": v} | ({} if out is None else {"out": out})
+def problem_of(views: list[View], causal: bool, scale: float | None) -> Problem | None:
+    """Takes q, k, v and perhaps out. None if there are no queries, and so nothing to compute."""
+    named = dict(zip(("q", "k", "v", "out"), views, strict=False))
+    q, k, v, out = named["q"], named["k"], named["v"], named.get("out")
     for name, view in named.items():
         if len(view.shape) != 4:
             raise InputError(

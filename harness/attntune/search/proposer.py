@@ -2,19 +2,26 @@
 
 Left alone, TPE repeats itself and suggests illegal points. So each suggestion moves to the nearest
 config that is still open, and Optuna is told about that config, not about what it asked for.
+
+A knob value that is legal in only a small corner, such as a wide query tile, is hardly ever the
+nearest to anything. So some proposals take the best config and force the least-tried value on it.
 """
 
 import math
 import warnings
 
 import numpy as np
+import numpy.typing as npt
 import optuna
 from optuna.distributions import BaseDistribution, CategoricalDistribution, IntDistribution
 
 from attntune.families.base import Config, KnobValue
 from attntune.families.space import Space
 
+Rows = npt.NDArray[np.bool_]  # one flag for each of a family's configs
+
 _FAMILY = "family"
+_PROBE_EVERY = 4
 
 
 def _distribution(values: tuple[KnobValue, ...]) -> BaseDistribution:
@@ -39,11 +46,20 @@ class _FamilyGrid:
     def positions(self, config: Config) -> list[int]:
         return [values.index(config.knobs[knob]) for knob, values in self._knobs.items()]
 
-    def nearest_open(self, target: list[int], random: np.random.Generator) -> Config:
+    def nearest(self, target: list[int], among: Rows, random: np.random.Generator) -> Config:
         steps = np.abs(self._points - target)
         distance = np.where(self._ordered, steps, steps > 0).sum(axis=1)
         ties_broken = distance + random.random(len(distance))
-        return self.configs[int(np.argmin(np.where(self.open, ties_broken, np.inf)))]
+        return self.configs[int(np.argmin(np.where(among, ties_broken, np.inf)))]
+
+    def open_with_rarest_value(self, random: np.random.Generator) -> Rows:
+        """The open configs that have the knob value which has been tried least."""
+        having = [
+            column == value for column in self._points.T for value in np.unique(column[self.open])
+        ]
+        tries = np.array([np.count_nonzero(rows & ~self.open) for rows in having])
+        rarest: Rows = having[int(np.argmin(tries + random.random(len(tries))))]
+        return rarest & self.open
 
 
 class Proposer:
@@ -52,6 +68,8 @@ class Proposer:
         self._grids = {family: _FamilyGrid(family, space) for family in families}
         self._families = CategoricalDistribution(list(families))
         self._random = np.random.default_rng(seed)
+        self._best: tuple[float, Config] | None = None
+        self._suggestions = 0
         verbosity = optuna.logging.get_verbosity()
         optuna.logging.set_verbosity(optuna.logging.WARNING)
         with warnings.catch_warnings():
@@ -79,14 +97,25 @@ class Proposer:
         return next(g.configs[int(g.open.argmax())] for g in self._grids.values() if g.open.any())
 
     def suggest(self) -> Config:
+        self._suggestions += 1
+        if self._best and self._suggestions % _PROBE_EVERY == 0:
+            best = self._best[1]
+            if (grid := self._grids[best.family]).open.any():
+                among = grid.open_with_rarest_value(self._random)
+                return grid.nearest(grid.positions(best), among, self._random)
+
         trial = self._study.ask()
         grid = self._grids[str(trial.suggest_categorical(_FAMILY, list(self._grids)))]
         target = [_suggest(trial, *item) for item in grid.distributions.items()]
         self._study.tell(trial, state=optuna.trial.TrialState.FAIL)  # which TPE ignores
-        return grid.nearest_open(target, self._random) if grid.open.any() else self.first_open()
+        return (
+            grid.nearest(target, grid.open, self._random) if grid.open.any() else self.first_open()
+        )
 
     def tell(self, config: Config, time_us: float) -> None:
         """A failed config has an infinite time, so that TPE learns to stay away."""
+        if self._best is None or time_us < self._best[0]:
+            self._best = (time_us, config)
         grid = self._grids[config.family]
         positions = dict(zip(grid.distributions, grid.positions(config), strict=True))
         trial = optuna.trial.create_trial(

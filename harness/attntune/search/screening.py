@@ -80,7 +80,7 @@ class Screening:
         unfinished = [task for task in wanting if not task.proposer.exhausted]
         if not unfinished:
             return None
-        task = min(unfinished, key=lambda task: task.suggestions / task.case.weight)
-        task.suggestions += 1
+        task = min(unfinished, key=lambda task: task.proposals / task.case.weight)
+        task.proposals += 1
         exhaustive = math.isinf(self._deadline_s)
         return task, task.proposer.first_open() if exhaustive else task.proposer.suggest()

@@ -23,7 +23,7 @@ class Task:
         self.proposer = Proposer(space, seed=zlib.crc32(case.name.encode()))
         self.measurements: list[Measurement] = []
         self.best_us = math.inf
-        self.suggestions = 0
+        self.proposals = 0
 
         similar = []
         for listing in itertools.islice(

@@ -64,6 +64,7 @@ class Tuner:
         with folder.appending() as log:
             self._take_up(folder)
             try:
+                self._save(folder, bandwidth_gbs=self._rig.bandwidth_gbs())
                 self._tune_all(folder, log)
             except BaseException:
                 self._save(folder, status="interrupted")

@@ -96,6 +96,7 @@ class Run(Record):
     exhaustive: bool = False
     replay_of: str | None = None  # the recording that all its timings come from
     regime: Literal["burst"] = "burst"
+    bandwidth_gbs: float | None = None  # of a kernel that only reads, measured in this run
     environment: Environment
     problems: tuple[ProblemResult, ...]
 
