@@ -51,7 +51,7 @@ def tune(
         raise typer.Exit(_INTERRUPTED) from None
 
     run = folder.read()
-    _show_run(run, folder.trials())
+    _show_run(run, [*folder.trials(), *folder.finalists()])
     show(f"Run: {folder.path}")
     marked = " (its new entries are marked as replayed)" if run.replayed else ""
     show(f"For attention() to use the table{marked}:")
@@ -66,8 +66,7 @@ def _show_run(run: Run, trials: list[Trial]) -> None:
         ([*winner_cells(r), _gain(r), f"{r.candidates:,}"] for r in run.problems),
     )
     show_troubles(run.problems)
-    measurements = (*trials, *(m for result in run.problems for m in result.finalists))
-    failures = Counter(m.outcome.replace("_", " ") for m in measurements if m.outcome != "ok")
+    failures = Counter(t.outcome.replace("_", " ") for t in trials if t.outcome != "ok")
     causes = ", ".join(f"{count:,} {outcome}" for outcome, count in failures.most_common())
     show(f"Gain is over the untuned default. Failed candidates: {causes or 'none'}.")
     if gaps := [result.self_gap for result in run.problems if result.self_gap is not None]:

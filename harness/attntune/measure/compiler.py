@@ -44,8 +44,10 @@ def compile_config(tree: KernelTree, config: Config, variant: Variant) -> Compil
     return Compiled(record, Program(build.cubin, recipe.spec.entry, recipe.plan))
 
 
-def usable_cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+def compile_jobs() -> int:
+    """One core is left for the worker, unless that would leave a single compiler."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    return min(max((cores or 1) - 1, 2), _MAX_JOBS)
 
 
 class CompilePool:
@@ -53,7 +55,7 @@ class CompilePool:
 
     def __init__(self, tree: KernelTree) -> None:
         self._tree = tree
-        self.jobs = min(max(usable_cores() - 1, 2), _MAX_JOBS)
+        self.jobs = compile_jobs()
         self._threads = ThreadPoolExecutor(self.jobs)
         self._started: dict[KernelSpec, Future[None]] = {}
 

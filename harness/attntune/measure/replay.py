@@ -18,7 +18,7 @@ from attntune.workloads.study import Case, Study
 class ReplayRig(Rig):
     """Its clock advances by what each trial took when it was recorded, so budgets still bite."""
 
-    def __init__(self, recording: Run, trials: list[Trial]) -> None:
+    def __init__(self, recording: Run, trials: list[Trial], finalists: list[Trial]) -> None:
         self.environment = recording.environment
         self.replay_of = recording.id
         self._results = {r.problem: r for r in recording.problems if r.status == "done"}
@@ -27,6 +27,9 @@ class ReplayRig(Rig):
         for trial, previous_s in zip(trials, [0.0, *(t.at_s for t in trials)], strict=False):
             by_config = self._trials.setdefault(problems[trial.problem], {})
             by_config[trial.config] = (trial, trial.at_s - previous_s)
+        self._races: dict[Problem, dict[Config, Trial]] = {problem: {} for problem in self._results}
+        for trial in finalists:
+            self._races.setdefault(problems[trial.problem], {})[trial.config] = trial
         self._bandwidth_gbs = recording.bandwidth_gbs
         self._elapsed_s = 0.0
 
@@ -66,12 +69,17 @@ class ReplayRig(Rig):
         return done
 
     def screen(self, problem: Problem, config: Config) -> Measurement:
-        self._elapsed_s += self._trials[problem][config][1]
-        return self._recorded(problem, config)
+        trial, cost_s = self._trials[problem][config]
+        self._elapsed_s += cost_s
+        return _measurement(trial)
 
     def confirm(self, problem: Problem, configs: list[Config], allowance_s: float) -> Confirmation:
-        """A recording holds one timing of each config, so this can only repeat it."""
-        return Confirmation(tuple(self._recorded(problem, config) for config in configs))
+        """The recorded race if the leader was in it, else the screening figures again."""
+        race, recorded = self._races[problem], self._results[problem]
+        if configs[0] in race:
+            raced = tuple(_measurement(race[config]) for config in configs if config in race)
+            return Confirmation(raced, recorded.self_gap, recorded.clock)
+        return Confirmation(tuple(_measurement(self._trials[problem][c][0]) for c in configs))
 
     def confirm_cost_s(self, call_us: float) -> float:
         return 0.0
@@ -79,9 +87,9 @@ class ReplayRig(Rig):
     def close(self) -> None:
         self._trials.clear()
 
-    def _recorded(self, problem: Problem, config: Config) -> Measurement:
-        trial = self._trials[problem][config][0]
-        return Measurement(**{field: getattr(trial, field) for field in Measurement.model_fields})
+
+def _measurement(trial: Trial) -> Measurement:
+    return Measurement(**{field: getattr(trial, field) for field in Measurement.model_fields})
 
 
 def open_recording(study: Study, results: Path) -> ReplayRig:
@@ -96,7 +104,7 @@ def open_recording(study: Study, results: Path) -> ReplayRig:
     for folder, run in recordings:
         recorded = {result.problem for result in run.problems if result.status == "done"}
         if wanted <= recorded and (trials := folder.trials()):
-            return ReplayRig(run, trials)
+            return ReplayRig(run, trials, folder.finalists())
     available = ", ".join(sorted({run.study for _, run in recordings})) or "none"
     raise NoGpuError(
         f"There is no recording of the study {study.name!r} to replay (recorded: {available}). "

@@ -17,7 +17,7 @@ FINALISTS = 4
 
 @dataclass(frozen=True)
 class Confirmation:
-    measurements: tuple[Measurement, ...]  # in the order asked for
+    measurements: tuple[Measurement, ...]
     self_gap: float | None = None
     clock: Clock | None = None
 

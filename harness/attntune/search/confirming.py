@@ -4,6 +4,7 @@ The best of hundreds of short timings is lucky as well as fast, so its figure is
 """
 
 from collections import Counter
+from collections.abc import Callable
 
 from attntune.analysis.compare import compare
 from attntune.measure.rig import FINALISTS, Rig
@@ -13,29 +14,35 @@ from attntune.store.records import Measurement, ProblemResult
 TIE_MARGIN = 0.005
 
 
-def confirm(rig: Rig, task: Task, pending: ProblemResult, allowance_s: float) -> ProblemResult:
+def confirm(
+    rig: Rig,
+    task: Task,
+    pending: ProblemResult,
+    allowance_s: float,
+    record: Callable[[Measurement], object],
+) -> ProblemResult:
     ranked = sorted((m for m in task.measurements if m.timing), key=lambda m: m.time_us)
     failed = {m.config: m for m in task.measurements if not m.timing}
-    references = [c for c in (task.space.default, task.incumbent) if c and c not in failed]
-    update: dict[str, object] = {"candidates": len(task.measurements)}
-    raced: list[Measurement] = []
+    result = pending.model_copy(update={"candidates": len(task.measurements)})
 
     # Should every finalist fail this time, the next best get their turn.
     for first in range(0, len(ranked), FINALISTS):
         finalists = [m.config for m in ranked[first : first + FINALISTS]]
-        race = rig.confirm(task.problem, list(dict.fromkeys(finalists + references)), allowance_s)
-        raced += race.measurements
-        by_config = failed | {m.config: m for m in race.measurements}
+        entered = dict.fromkeys((*finalists, task.space.default, task.incumbent))
+        configs = [config for config in entered if config and config not in failed]
+        if not configs:
+            continue
+        race = rig.confirm(task.problem, configs, allowance_s)
+        for measurement in race.measurements:
+            record(measurement)
+        failed |= {m.config: m for m in race.measurements if not m.timing}
         if winner := _winner(task, race.measurements):
-            update |= {"status": "done", "winner": winner, "finalists": tuple(raced)}
-            update |= {"self_gap": race.self_gap, "clock": race.clock}
-            update["default"] = task.space.default and by_config[task.space.default]
-            return pending.model_copy(update=update)
-        references = [config for config in references if by_config[config].timing]
-
-    failures = [m for m in (*task.measurements, *raced) if not m.timing]
-    update |= {"status": "failed", "finalists": tuple(raced), "reason": _why_none(failures)}
-    return pending.model_copy(update=update)
+            known = (*race.measurements, *failed.values())
+            default = next((m for m in known if m.config == task.space.default), None)
+            update = {"winner": winner, "default": default, "self_gap": race.self_gap}
+            return result.model_copy(update=update | {"status": "done", "clock": race.clock})
+    reason = _why_none(list(failed.values()))
+    return result.model_copy(update={"status": "failed", "reason": reason})
 
 
 def _winner(task: Task, race: tuple[Measurement, ...]) -> Measurement | None:

@@ -1,6 +1,7 @@
 """The main job: choosing between a GPU and a replay, and tuning on it."""
 
 import contextlib
+from concurrent.futures import ThreadPoolExecutor
 
 from attntune.errors import InputError, NoGpuError, suggestion
 from attntune.families import registry
@@ -9,13 +10,13 @@ from attntune.gpu import nvrtc
 from attntune.gpu.device import best_ordinal, open_device
 from attntune.gpu.driver import NoHardwareError
 from attntune.gpu.sources import shipped_tree
-from attntune.measure.compiler import compile_config
+from attntune.measure.compiler import compile_config, compile_jobs
 from attntune.measure.live import LiveRig
 from attntune.measure.replay import open_recording
 from attntune.measure.rig import Rig
 from attntune.search.tuner import Options, Progress, Tuner
 from attntune.store.folder import RunFolder
-from attntune.store.records import Run
+from attntune.store.records import Measurement, ProblemResult, Run
 from attntune.workloads.study import Study
 
 
@@ -59,14 +60,18 @@ def _compile_winners(run: Run, progress: Progress) -> None:
         progress.note(f"The winners were not compiled: {error}")
         return
     winners = [(result, result.winner) for result in run.problems if result.winner]
-    compiled = 0
-    for result, winner in winners:
+
+    def trouble_with(result: ProblemResult, winner: Measurement) -> str | None:
         try:
             config = registry.modernized(winner.config, result.problem, run.environment.gpu.arch)
-            trouble = compile_config(shipped_tree(), config, result.problem.variant).record.detail
         except InputError as error:
-            trouble = str(error)
+            return str(error)
+        return compile_config(shipped_tree(), config, result.problem.variant).record.detail
+
+    with ThreadPoolExecutor(compile_jobs()) as threads:
+        troubles = list(threads.map(lambda pair: trouble_with(*pair), winners))
+    for (result, _), trouble in zip(winners, troubles, strict=True):
         if trouble:
             progress.note(f"With NVRTC {version}, the winner of {result.name}: {trouble}")
-        compiled += not trouble
+    compiled = troubles.count(None)
     progress.note(f"Compiled {compiled} of {len(winners)} winners cleanly with NVRTC {version}.")

@@ -1,5 +1,6 @@
 """One tuning run, from a study to a run folder and an updated table."""
 
+import functools
 import math
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,7 +13,7 @@ from attntune.search.confirming import confirm
 from attntune.search.resume import find_unfinished
 from attntune.search.screening import Screening
 from attntune.search.task import Task
-from attntune.store.folder import RunFolder, TrialLog, new_run_id, now
+from attntune.store.folder import Logs, RunFolder, TrialLog, new_run_id, now
 from attntune.store.records import Measurement, ProblemResult, Run, Trial
 from attntune.workloads.study import Case, Study
 
@@ -61,11 +62,11 @@ class Tuner:
         if self._options.resume and unfinished is None:
             self._progress.note(f"{results} has no unfinished run of this study; starting anew.")
         folder = unfinished or RunFolder.create(results, self._run)
-        with folder.appending() as log:
+        with folder.appending() as logs:
             self._take_up(folder)
             try:
                 self._save(folder, bandwidth_gbs=self._rig.bandwidth_gbs())
-                self._tune_all(folder, log)
+                self._tune_all(folder, logs)
             except BaseException:
                 self._save(folder, status="interrupted")
                 raise
@@ -130,7 +131,7 @@ class Tuner:
         update = {"status": status, "reason": reason}
         self._results[case.name] = self._results[case.name].model_copy(update=update)
 
-    def _tune_all(self, folder: RunFolder, log: TrialLog) -> None:
+    def _tune_all(self, folder: RunFolder, logs: Logs) -> None:
         waiting = [c for c in self._study.cases if self._results[c.name].status == "pending"]
         waiting.sort(key=lambda case: (case.problem.dtype, case.problem.head_dim))  # share cubins
         budget_s = self._run.budget_s or math.inf
@@ -148,11 +149,11 @@ class Tuner:
             wave = waiting[: room.count]
             share = sum(case.weight for case in wave) / sum(case.weight for case in waiting)
             del waiting[: room.count]
-            self._tune_wave(wave, share * (budget_s - self._elapsed_s()), log)
+            self._tune_wave(wave, share * (budget_s - self._elapsed_s()), logs)
             self._save(folder)
             first_wave = False
 
-    def _tune_wave(self, wave: list[Case], seconds: float, log: TrialLog) -> None:
+    def _tune_wave(self, wave: list[Case], seconds: float, logs: Logs) -> None:
         rig = self._rig
         deadline_s = rig.elapsed_s() + seconds
         tasks = [Task(c, self._spaces[c.name], self._table, rig.environment.gpu) for c in wave]
@@ -161,10 +162,7 @@ class Tuner:
                 task.add(earlier)
 
         def record(task: Task, measurement: Measurement) -> None:
-            trial = Trial(
-                problem=task.case.name, at_s=round(self._elapsed_s(), 3), **dict(measurement)
-            )
-            log.append(trial)
+            trial = self._append(logs.trials, task, measurement)
             task.add(trial)
             self._progress.screened(trial)
 
@@ -173,4 +171,10 @@ class Tuner:
             name = task.case.name
             self._progress.confirming(name, self._elapsed_s())
             allowance_s = (deadline_s - rig.elapsed_s()) / (len(tasks) - done)
-            self._results[name] = confirm(rig, task, self._results[name], allowance_s)
+            keep = functools.partial(self._append, logs.finalists, task)
+            self._results[name] = confirm(rig, task, self._results[name], allowance_s, keep)
+
+    def _append(self, log: TrialLog, task: Task, measurement: Measurement) -> Trial:
+        trial = Trial(problem=task.case.name, at_s=round(self._elapsed_s(), 3), **dict(measurement))
+        log.append(trial)
+        return trial

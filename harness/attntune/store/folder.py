@@ -6,7 +6,7 @@ import re
 import secrets
 import zlib
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from pathlib import Path
@@ -20,7 +20,7 @@ from attntune.files import read_versioned, write_atomically
 from attntune.store.records import SCHEMA_VERSION, Run, Trial
 
 _log = logging.getLogger("attntune")
-_RUN, _TRIALS = "run.json", "trials.jsonl"
+_RUN, _TRIALS, _FINALISTS = "run.json", "trials.jsonl", "finalists.jsonl"
 
 
 def now() -> datetime:
@@ -54,31 +54,44 @@ class RunFolder:
         return read_versioned(self.path / _RUN, Run, SCHEMA_VERSION, "a run", remedy)
 
     def write(self, run: Run) -> None:
-        write_atomically(self.path / _RUN, run.model_dump_json(indent=1).encode() + b"\n")
+        """A line for each problem keeps a large run small, and easy to search and to diff."""
+        head = run.model_dump_json(indent=1, exclude={"problems"}).removesuffix("\n}")
+        lines = ",\n".join(result.model_dump_json(exclude_none=True) for result in run.problems)
+        write_atomically(self.path / _RUN, f'{head},\n "problems": [\n{lines}\n]}}\n'.encode())
 
     def trials(self) -> list[Trial]:
-        """Leaves out a last line that was not written to its end, and warns of damaged ones."""
+        return self._records(_TRIALS)
+
+    def finalists(self) -> list[Trial]:
+        """A problem that was confirmed again after a resume keeps its later figures."""
+        return list({(t.problem, t.config): t for t in self._records(_FINALISTS)}.values())
+
+    def _records(self, name: str) -> list[Trial]:
+        """Warns of damaged lines, and leaves them out."""
         trials = []
-        for number, line in enumerate(self._trial_bytes().split(b"\n")[:-1], start=1):
+        for number, line in enumerate(self._whole_lines(name).splitlines(), start=1):
             try:
                 trials.append(Trial.model_validate_json(line))
             except pydantic.ValidationError:
                 if line.strip():
-                    _log.warning("Skipped line %d of %s: not a trial.", number, self.path / _TRIALS)
+                    _log.warning("Skipped line %d of %s: not a trial.", number, self.path / name)
         return trials
 
-    def _trial_bytes(self) -> bytes:
-        plain, packed = self.path / _TRIALS, self.path / f"{_TRIALS}.gz"
+    def _whole_lines(self, name: str) -> bytes:
+        """Without a last line that is torn, or still being written."""
+        plain, packed = self.path / name, self.path / f"{name}.gz"
         try:
             if plain.exists():
-                return plain.read_bytes()
-            return gzip.decompress(packed.read_bytes()) if packed.exists() else b""
+                data = plain.read_bytes()
+            else:
+                data = gzip.decompress(packed.read_bytes()) if packed.exists() else b""
         except (OSError, EOFError, zlib.error) as error:
-            raise InputError(f"Cannot read the trials in {self.path}: {error}.") from None
+            raise InputError(f"Cannot read {name} in {self.path}: {error}.") from None
+        return data[: data.rfind(b"\n") + 1]
 
     @contextmanager
-    def appending(self) -> Iterator["TrialLog"]:
-        """Claims the folder, and drops a torn last line. The claim dies with the process."""
+    def appending(self) -> Iterator["Logs"]:
+        """Claims the folder, and drops torn last lines. The claim dies with the process."""
         lock = filelock.FileLock(self.path / "run.lock")
         try:
             lock.acquire(blocking=False)
@@ -86,13 +99,13 @@ class RunFolder:
             raise InputError(
                 f"Another attntune is still running {self.path}. Stop it first."
             ) from None
-        try:
-            data = self._trial_bytes()
-            write_atomically(self.path / _TRIALS, data[: data.rfind(b"\n") + 1])
-            with (self.path / _TRIALS).open("ab") as file:
-                yield TrialLog(file)
-        finally:
-            lock.release()
+        with ExitStack() as stack:
+            stack.callback(lock.release)
+            logs = []
+            for name in (_TRIALS, _FINALISTS):
+                write_atomically(self.path / name, self._whole_lines(name))
+                logs.append(TrialLog(stack.enter_context((self.path / name).open("ab"))))
+            yield Logs(*logs)
 
 
 @dataclass(frozen=True)
@@ -102,6 +115,12 @@ class TrialLog:
     def append(self, trial: Trial) -> None:
         self.file.write(trial.model_dump_json(exclude_none=True).encode() + b"\n")
         self.file.flush()
+
+
+@dataclass(frozen=True)
+class Logs:
+    trials: TrialLog
+    finalists: TrialLog
 
 
 def read_runs(path: Path) -> list[tuple[RunFolder, Run]]:

@@ -1,4 +1,4 @@
-"""What run.json and trials.jsonl hold. docs/results.md describes the format."""
+"""What a run folder holds. docs/results.md describes the format."""
 
 from typing import Literal
 
@@ -42,7 +42,7 @@ class Measurement(Record):
 
 
 class Trial(Measurement):
-    """A line of trials.jsonl."""
+    """A line of trials.jsonl (screening) or of finalists.jsonl (confirming)."""
 
     problem: str
     at_s: float  # how much of the budget was spent when it ended
@@ -65,8 +65,7 @@ class ProblemResult(Record):
     candidates: int = 0
     winner: Measurement | None = None  # in a bench run, the table's choice
     default: Measurement | None = None
-    finalists: tuple[Measurement, ...] = ()  # everything in the confirming race
-    self_gap: float | None = None  # between two copies of one kernel in that race
+    self_gap: float | None = None  # between two copies of one kernel in the confirming race
     clock: Clock | None = None
     peers: tuple[PeerResult, ...] = ()
     against: Measurement | None = None  # the same config from other kernel sources
