@@ -6,6 +6,8 @@ import pytest
 
 from attntune.errors import NoGpuError
 from attntune.families import registry
+from attntune.gpu import driver
+from attntune.gpu import nvrtc as gpu_nvrtc
 from attntune.gpu.device import open_device
 
 
@@ -35,3 +37,26 @@ def device():
     device = open_device(0)
     device.make_current()
     return device
+
+
+@pytest.fixture
+def nvrtc():
+    try:
+        return gpu_nvrtc.version()
+    except NoGpuError as error:
+        pytest.skip(f"needs NVRTC: {error}")
+
+
+@pytest.fixture
+def machine(monkeypatch):
+    """Pretends to be a machine on which cuInit gives `status`; None is one without the library."""
+
+    def become(status, hardware, version=13000):
+        started = None if status is None else (status, version)
+        monkeypatch.setattr(driver, "_initialize", lambda: started)
+        monkeypatch.setattr(driver, "has_nvidia_hardware", lambda: hardware)
+        monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+        driver.api.cache_clear()
+
+    yield become
+    driver.api.cache_clear()

@@ -6,7 +6,6 @@ import shutil
 import signal
 import subprocess
 import sys
-import time
 from pathlib import Path
 
 import pytest
@@ -17,6 +16,7 @@ from attntune.measure.live import LiveRig
 from attntune.search.tuner import Options, Progress, Tuner
 from attntune.store.folder import read_runs
 from attntune.workloads.study import load_study
+from tests.support.processes import children_of, is_running, wait_until
 from tests.support.samples import write_study
 
 pytestmark = [pytest.mark.gpu, pytest.mark.large]
@@ -84,27 +84,6 @@ def test_faulty_kernels_are_recorded_as_such_and_never_win(device, tmp_path):
     assert "no_such_function" in trials[112].detail
     run = folder.read()
     assert (run.status, run.problems[0].winner.config) == ("complete", trials[128].config)
-
-
-def children_of(pid):
-    return [
-        int(stat.parent.name)
-        for stat in Path("/proc").glob("[0-9]*/stat")
-        if stat.exists() and stat.read_text().rpartition(")")[2].split()[1] == str(pid)
-    ]
-
-
-def is_running(pid):
-    with contextlib.suppress(OSError):
-        return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0] != "Z"
-    return False
-
-
-def wait_until(condition):
-    deadline = time.monotonic() + 120
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.02)
 
 
 def test_ctrl_c_then_kill_then_resume(tmp_path):

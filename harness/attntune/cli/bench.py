@@ -13,13 +13,13 @@ from attntune.cli.output import microseconds, say, show, show_json, show_table
 from attntune.cli.run_text import TIMING_HEADERS, exit_status, heading, show_troubles, winner_cells
 from attntune.errors import InputError
 from attntune.families import registry
+from attntune.families.space import load_checked_study
 from attntune.gpu.device import best_ordinal, open_device
 from attntune.gpu.sources import KernelTree, shipped_tree
 from attntune.measure.bench import Bench, BenchPlan
 from attntune.measure.environment import environment_of
 from attntune.store.folder import RunFolder, new_run_id, now
 from attntune.store.records import ProblemResult, Run
-from attntune.workloads.study import load_study
 
 
 def bench(
@@ -41,7 +41,9 @@ def bench(
     as_json: JsonOption = False,
 ) -> None:
     """Time the table's choices through attention(), beside cuDNN and FlashAttention."""
-    loaded = load_study(study) if only is None else load_study(study).only(only)
+    loaded = load_checked_study(study)
+    if only is not None:
+        loaded = loaded.only(only)
     knobs = None if config is None else _parse_knobs(config)
     plan = BenchPlan(open_table(table, results), knobs, _read_tree(against) if against else None)
     gpu = open_device(best_ordinal(registry.ARCHS) if device is None else device)

@@ -10,10 +10,10 @@ from attntune.cli.output import say, show, show_json, show_table
 from attntune.errors import InputError, suggestion
 from attntune.families import registry
 from attntune.families.base import spell
-from attntune.families.space import Space, space_of
+from attntune.families.space import Space, load_checked_study, space_of
 from attntune.gpu.sources import shipped_tree
 from attntune.measure.compiler import compile_config
-from attntune.workloads.study import Case, Study, load_study
+from attntune.workloads.study import Case, Study
 
 
 def check(
@@ -25,7 +25,7 @@ def check(
     ] = None,
 ) -> None:
     """Validate a study, and list its problems, knobs and legal configs. Needs no GPU."""
-    loaded = load_study(study)
+    loaded = load_checked_study(study)
     arch = registry.ARCHS[0] if compile_for is None else _parse_arch(compile_for)
     spaces = [(case, space_of(case, arch)) for case in loaded.cases]
     if as_json:

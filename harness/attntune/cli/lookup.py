@@ -13,8 +13,9 @@ from attntune.cli.output import microseconds, say, show_json, show_table
 from attntune.dispatch.table import Choice, DispatchTable, choose, gpus_in
 from attntune.errors import InputError, NoGpuError, suggestion
 from attntune.families import registry
+from attntune.families.space import load_checked_study
 from attntune.gpu.device import GpuKind, best_ordinal, open_device
-from attntune.workloads.study import Case, load_study
+from attntune.workloads.study import Case
 
 _HOPPER_NAMES = ("H100", "H200", "H800", "H20", "GH200", "sm_90", "sm_90a")
 
@@ -30,7 +31,7 @@ def lookup(
     as_json: JsonOption = False,
 ) -> None:
     """Show which kernel each problem gets, and why. Needs no GPU."""
-    cases = load_study(study).cases
+    cases = load_checked_study(study).cases
     opened = open_table(table, results)
     kind = _local_or_first_gpu(opened) if gpu is None else _gpu_named(gpu, opened)
     say(f"GPU: {kind.name}")

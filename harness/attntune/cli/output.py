@@ -1,6 +1,7 @@
 """Printing. Results go to stdout and all else to stderr; users' text is never read as markup."""
 
 import json
+import re
 import sys
 from collections.abc import Iterable, Sequence
 
@@ -10,10 +11,12 @@ from rich.table import Column, Table
 from rich.text import Text
 
 _UNBOUNDED_WIDTH = 1000
+_UNPRINTABLE = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 
 
 def _printable(text: str) -> str:
-    return "".join(c if c.isprintable() or c == "\n" else repr(c)[1:-1] for c in text)
+    """Control characters could rewrite the terminal, and lone surrogates cannot be encoded."""
+    return _UNPRINTABLE.sub(lambda match: repr(match[0])[1:-1], text)
 
 
 def say(text: str) -> None:

@@ -11,9 +11,9 @@ from attntune.cli.options import ResultsOption, StudyArgument
 from attntune.cli.output import percent, say, show, show_table
 from attntune.cli.run_text import TIMING_HEADERS, exit_status, heading, show_troubles, winner_cells
 from attntune.errors import InputError
+from attntune.families.space import load_checked_study
 from attntune.runtime.tables import TABLE_VARIABLE
 from attntune.store.records import ProblemResult, Run, Trial
-from attntune.workloads.study import load_study
 from attntune.workloads.values import duration_s
 
 _INTERRUPTED = 130
@@ -45,7 +45,7 @@ def tune(
     options = Options(results, None if budget is None else duration_s(budget), exhaustive, resume)
     try:
         with LiveProgress() as progress:
-            folder = run_job(load_study(study), device, options, progress)
+            folder = run_job(load_checked_study(study), device, options, progress)
     except KeyboardInterrupt:
         say("Interrupted. Finished trials are kept: add --resume to go on.")
         raise typer.Exit(_INTERRUPTED) from None

@@ -1,7 +1,7 @@
 """The format of dispatch.json."""
 
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 from pydantic import AwareDatetime, BaseModel, ConfigDict, Field
 
@@ -14,7 +14,7 @@ SCHEMA_VERSION = 1
 
 
 class _Part(BaseModel):
-    model_config = ConfigDict(frozen=True, extra="forbid")
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
 
 
 class Evidence(_Part):
@@ -50,6 +50,12 @@ class TableFile(_Part):
 
     schema_version: Literal[1] = 1
     gpus: list[GpuEntries] = []
+
+
+def json_schema() -> dict[str, Any]:
+    """What docs/dispatch.schema.json holds."""
+    dialect = {"$schema": "https://json-schema.org/draft/2020-12/schema"}
+    return dialect | TableFile.model_json_schema() | {"required": ["schema_version", "gpus"]}
 
 
 def read_table_file(path: Path) -> TableFile:

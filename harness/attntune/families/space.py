@@ -2,12 +2,13 @@
 
 import functools
 import itertools
+import os
 from dataclasses import dataclass
 
 from attntune.families import registry
 from attntune.families.base import Config, KnobValue
 from attntune.problem import Variant
-from attntune.workloads.study import Case, Restriction
+from attntune.workloads.study import Case, Restriction, Study, load_study
 
 KnobLists = dict[str, dict[str, tuple[KnobValue, ...]]]  # family -> knob -> values, in order
 
@@ -18,6 +19,14 @@ class Space:
     configs: tuple[Config, ...]  # the legal points
     default: Config | None = None  # the untuned choice, which the study may have ruled out
     why_empty: str | None = None
+
+
+def load_checked_study(file_or_name: str | os.PathLike[str]) -> Study:
+    """Also checks the study's families and knobs, which the workloads layer does not know."""
+    study = load_study(file_or_name)
+    for case in study.cases:
+        restricted_knobs(case)
+    return study
 
 
 def restricted_knobs(case: Case) -> KnobLists:

@@ -11,6 +11,7 @@ from attntune.errors import CudaError, NoGpuError, OutOfMemoryError
 
 MIN_CUDA_VERSION = 13000  # NVRTC 13's cubins need it; that is driver 580
 _PCI_DEVICES = Path("/sys/bus/pci/devices")
+_DEVICE_FILES = Path("/dev")
 _NVIDIA_VENDOR = "0x10de"
 _DISPLAY_CLASS = "0x03"
 _OUT_OF_MEMORY, _STUB_LIBRARY, _NO_DEVICE = 2, 34, 100
@@ -29,7 +30,7 @@ def has_nvidia_hardware() -> bool:
             continue
         if vendor == _NVIDIA_VENDOR and kind.startswith(_DISPLAY_CLASS):
             return True
-    return any(Path("/dev").glob("nvidia[0-9]*"))
+    return any(_DEVICE_FILES.glob("nvidia[0-9]*"))
 
 
 def _initialize() -> tuple[int, int] | None:

@@ -16,7 +16,7 @@ from attntune.gpu.stream import Stream
 from attntune.measure.bandwidth import measure_bandwidth_gbs
 from attntune.measure.compiler import compile_config
 from attntune.measure.entrants import ApiEntrant, Entrant, ProgramEntrant
-from attntune.measure.peers import Peer, PeerEntrant, RefusedError, find_peers
+from attntune.measure.peers import Peer, PeerEntrant, find_peers, first_line
 from attntune.measure.timer import CONFIRM, Timer
 from attntune.measure.workbench import Workbench, why_too_big
 from attntune.problem import Problem
@@ -129,8 +129,9 @@ class Bench:
             try:
                 complaint = entrant.check().complaint
                 reason = complaint and f"disagrees with the reference: {complaint}"
-            except RefusedError as error:
-                reason = f"refuses: {error}"
+                entrant.capture(1)
+            except RuntimeError as error:
+                reason = f"refuses: {first_line(error)}"
             if reason is None:
                 entrants[peer.name] = entrant
         return PeerResult(name=peer.name, version=peer.version, reason=reason)

@@ -23,7 +23,7 @@ Forward = Callable[[Problem, Any, Any, Any], Any]
 _FA3_MODULES = {"flash_attn_interface": "flash_attn_3", "fa3_fwd_interface": "fa3-fwd"}
 
 
-class RefusedError(Exception):
+class RefusedError(RuntimeError):
     """The peer does not take this problem."""
 
 

@@ -1,5 +1,6 @@
 """The rig that answers from a recording: an exhaustive run on a real GPU."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 from concurrent.futures import Future
 from pathlib import Path
@@ -21,15 +22,21 @@ class ReplayRig(Rig):
     def __init__(self, recording: Run, trials: list[Trial], finalists: list[Trial]) -> None:
         self.environment = recording.environment
         self.replay_of = recording.id
-        self._results = {r.problem: r for r in recording.problems if r.status == "done"}
-        self._trials: dict[Problem, dict[Config, tuple[Trial, float]]] = {}
-        problems = {result.name: result.problem for result in recording.problems}
+        # Where a study holds a problem twice, the larger of its spaces counts.
+        done = sorted((r for r in recording.problems if r.winner), key=lambda r: r.candidates)
+        self._results = {result.problem: result for result in done}
+        problems = {result.name: problem for problem, result in self._results.items()}
+        self._trials: dict[Problem, dict[Config, tuple[Trial, float]]] = defaultdict(dict)
+        self._races: dict[Problem, dict[Config, Trial]] = defaultdict(dict)
         for trial, previous_s in zip(trials, [0.0, *(t.at_s for t in trials)], strict=False):
-            by_config = self._trials.setdefault(problems[trial.problem], {})
-            by_config[trial.config] = (trial, trial.at_s - previous_s)
-        self._races: dict[Problem, dict[Config, Trial]] = {problem: {} for problem in self._results}
+            if trial.problem in problems:
+                self._trials[problems[trial.problem]][trial.config] = (
+                    trial,
+                    trial.at_s - previous_s,
+                )
         for trial in finalists:
-            self._races.setdefault(problems[trial.problem], {})[trial.config] = trial
+            if trial.problem in problems:
+                self._races[problems[trial.problem]][trial.config] = trial
         self._bandwidth_gbs = recording.bandwidth_gbs
         self._elapsed_s = 0.0
 

@@ -5,10 +5,10 @@ import os
 from pathlib import Path
 
 from attntune import paths
+from attntune.families.space import load_checked_study
 from attntune.search.job import run_job
 from attntune.search.tuner import Options, Progress
 from attntune.store.frames import Results, load_results
-from attntune.workloads.study import load_study
 from attntune.workloads.values import duration_s
 
 
@@ -36,4 +36,4 @@ def tune(
         the `status` and `reason` of `winners`.
     """
     options = Options(Path(results), None if budget is None else duration_s(budget))
-    return load_results(run_job(load_study(study), device, options, _Logged()).path)
+    return load_results(run_job(load_checked_study(study), device, options, _Logged()).path)

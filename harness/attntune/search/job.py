@@ -5,7 +5,6 @@ from concurrent.futures import ThreadPoolExecutor
 
 from attntune.errors import InputError, NoGpuError, suggestion
 from attntune.families import registry
-from attntune.families.space import restricted_knobs
 from attntune.gpu import nvrtc
 from attntune.gpu.device import best_ordinal, open_device
 from attntune.gpu.driver import NoHardwareError
@@ -21,8 +20,6 @@ from attntune.workloads.study import Study
 
 
 def run_job(study: Study, device: str | int, options: Options, progress: Progress) -> RunFolder:
-    for case in study.cases:  # bad input is reported ahead of a missing GPU
-        restricted_knobs(case)
     with contextlib.closing(_open_rig(study, str(device).lower(), options, progress)) as rig:
         folder = Tuner(study, rig, options, progress).run()
     if rig.replay_of:

@@ -22,6 +22,11 @@ def find_unfinished(results: Path, wanted: Run) -> RunFolder | None:
     return folder
 
 
+def other_unfinished_studies(results: Path) -> list[str]:
+    newest = {run.study: run for _, run in read_runs(results) if run.kind == "tune"}
+    return [study for study, run in newest.items() if run.status != "complete"]
+
+
 def _difference(run: Run, wanted: Run) -> str | None:
     then, now = run.environment, wanted.environment
     if run.replay_of != wanted.replay_of:

@@ -10,7 +10,7 @@ from attntune.export.table import update_table
 from attntune.families.space import Space
 from attntune.measure.rig import Rig
 from attntune.search.confirming import confirm
-from attntune.search.resume import find_unfinished
+from attntune.search.resume import find_unfinished, other_unfinished_studies
 from attntune.search.screening import Screening
 from attntune.search.task import Task
 from attntune.store.folder import Logs, RunFolder, TrialLog, new_run_id, now
@@ -60,7 +60,9 @@ class Tuner:
         results = self._options.results
         unfinished = find_unfinished(results, self._run) if self._options.resume else None
         if self._options.resume and unfinished is None:
-            self._progress.note(f"{results} has no unfinished run of this study; starting anew.")
+            others = ", ".join(other_unfinished_studies(results))
+            hint = f" To resume {others}, name that study." if others else ""
+            self._progress.note(f"{self._study.name} has no unfinished run; starting anew.{hint}")
         folder = unfinished or RunFolder.create(results, self._run)
         with folder.appending() as logs:
             self._take_up(folder)

@@ -75,7 +75,7 @@ class Node:
 
 
 def read_document(path: Path) -> Node:
-    text = read_text(path)
+    text = read_text(path).replace("\N{NO-BREAK SPACE}", " ")  # as pasted from a web page
     try:
         return Node(tomllib.loads(text), (), path, _index_lines(text))
     except (ValueError, RecursionError) as error:

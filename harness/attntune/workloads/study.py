@@ -16,6 +16,7 @@ from attntune.problem import Problem
 from attntune.workloads import values
 from attntune.workloads.document import Node, read_document
 
+SCHEMA_VERSION = 1
 MAX_PROBLEMS = 10_000
 DEFAULT_BUDGET_S = 600.0
 
@@ -33,7 +34,7 @@ _AXES: dict[str, Callable[[object], Any]] = {
 }
 _REQUIRED = ("dtype", "seqlen", "heads", "head_dim")
 _WORKLOAD_KEYS = ("name", "weight", *_AXES, "families", "space")
-_STUDY_KEYS = ("name", "budget", "workload", "families", "space")
+_STUDY_KEYS = ("schema_version", "name", "budget", "workload", "families", "space")
 
 
 @dataclass(frozen=True, eq=False)
@@ -75,7 +76,7 @@ def find_study(file_or_name: str | os.PathLike[str]) -> Path:
     shipped = {file.stem: file for file in sorted(paths.STUDIES.glob("*.toml"))}
     if path.exists() and not path.is_dir():
         return path
-    if (name := str(file_or_name).lower().removesuffix(".toml")) in shipped:
+    if (name := str(file_or_name).lower()) in shipped:
         return shipped[name]
     nearby = [*shipped, *map(str, sorted(path.parent.glob("*.toml")))]
     raise InputError(
@@ -86,6 +87,9 @@ def find_study(file_or_name: str | os.PathLike[str]) -> Path:
 
 def load_study(file_or_name: str | os.PathLike[str]) -> Study:
     root = read_document(find_study(file_or_name))
+    version = root.table().get("schema_version")
+    if version and version.parse(values.count) > SCHEMA_VERSION:
+        raise version.error(f"this attntune reads up to {SCHEMA_VERSION}. Upgrade attntune.")
     keys = root.table(_STUDY_KEYS)
     nodes = keys["workload"].tables() if "workload" in keys else []
     if not nodes:

@@ -2,6 +2,7 @@
 
 import math
 import re
+import unicodedata
 from collections.abc import Mapping
 from typing import TypeVar
 
@@ -36,7 +37,7 @@ def _one_of(value: object, meanings: Mapping[str, T], what: str) -> T:
 
 
 def dtype(value: object) -> Dtype:
-    return _one_of(str(value).removeprefix("torch."), _DTYPES, "a supported type")
+    return _one_of(str(value).strip().removeprefix("torch."), _DTYPES, "a supported type")
 
 
 def op(value: object) -> Op:
@@ -91,6 +92,7 @@ def duration_s(value: object) -> float:
 
 def name(value: object) -> str:
     text = " ".join(str(value).split())
-    if isinstance(value, list | dict) or not text or not text.isprintable():
+    has_controls = any(unicodedata.category(character) == "Cc" for character in text)
+    if isinstance(value, list | dict) or not text or has_controls:
         raise InputError(f"{value!r} is not a name. Write printable text in quotes.")
     return text

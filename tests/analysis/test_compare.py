@@ -1,0 +1,29 @@
+import pytest
+
+from attntune.analysis.compare import compare, suite_speedup
+from attntune.store.records import PeerResult
+from tests.support.samples import config, problem, result, timing
+
+
+@pytest.mark.parametrize(
+    ("other_us", "noise", "expected"),
+    [
+        (101.2, 0, "faster"),
+        (100.8, 0, "tie"),
+        (99.2, 0, "tie"),
+        (98.8, 0, "slower"),
+        (103, 0.02, "tie"),
+    ],
+)
+def test_a_difference_must_beat_the_margin_and_the_noise(other_us, noise, expected):
+    assert compare(timing(100), timing(other_us, noise), margin=0.01) == expected
+
+
+def test_a_suite_is_the_geometric_mean_over_each_problems_fastest_peer():
+    def raced(name, *peer_us):
+        peers = [PeerResult(name=str(us), timing=us and timing(us)) for us in peer_us]
+        return result(problem(), config(), 10, name=name).model_copy(update={"peers": peers})
+
+    suite = suite_speedup([raced("a", 80, 90), raced("b", None, 5), raced("no peer", None)])
+    assert suite.geometric_mean == pytest.approx(2)
+    assert (suite.worst, suite.worst_problem, suite.problems) == (0.5, "b", 2)

@@ -1,0 +1,77 @@
+"""`check`, `lookup` and `doctor`."""
+
+import json
+
+import pytest
+
+from tests.support import samples
+from tests.support.cli import invoke
+
+WORKLOAD = '[[workload]]\ndtype = "BF16"\nheads = 2\nhead_dim = 64\nseqlen = 256\n'
+
+
+@pytest.fixture(autouse=True)
+def _no_gpu(machine, tmp_path, monkeypatch):
+    machine(None, hardware=False)
+    monkeypatch.chdir(tmp_path)
+
+
+def test_the_problems_that_check_prints_are_workloads_again(capsys, tmp_path):
+    problems = json.loads(invoke(capsys, "check", "models", "--json")[1])["problems"]
+    text = "".join(
+        "[[workload]]\n" + "".join(f"{key} = {json.dumps(value)}\n" for key, value in p.items())
+        for p in problems
+    )
+    again = invoke(capsys, "check", samples.write_study(tmp_path, text), "--json")[1]
+    assert json.loads(again)["problems"] == problems
+    assert len(problems) == 12
+
+
+def test_check_lists_knobs_and_shows_names_as_text(capsys, tmp_path):
+    study = samples.write_study(tmp_path, WORKLOAD + 'name = "[/bold] :smile:"\n')
+    status, output, _ = invoke(capsys, "check", study)
+    assert status == 0
+    assert output.count("[/bold] :smile:") == 2
+    assert "tile_order = static, dynamic" in output
+
+
+def test_check_compiles(capsys, tmp_path, nvrtc):
+    study = samples.write_study(tmp_path, WORKLOAD)
+    status, _, notes = invoke(capsys, "check", study, "--compile", "sm_90a")
+    assert (status, "no spills" in notes) == (0, True)
+    assert invoke(capsys, "check", study, "--compile", "sm_35")[0] == 2
+
+
+@pytest.mark.parametrize("command", ["check", "lookup"])
+def test_a_problem_without_a_kernel_exits_1(capsys, tmp_path, command):
+    study = samples.write_study(tmp_path, WORKLOAD.replace("64", "[64, 1000]"))
+    status, output, notes = invoke(capsys, command, study)
+    assert (status, "not 1000" in output + notes) == (1, True)
+
+
+def test_lookup_names_its_table_and_reasons(capsys, tmp_path):
+    study = samples.write_study(tmp_path, WORKLOAD.replace("256", "[256, 300, 99999]"))
+    entries = [samples.entry(samples.problem(), samples.config(key_tile=64))]
+    (tmp_path / "mine.json").write_text(samples.table_file(entries).model_dump_json())
+    _, output, notes = invoke(capsys, "lookup", study, "--table", "mine.json", "--json")
+    assert "Table: mine.json" in notes
+    assert [p["match"] for p in json.loads(output)["problems"]] == ["exact", "nearest", "default"]
+
+
+@pytest.mark.parametrize(
+    ("gpu", "status", "words"),
+    [("h100", 0, "shipped table"), ("H200", 0, "borrowed from"), ("H1000", 2, "mean 'H100'?")],
+)
+def test_lookup_for_another_gpu(capsys, gpu, status, words):
+    found, output, notes = invoke(capsys, "lookup", "--gpu", gpu)
+    assert (found, words in output + notes) == (status, True)
+
+
+def test_doctor_says_what_is_missing_and_what_to_do(capsys, machine, tmp_path, monkeypatch):
+    status, output, _ = invoke(capsys, "doctor")
+    assert (status, "replays a recording" in output) == (3, True)
+    machine(0, hardware=True, version=12020)
+    monkeypatch.setenv("ATTNTUNE_TABLE", str(tmp_path / "gone.json"))
+    output = invoke(capsys, "doctor")[1]
+    assert "Install driver 580" in output
+    assert "no dispatch table" in output

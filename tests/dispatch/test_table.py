@@ -1,0 +1,90 @@
+import pytest
+
+from attntune import DispatchTable
+from attntune.dispatch.table import choose
+from attntune.errors import InputError
+from attntune.families.base import Config
+from attntune.gpu.device import GpuKind
+from tests.support.samples import H100, H200, config, entry, problem, table, table_file
+
+SHORT, LONG = problem(seqlen=512), problem(seqlen=4096)
+A, B = config(key_tile=64), config(key_tile=96)
+TABLE = table([entry(SHORT, A), entry(LONG, B)])
+
+
+@pytest.mark.parametrize(
+    ("changes", "match", "expected"),
+    [
+        ({"seqlen": 512}, "exact", A),
+        ({"seqlen": 512, "scale": 0.3}, "exact", A),
+        ({"seqlen": 700}, "nearest", A),
+        ({"seqlen": 3000}, "nearest", B),
+        ({"seqlen": 4096, "dtype": "fp16"}, "nearest", B),
+        ({"seqlen": 65536}, "default", None),
+        ({"seqlen": 512, "causal": True}, "default", None),
+        ({"seqlen": 512, "head_dim": 128}, "default", None),
+    ],
+)
+def test_exact_then_nearest_then_default(changes, match, expected):
+    choice = choose(TABLE, problem(**changes), H100)
+    assert (choice.match, choice.config) == (match, expected or config(problem(**changes)))
+
+
+def test_the_users_table_lies_over_the_one_below():
+    layered = table([entry(SHORT, B)], below=TABLE)
+    assert choose(layered, SHORT, H100).config == B
+    assert choose(layered, LONG, H100).match == "exact"
+
+
+def test_an_unlisted_kind_borrows_from_its_architecture_and_says_so():
+    choice = choose(TABLE, SHORT, H200)
+    assert (choice.config, choice.borrowed) == (A, True)
+    assert "borrowed from NVIDIA H100" in choice.reason
+    own = table([entry(problem(seqlen=600), B)], H200, below=TABLE)
+    assert choose(own, SHORT, H200).config == B
+    with pytest.raises(InputError, match="not on sm_60"):
+        choose(TABLE, SHORT, GpuKind("NVIDIA P100", "6.0", 56))
+
+
+def test_a_stale_entry_is_reported_and_still_used_with_todays_knobs():
+    old = Config(A.family, {"key_tile": 64, "removed_since": 3})
+    choice = choose(table([entry(SHORT, old, source_hash="older")]), SHORT, H100)
+    assert (choice.config, choice.stale) == (A, True)
+    assert "stale" in choice.reason
+    assert not choose(TABLE, SHORT, H100).stale
+
+
+@pytest.mark.parametrize(
+    "edited",
+    [
+        Config(A.family, A.knobs | {"key_tile": 192}),
+        Config(A.family, A.knobs | {"key_tile": "64\n#error"}),
+        Config("no_such_family", A.knobs),
+    ],
+)
+def test_an_entry_that_cannot_run_is_passed_over_with_a_note(edited):
+    choice = choose(table([entry(SHORT, edited), entry(problem(seqlen=600), B)]), SHORT, H100)
+    assert (choice.match, choice.config) == ("nearest", B)
+    assert SHORT.label in choice.unusable[0]
+
+
+@pytest.mark.parametrize(
+    ("spoil", "words"),
+    [
+        (lambda text: text[:-20], "not valid JSON"),
+        (lambda text: "[]", "no schema_version"),
+        (lambda text: text.replace('"schema_version":1', '"schema_version":2'), "Upgrade"),
+        (lambda text: text.replace('"batch":1', '"batch":0'), "gpus.0.entries.0.problem"),
+        (lambda text: text.replace('"causal"', '"casual"'), "casual"),
+    ],
+)
+def test_a_damaged_table_gets_a_clear_error(tmp_path, spoil, words):
+    path = tmp_path / "dispatch.json"
+    path.write_text(spoil(table_file([entry(SHORT, A)]).model_dump_json()))
+    with pytest.raises(InputError, match=words):
+        DispatchTable.load(path)
+
+
+def test_a_missing_table_is_an_error_and_not_the_default(tmp_path):
+    with pytest.raises(InputError, match="no dispatch table"):
+        DispatchTable.load(tmp_path / "nothing.json")

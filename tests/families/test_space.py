@@ -1,0 +1,53 @@
+import pytest
+
+from attntune.errors import InputError
+from attntune.families import registry
+from attntune.families.space import space_of
+from attntune.workloads.study import Case, load_study
+from tests.support import samples
+
+WORKLOAD = '[[workload]]\ndtype = "bf16"\nheads = 8\nhead_dim = 128\nseqlen = 512\n'
+
+
+def test_a_workload_overrides_the_study_knob_by_knob(tmp_path):
+    text = f"""
+[space.prefill_wgmma]
+key_tile = [128, 96]
+ping_pong = "off"
+{WORKLOAD}{WORKLOAD}
+[workload.space.prefill_wgmma]
+key_tile = 64
+"""
+    spaces = [space_of(c, "sm_90") for c in load_study(samples.write_study(tmp_path, text)).cases]
+    found = [{(c.knobs["key_tile"], c.knobs["ping_pong"]) for c in s.configs} for s in spaces]
+    assert found == [{(96, False), (128, False)}, {(64, False)}]
+    assert spaces[0].default not in spaces[0].configs
+
+
+def test_an_empty_space_says_why(tmp_path):
+    text = f"[space.prefill_wgmma]\nkey_tile = 192\nstages = 4\n{WORKLOAD}"
+    (case,) = load_study(samples.write_study(tmp_path, text)).cases
+    assert "bytes of shared memory" in space_of(case, "sm_90").why_empty
+    assert "not 40" in space_of(Case("odd", 1, samples.problem(head_dim=40)), "sm_90").why_empty
+    assert "not on sm_60" in space_of(case, "sm_60").why_empty
+
+
+@pytest.mark.parametrize("head_dim", [64, 96, 128, 256])
+@pytest.mark.parametrize("causal", [False, True])
+def test_the_default_is_legal(head_dim, causal):
+    space = space_of(Case("x", 1, samples.problem(head_dim=head_dim, causal=causal)), "sm_90")
+    assert space.default in space.configs
+
+
+def test_run_time_knobs_share_a_cubin():
+    problem = samples.problem()
+    one = registry.recipe(samples.config(tile_order="static", l2_group_mb=8), problem.variant)
+    other = registry.recipe(samples.config(), problem.variant)
+    assert one.spec == other.spec
+    assert one.plan != other.plan
+
+
+@pytest.mark.parametrize("value", ["128; evil()", 127, 128.5, True, [128]])
+def test_only_declared_values_can_reach_the_compiler(value):
+    with pytest.raises(InputError, match="key_tile cannot be"):
+        samples.config(key_tile=value)
