@@ -3,7 +3,6 @@
 import json
 from pathlib import Path
 
-import jsonschema
 import pytest
 
 import attntune
@@ -51,6 +50,7 @@ def test_the_published_schema_is_the_one_that_is_enforced():
 
 @pytest.mark.parametrize("folder", [V1, paths.REFERENCE])
 def test_tables_follow_the_schema(folder):
+    jsonschema = pytest.importorskip("jsonschema")
     table = json.loads(paths.table_in(folder).read_text())
     jsonschema.validate(table, SCHEMA)
     del table["gpus"][0]["entries"][0]["evidence"]["time_us"]

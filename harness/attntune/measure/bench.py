@@ -38,12 +38,14 @@ class BenchPlan:
         return self.knobs is None and self.against is None
 
     def config_for(self, problem: Problem, device: Device) -> Config:
+        """The knobs go on the table's choice or, if they do not fit that, on the default."""
         chosen = choose(self.table, problem, device.kind).config
         family = registry.FAMILIES[chosen.family]
-        config = family.complete({**chosen.knobs, **(self.knobs or {})}, problem)
-        if reason := registry.why_illegal(config, problem.variant):
-            raise InputError(f"{config} {reason}")
-        return config
+        for base in (chosen.knobs, {}):
+            config = family.complete({**base, **(self.knobs or {})}, problem)
+            if not (reason := registry.why_illegal(config, problem.variant)):
+                return config
+        raise InputError(f"{config} {reason}")
 
 
 class Bench:

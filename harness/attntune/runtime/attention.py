@@ -47,7 +47,7 @@ def attention(
     describe = library.describe
     handle = 0 if stream is None else stream_handle(stream)
     q_at, q_layout = describe(q, "q", handle)
-    shape, _, dtype, device = q_layout
+    shape, _, _, device = q_layout
     if stream is None:
         handle = library.current_stream(device)
     k_at, k_layout = describe(k, "k", handle)
@@ -67,7 +67,7 @@ def attention(
     call = _calls.get(key) or _prepare(key)
 
     if out is None:
-        out, out_at = library.empty(shape, dtype, device, handle)
+        out, out_at = library.empty_like(q, q_layout, handle)
     lse, lse_at = None, 0
     if return_lse:
         lse, lse_at = library.empty((shape[0], shape[2], shape[1]), "fp32", device, handle)

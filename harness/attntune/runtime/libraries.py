@@ -28,6 +28,10 @@ class Library:
         array = Array.empty(open_device(device), shape, dtype)
         return array, array.view.address
 
+    def empty_like(self, tensor: Any, layout: Layout, stream: int) -> Allocation:
+        shape, _, dtype, device = layout
+        return self.empty(shape, dtype, device, stream)
+
     def scratch(self, shape: tuple[int, ...], dtype: str, device: int, stream: int) -> Allocation:
         """May be dropped as soon as the work that uses it is on the stream."""
         if self.allocates_results:
@@ -80,6 +84,13 @@ class _Torch(Library):
                 return self.empty(shape, dtype, device, self._current_stream(device))
         tensor = self._torch.empty(*shape, dtype=self._dtypes[dtype], device=self._device(device))
         return tensor, tensor.data_ptr()
+
+    def empty_like(self, tensor: Any, layout: Layout, stream: int) -> Allocation:
+        """A microsecond quicker than `empty`, which has more arguments to parse."""
+        if stream != self._current_stream(layout[3]):
+            return super().empty_like(tensor, layout, stream)
+        fresh = self._torch.empty_like(tensor, memory_format=self._torch.contiguous_format)
+        return fresh, fresh.data_ptr()
 
 
 class _Cupy(Library):

@@ -7,6 +7,7 @@ from attntune.dispatch.table import DispatchTable, shipped_table
 from attntune.errors import InputError
 
 TABLE_VARIABLE = "ATTNTUNE_TABLE"
+_ENCODED_VARIABLE = os.fsencode(TABLE_VARIABLE)
 
 TableLike = DispatchTable | str | os.PathLike[str] | None
 
@@ -15,7 +16,7 @@ def resolve_table(table: TableLike) -> DispatchTable:
     """A table given by its path is read again once the file has changed."""
     if isinstance(table, DispatchTable):
         return table
-    path = os.environ.get(TABLE_VARIABLE) or None if table is None else table
+    path = _path_in_environment() if table is None else table
     if path is None:
         return shipped_table()
     if not isinstance(path, str | os.PathLike):
@@ -25,6 +26,14 @@ def resolve_table(table: TableLike) -> DispatchTable:
     except OSError:
         return DispatchTable.load(path)  # raises the error
     return _load(os.fspath(path), status.st_ino, status.st_mtime_ns, status.st_size)
+
+
+def _path_in_environment() -> str | None:
+    # os.environ.get raises and catches for a missing name, which costs 2 us; its dict does not.
+    raw = getattr(os.environ, "_data", None)
+    if raw is not None and _ENCODED_VARIABLE not in raw and TABLE_VARIABLE not in raw:
+        return None
+    return os.environ.get(TABLE_VARIABLE) or None
 
 
 @functools.lru_cache(maxsize=16)
