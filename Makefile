@@ -1,5 +1,6 @@
 PYTHON ?= python3
 BIN := .venv/bin
+CXX_SOURCES = $(shell find kernels tests -name '*.cu*' -o -name '*.[ch]pp')
 
 .PHONY: tune test lint format
 
@@ -15,12 +16,12 @@ lint: .venv/installed-dev
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 	$(BIN)/lint-imports
-	$(BIN)/clang-format --dry-run --Werror $$(find kernels -type f)
+	$(BIN)/clang-format --dry-run --Werror $(CXX_SOURCES)
 
 format: .venv/installed-dev
 	$(BIN)/ruff check --fix-only
 	$(BIN)/ruff format
-	$(BIN)/clang-format -i $$(find kernels -type f)
+	$(BIN)/clang-format -i $(CXX_SOURCES)
 
 $(BIN)/pip:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "attntune needs Python 3.11 or newer. Name one with PYTHON=.")'

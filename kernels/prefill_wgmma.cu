@@ -5,9 +5,10 @@
 // Key blocks run backwards, from the masked edge of a tile to its first key.
 //
 // The capitalized constants come from attntune/families/prefill_wgmma.py.
+#include "attention/hopper_tile.cuh"
+#include "attention/lse.cuh"
 #include "attention/pipeline.cuh"
 #include "attention/schedule.cuh"
-#include "attention/shared_tile.cuh"
 #include "attention/softmax.cuh"
 
 constexpr Dtype kDtype = DTYPE;
@@ -38,8 +39,8 @@ constexpr int kTileSlots = 8;  // enough for K to run all its stages ahead on on
 static_assert(kKeyTile % kFragmentColumns == 0 && kKeyTile <= 256, "not a wgmma or TMA shape");
 static_assert(kOutPanels % kOutBuffers == 0, "every tile must start on the first output buffer");
 
-using QueryTile = SharedTile<kGroupRows, kHeadDim, kPanelColumns>;
-using KeyValueTile = SharedTile<kKeyTile, kHeadDim, kPanelColumns>;
+using QueryTile = HopperTile<kGroupRows, kHeadDim, kPanelColumns>;
+using KeyValueTile = HopperTile<kKeyTile, kHeadDim, kPanelColumns>;
 using OutPanel = SharedTile<kWarpRows, kPanelColumns, kPanelColumns>;
 
 struct Storage {
@@ -88,7 +89,7 @@ DEVICE void schedule_and_load_keys(const Params& params, Storage& smem) {
 
 #pragma unroll 1
     for (int block = tile.end_block - 1; block >= tile.first_block; --block, at.advance()) {
-      smem.k[at.stage].load(params.k, block * kKeyTile, tile.kv_head, tile.batch,
+      smem.k[at.stage].load(params.k.map, block * kKeyTile, tile.kv_head, tile.batch,
                             smem.k_pipe.acquire(at));
     }
   }
@@ -100,7 +101,7 @@ DEVICE void load_values(const Params& params, Storage& smem) {
     const Tile tile = feed.front();
 #pragma unroll 1
     for (int block = tile.end_block - 1; block >= tile.first_block; --block, at.advance()) {
-      smem.v[at.stage].load(params.v, block * kKeyTile, tile.kv_head, tile.batch,
+      smem.v[at.stage].load(params.v.map, block * kKeyTile, tile.kv_head, tile.batch,
                             smem.v_pipe.acquire(at));
     }
   }
@@ -114,12 +115,12 @@ DEVICE void load_queries(const Params& params, Storage& smem) {
     if constexpr (kQueryStages == 1 && !kQueryInRegisters) {
 #pragma unroll 1
       for (int c = 0; c < kConsumers; ++c) {
-        QueryTile::prefetch(params.q, tile.row + c * kGroupRows, tile.head, tile.batch);
+        QueryTile::prefetch(params.q.map, tile.row + c * kGroupRows, tile.head, tile.batch);
       }
     }
 #pragma unroll 1
     for (int c = 0; c < kConsumers; ++c) {
-      smem.q[c][at.stage].load(params.q, tile.row + c * kGroupRows, tile.head, tile.batch,
+      smem.q[c][at.stage].load(params.q.map, tile.row + c * kGroupRows, tile.head, tile.batch,
                                smem.q_pipe[c].acquire(at));
     }
   }
@@ -334,19 +335,11 @@ class Consumer {
       }
       ptx::fence_async_proxy();
       ptx::sync_warp();
-      ptx::tma_store_if(lane_ == 0, params_.out, {panel * kPanelColumns, row_, head, batch},
+      ptx::tma_store_if(lane_ == 0, params_.out.map, {panel * kPanelColumns, row_, head, batch},
                         &buffer);
     }
 
-    if (params_.lse != nullptr && lane_ % kLanesPerRow == 0) {
-      float* head_lse =
-          params_.lse + static_cast<i64>(batch * params_.heads + head) * params_.q_len;
-#pragma unroll
-      for (int r = 0; r < kLaneRows; ++r) {
-        const int row = row_ + row_in_warp(lane_, r);
-        if (row < params_.q_len) head_lse[row] = lse[r];
-      }
-    }
+    store_lse(params_, batch, head, row_, lane_, lse);
   }
 
   const Params& params_;
@@ -382,10 +375,10 @@ extern "C" __global__ void __launch_bounds__(kThreads, kBlocksPerSm)
   const int warp = ptx::uniform(threadIdx.x / kWarpSize);
   if (warp == 0 && ptx::elect_one()) init_barriers(smem);
   if (warp == 1 && ptx::elect_one()) {
-    ptx::prefetch_tensor_map(params.q);
-    ptx::prefetch_tensor_map(params.k);
-    ptx::prefetch_tensor_map(params.v);
-    ptx::prefetch_tensor_map(params.out);
+    ptx::prefetch_tensor_map(params.q.map);
+    ptx::prefetch_tensor_map(params.k.map);
+    ptx::prefetch_tensor_map(params.v.map);
+    ptx::prefetch_tensor_map(params.out.map);
   }
   __syncthreads();
 

@@ -1,5 +1,6 @@
 import functools
 import os
+import shutil
 import sys
 
 import pytest
@@ -9,6 +10,7 @@ from attntune.families import registry
 from attntune.gpu import driver
 from attntune.gpu import nvrtc as gpu_nvrtc
 from attntune.gpu.device import open_device
+from tests.emulator.switch import emulated
 
 
 @functools.cache
@@ -16,13 +18,15 @@ def why_no_gpu():
     try:
         registry.require_supported(open_device(0).kind)
     except NoGpuError as error:
-        return f"needs a Hopper GPU: {error}"
+        return f"needs a GPU: {error}"
     return None
 
 
 def pytest_runtest_setup(item):
-    if item.get_closest_marker("gpu") and why_no_gpu():
+    if (item.get_closest_marker("gpu") or item.get_closest_marker("hopper")) and why_no_gpu():
         pytest.skip(why_no_gpu())
+    if item.get_closest_marker("hopper") and open_device(0).kind.arch != "sm_90":
+        pytest.skip("needs a Hopper GPU")
 
 
 @pytest.fixture(autouse=True)
@@ -33,7 +37,18 @@ def _clean_environment(monkeypatch):
 
 
 @pytest.fixture
-def device():
+def emulator(nvrtc):
+    if not shutil.which("g++"):
+        pytest.skip("needs g++, to run kernels on the CPU")
+    with emulated() as device:
+        yield device
+
+
+@pytest.fixture
+def device(request):
+    """The GPU, or the emulator where there is none."""
+    if why_no_gpu():
+        return request.getfixturevalue("emulator")
     device = open_device(0)
     device.make_current()
     return device

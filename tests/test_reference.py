@@ -1,5 +1,6 @@
 """The shipped results, and the figures that the docs quote from them."""
 
+import statistics
 from pathlib import Path
 
 import pytest
@@ -27,6 +28,18 @@ def test_the_shipped_table_is_what_the_shipped_runs_give():
 def test_every_shipped_problem_is_tuned(study):
     choices = [choose(shipped_table(), case.problem, H100) for case in load_study(study).cases]
     assert {choice.match for choice in choices} == {"exact"}
+
+
+def test_the_docs_quote_the_mma_run():
+    problems = read_runs(paths.REFERENCE / "mma")[-1][1].problems
+    assert {result.winner.config.family for result in problems} == {"prefill_mma"}
+    ratios = [
+        p.timing.time_us / r.winner.time_us for r in problems for p in r.peers if p.name == "fa2"
+    ]
+    claim = (
+        f"{statistics.geometric_mean(ratios):.2f} in the geometric mean, and {min(ratios):.2f} at"
+    )
+    assert claim in (ROOT / "docs" / "performance.md").read_text()
 
 
 @pytest.mark.parametrize("study", ["grid", "models"])

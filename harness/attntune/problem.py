@@ -8,6 +8,7 @@ from attntune.errors import InputError
 
 Op = Literal["prefill"]
 Dtype = Literal["fp16", "bf16"]
+Accumulate = Literal["fp32", "fp16"]
 
 ELEMENT_BYTES = 2
 # Kernels count rows in 32 bits, with room for masks and tiles that overhang.
@@ -19,10 +20,13 @@ MAX_ROW_BLOCKS = 1 << 30
 class Variant:
     """What a cubin is specialized for. Everything else about a problem is a run-time argument."""
 
+    arch: str
     op: Op
     dtype: Dtype
     head_dim: int
-    negative_scale: bool = False
+    value_dim: int
+    accumulate: Accumulate
+    negative_scale: bool
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -35,12 +39,21 @@ class Problem:
     heads: int
     kv_heads: int
     head_dim: int
+    head_dim_v: int | None = None  # None unless it differs from head_dim
     causal: bool = False
     scale: float | None = None
+    accumulate: Accumulate = "fp32"  # "fp16" allows fp16 sums, and does not demand them
 
     def __post_init__(self) -> None:
-        if min(self.batch, self.seqlen, self.heads, self.kv_heads, self.head_dim) < 1:
-            raise InputError("batch, seqlen, heads, kv_heads and head_dim must be at least 1.")
+        if (
+            min(self.batch, self.seqlen, self.heads, self.kv_heads, self.head_dim, self.value_dim)
+            < 1
+        ):
+            raise InputError("batch, seqlen, head counts and head dims must be at least 1.")
+        if self.head_dim_v == self.head_dim:
+            object.__setattr__(self, "head_dim_v", None)
+        if self.accumulate == "fp16" and self.dtype != "fp16":
+            raise InputError(f"accumulate = 'fp16' needs fp16 inputs, not {self.dtype}.")
         if self.kv_len < 0:
             raise InputError("kv_len must not be negative.")
         if self.heads % self.kv_heads:
@@ -50,9 +63,13 @@ class Problem:
         if self.scale is not None and not abs(self.scale) < 1e38:
             raise InputError(f"scale must be a finite float32 number, not {self.scale}.")
 
+    def variant(self, arch: str) -> Variant:
+        dims = (self.head_dim, self.value_dim)
+        return Variant(arch, self.op, self.dtype, *dims, self.accumulate, self.softmax_scale < 0)
+
     @property
-    def variant(self) -> Variant:
-        return Variant(self.op, self.dtype, self.head_dim, self.softmax_scale < 0)
+    def value_dim(self) -> int:
+        return self.head_dim if self.head_dim_v is None else self.head_dim_v
 
     @property
     def key(self) -> "Problem":
@@ -68,8 +85,16 @@ class Problem:
         return (self.batch, self.seqlen, self.heads, self.head_dim)
 
     @property
-    def kv_shape(self) -> tuple[int, int, int, int]:
+    def k_shape(self) -> tuple[int, int, int, int]:
         return (self.batch, self.kv_len, self.kv_heads, self.head_dim)
+
+    @property
+    def v_shape(self) -> tuple[int, int, int, int]:
+        return (self.batch, self.kv_len, self.kv_heads, self.value_dim)
+
+    @property
+    def out_shape(self) -> tuple[int, int, int, int]:
+        return (self.batch, self.seqlen, self.heads, self.value_dim)
 
     @property
     def lse_shape(self) -> tuple[int, int, int]:
@@ -85,22 +110,28 @@ class Problem:
 
     @property
     def flops(self) -> int:
-        return 4 * self.batch * self.heads * self.pairs * self.head_dim
+        return 2 * self.batch * self.heads * self.pairs * (self.head_dim + self.value_dim)
 
     @property
     def q_bytes(self) -> int:
         return math.prod(self.q_shape) * ELEMENT_BYTES
 
     @property
+    def out_bytes(self) -> int:
+        return math.prod(self.out_shape) * ELEMENT_BYTES
+
+    @property
     def read_bytes(self) -> int:
-        return self.q_bytes + 2 * math.prod(self.kv_shape) * ELEMENT_BYTES
+        return self.q_bytes + (math.prod(self.k_shape) + math.prod(self.v_shape)) * ELEMENT_BYTES
 
     @property
     def label(self) -> str:
         length = f"s{self.seqlen}" + (f"-kv{self.kv_len}" if self.kv_len != self.seqlen else "")
         heads = f"h{self.heads}" + (f"x{self.kv_heads}" if self.kv_heads != self.heads else "")
         mask = "causal" if self.causal else "full"
-        return f"{self.dtype}-b{self.batch}-{length}-{heads}-d{self.head_dim}-{mask}"
+        dims = f"d{self.head_dim}" + (f"x{self.head_dim_v}" if self.head_dim_v else "")
+        dtype = self.dtype + ("-acc16" if self.accumulate == "fp16" else "")
+        return f"{dtype}-b{self.batch}-{length}-{heads}-{dims}-{mask}"
 
     def tflops(self, time_us: float) -> float:
         return self.flops / time_us / 1e6

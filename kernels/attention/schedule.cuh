@@ -1,4 +1,4 @@
-// Hands the tiles of a launch to persistent thread blocks, without help from the host.
+// Hands the tiles of a launch to its thread blocks, without help from the host.
 #pragma once
 #include "attention/mask.cuh"
 

@@ -41,8 +41,8 @@ __device__ void compare_block(const CompareParams& params, Index block, int bloc
 
   float error = 0.f, magnitude = 0.f, error_squares = 0.f, squares = 0.f, lse_error = 0.f;
 #pragma unroll 4
-  for (int i = lane; i < rows * kDim; i += kLanes) {
-    const Index at = first + shape.q_row(0, i / kDim, 0) + i % kDim;
+  for (int i = lane; i < rows * kValueDim; i += kLanes) {
+    const Index at = (first + shape.q_row(0, i / kValueDim, 0)) * kValueDim + i % kValueDim;
     const float expected = params.reference_out[at];
     const float difference = distance(widen(params.out[at]), expected);
     error = fmaxf(error, difference);
@@ -57,7 +57,7 @@ __device__ void compare_block(const CompareParams& params, Index block, int bloc
     lse_error = distance(params.lse[at], expected) / size;
   }
 
-  const float floor = rows * kDim * kSmallestRms * kSmallestRms;
+  const float floor = rows * kValueDim * kSmallestRms * kSmallestRms;
   const float relative =
       sqrtf(sum_over_lanes(error_squares) / fmaxf(sum_over_lanes(squares), floor));
   error = max_over_lanes(error);

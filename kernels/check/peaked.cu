@@ -22,10 +22,10 @@ __device__ int chosen_key(const Shape& shape, int row, unsigned long long random
 
 extern "C" __global__ void peaked(const PeakedParams params) {
   const Shape shape = params.shape;
-  for (Index i = thread_index(); i < shape.q_row(shape.batch, 0, 0); i += thread_count()) {
+  for (Index i = thread_index(); i < shape.q_row(shape.batch, 0, 0) * kDim; i += thread_count()) {
     const Index vector = i / kDim, token = vector / shape.heads;
     const int key = chosen_key(shape, token % shape.q_len, scramble(vector + 1));
     const Index source = shape.kv_row(token / shape.q_len, key, vector % shape.heads);
-    params.q[i] = narrow(params.gain * widen(params.k[source + i % kDim]));
+    params.q[i] = narrow(params.gain * widen(params.k[source * kDim + i % kDim]));
   }
 }

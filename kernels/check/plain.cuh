@@ -1,21 +1,22 @@
 // Plain C++ for the kernels that judge the families. It shares nothing with them, so that one
-// mistake cannot hide in both. All tensors are dense, and BF16 and HEAD_DIM are given.
+// mistake cannot hide in both. All tensors are dense, and the capitals are given.
 #pragma once
 
 using Half = unsigned short;  // the bits of an fp16 or a bf16
 using Index = long long;
 
-constexpr int kDim = HEAD_DIM;
+constexpr int kDim = HEAD_DIM, kValueDim = VALUE_DIM;
 constexpr int kLanes = 32;
 
 struct Shape {
   int batch, heads, kv_heads, q_len, kv_len, causal;
 
+  // These count vectors, not values.
   __device__ Index q_row(Index b, Index row, int head) const {
-    return ((b * q_len + row) * heads + head) * kDim;
+    return (b * q_len + row) * heads + head;
   }
   __device__ Index kv_row(Index b, Index key, int head) const {
-    return ((b * kv_len + key) * kv_heads + head / (heads / kv_heads)) * kDim;
+    return (b * kv_len + key) * kv_heads + head / (heads / kv_heads);
   }
   __device__ int visible_keys(int row) const {
     return causal ? min(max(row + kv_len - q_len + 1, 0), kv_len) : kv_len;

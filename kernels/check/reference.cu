@@ -12,13 +12,14 @@ struct ReferenceParams {
   float scale;
 };
 
-constexpr int kWarps = 4, kRowsPerWarp = 8, kRows = kWarps * kRowsPerWarp;
-constexpr int kDimsPerLane = (kDim + kLanes - 1) / kLanes;
-static_assert(kDim % 4 == 0, "dot products read four values at a time");
+constexpr int kWarps = 4, kRows = REFERENCE_ROWS, kRowsPerWarp = kRows / kWarps;
+constexpr int kDimsPerLane = (kValueDim + kLanes - 1) / kLanes;
+constexpr int kPaddedDim = (kDim + 3) / 4 * 4;  // dot products read four values at a time
+constexpr int kWidestDim = ((kDim > kValueDim ? kDim : kValueDim) + 3) / 4 * 4;
 
 struct alignas(16) Staging {
-  float q[kRows][kDim];
-  float keys_or_values[kLanes][kDim + 4];  // the padding spreads the lanes' keys over the banks
+  float q[kRows][kPaddedDim];
+  float keys_or_values[kLanes][kWidestDim + 4];  // the 4 spreads the lanes' keys over the banks
   float probabilities[kRows][kLanes];
 };
 static_assert(sizeof(Staging) == SMEM_BYTES, "Python's shared-memory figure is out of date");
@@ -34,28 +35,31 @@ struct Rows {
   }
 
   __device__ void stage_queries() const {
-    for (int i = threadIdx.x; i < kRows * kDim; i += blockDim.x) {
-      const int row = min(first_row + i / kDim, params.shape.q_len - 1);
-      const float q = widen(params.q[params.shape.q_row(batch, row, head) + i % kDim]);
-      smem.q[i / kDim][i % kDim] = params.rounded_out ? rounded(q * params.scale) : q;
+    for (int i = threadIdx.x; i < kRows * kPaddedDim; i += blockDim.x) {
+      const int row = min(first_row + i / kPaddedDim, params.shape.q_len - 1), dim = i % kPaddedDim;
+      const float q =
+          dim < kDim ? widen(params.q[params.shape.q_row(batch, row, head) * kDim + dim]) : 0.f;
+      smem.q[i / kPaddedDim][dim] = params.rounded_out ? rounded(q * params.scale) : q;
     }
   }
 
+  template <int kWidth>
   __device__ void stage(const Half* tensor, int first_key) const {
-    const Half* first = tensor + params.shape.kv_row(batch, first_key, head);
-    const Index stride = params.shape.kv_heads * kDim;
+    constexpr int kPadded = (kWidth + 3) / 4 * 4;
+    const Half* first = tensor + params.shape.kv_row(batch, first_key, head) * kWidth;
+    const Index stride = params.shape.kv_heads * kWidth;
     __syncthreads();
 #pragma unroll 8
-    for (int i = threadIdx.x; i < kLanes * kDim; i += kWarps * kLanes) {
-      const int key = i / kDim, dim = i % kDim;
-      const bool exists = first_key + key < params.shape.kv_len;
+    for (int i = threadIdx.x; i < kLanes * kPadded; i += kWarps * kLanes) {
+      const int key = i / kPadded, dim = i % kPadded;
+      const bool exists = first_key + key < params.shape.kv_len && dim < kWidth;
       smem.keys_or_values[key][dim] = exists ? widen(first[key * stride + dim]) : 0.f;
     }
     __syncthreads();
   }
 
   __device__ void score(int first_key, float (&scores)[kRowsPerWarp]) const {
-    stage(params.k, first_key);
+    stage<kDim>(params.k, first_key);
     for (int r = 0; r < kRowsPerWarp; ++r) scores[r] = 0.f;
 #pragma unroll 4
     for (int dim = 0; dim < kDim; dim += 4) {
@@ -111,11 +115,11 @@ extern "C" __global__ void __launch_bounds__(kWarps* kLanes)
       const float probability = total[r] == 0.f ? 0.f : expf(scores[r] - top[r]) / total[r];
       rows.smem.probabilities[warp_row + r][lane] = rows.rounded(probability);
     }
-    rows.stage(params.v, first_key);
+    rows.stage<kValueDim>(params.v, first_key);
 #pragma unroll 4
     for (int key = 0; key < kLanes; ++key) {
       for (int i = 0; i < kDimsPerLane; ++i) {
-        const float v = rows.smem.keys_or_values[key][min(lane + i * kLanes, kDim - 1)];
+        const float v = rows.smem.keys_or_values[key][min(lane + i * kLanes, kValueDim - 1)];
         for (int r = 0; r < kRowsPerWarp; ++r) {
           out[r][i] += rows.smem.probabilities[warp_row + r][key] * v;
         }
@@ -129,8 +133,8 @@ extern "C" __global__ void __launch_bounds__(kWarps* kLanes)
     if (row >= shape.q_len) continue;
 #pragma unroll
     for (int i = 0; i < kDimsPerLane; ++i) {
-      if (lane + i * kLanes >= kDim) continue;
-      const Index at = shape.q_row(rows.batch, row, rows.head) + lane + i * kLanes;
+      if (lane + i * kLanes >= kValueDim) continue;
+      const Index at = shape.q_row(rows.batch, row, rows.head) * kValueDim + lane + i * kLanes;
       if (params.rounded_out) {
         params.rounded_out[at] = narrow(out[r][i]);
       } else {

@@ -3,11 +3,16 @@
 
 #define DEVICE __device__ __forceinline__
 
+using u16 = unsigned short;
 using u32 = unsigned int;
 using i64 = long long;
 using u64 = unsigned long long;
 
 enum class Dtype { kFp16, kBf16 };
+
+// The instructions to use, such as 75 for Turing. It is not __CUDA_ARCH__, so that an older GPU's
+// code can be tested on a newer one.
+constexpr int kArch = ARCH;
 
 constexpr int kWarpSize = 32;
 constexpr int kWarpsPerGroup = 4;

@@ -25,10 +25,20 @@ DEVICE u32 pack(float low, float high) {
   u32 pair;
   if constexpr (kDtype == Dtype::kBf16) {
     asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
-  } else {
+  } else if constexpr (kArch >= 80) {
     asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  } else {
+    asm("{.reg .b16 a, b; cvt.rn.f16.f32 a, %1; cvt.rn.f16.f32 b, %2; mov.b32 %0, {a, b};}"
+        : "=r"(pair)
+        : "f"(low), "f"(high));
   }
   return pair;
+}
+
+DEVICE float unpack_fp16(u32 pair, int half) {
+  float value;
+  asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(static_cast<u16>(pair >> 16 * half)));
+  return value;
 }
 
 }  // namespace ptx

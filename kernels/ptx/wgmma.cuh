@@ -1,32 +1,9 @@
 // Warpgroup matrix multiplication: 64 x N x 16, 16-bit operands, fp32 accumulators.
 #pragma once
+#include "ptx/descriptor.cuh"
 #include "ptx/matrix.cuh"
 
 namespace ptx {
-
-// Where an operand lies in shared memory. Offsets are stored in units of 16 bytes.
-struct MatrixDescriptor {
-  u32 low, high;
-
-  template <int kSwizzleBytes, int kLeadingBytes>
-  static DEVICE MatrixDescriptor of(const void* start) {
-    static_assert(kSwizzleBytes == 128 || kSwizzleBytes == 64, "unsupported swizzle");
-    constexpr u32 kMode = kSwizzleBytes == 128 ? 1 : 2;
-    constexpr u32 kEightRowsBytes = 8 * kSwizzleBytes;
-    return {shared_address(start) / 16 + (kLeadingBytes / 16 << 16),
-            kEightRowsBytes / 16 | kMode << 30};
-  }
-
-  DEVICE MatrixDescriptor advanced(u32 bytes) const { return {low + bytes / 16, high}; }
-
-  DEVICE u64 bits() const { return static_cast<u64>(high) << 32 | low; }
-};
-
-struct WgmmaOptions {
-  bool accumulate = true;
-  bool negate = false;
-  bool transpose_b = false;
-};
 
 // run<options>(d, a, b) starts d = a * b (+ d); `a` is a Fragment or a MatrixDescriptor.
 template <Dtype kDtype, int kN>
@@ -75,22 +52,6 @@ DEVICE void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" :::
 template <int kPending>
 DEVICE void wgmma_wait() {
   asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(kPending) : "memory");
-}
-
-// The compiler does not know that wgmma is asynchronous. Pinning registers next to a fence or a
-// wait stops it from moving their reads and writes across it.
-template <int kCount>
-DEVICE void pin(float (&values)[kCount]) {
-#pragma unroll
-  for (int i = 0; i < kCount; ++i) asm volatile("" : "+f"(values[i])::"memory");
-}
-
-template <int kCount>
-DEVICE void pin(Fragment (&fragments)[kCount]) {
-#pragma unroll
-  for (int i = 0; i < 4 * kCount; ++i) {
-    asm volatile("" : "+r"(fragments[i / 4].pairs[i % 4])::"memory");
-  }
 }
 
 }  // namespace ptx

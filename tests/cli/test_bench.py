@@ -26,6 +26,7 @@ def test_bad_arguments_are_refused_before_any_gpu_is_needed(capsys, arguments, w
 
 
 @pytest.mark.gpu
+@pytest.mark.hopper
 @pytest.mark.large
 class TestOnGpu:
     def test_every_peer_is_timed_or_has_a_reason_and_the_run_is_stored(self, capsys, tmp_path):

@@ -31,8 +31,14 @@ def test_check_lists_knobs_and_shows_names_as_text(capsys, tmp_path):
     study = samples.write_study(tmp_path, WORKLOAD + 'name = "[/bold] :smile:"\n')
     status, output, _ = invoke(capsys, "check", study)
     assert status == 0
-    assert output.count("[/bold] :smile:") == 2
+    assert output.count("[/bold] :smile:") == 3
     assert "tile_order = static, dynamic" in output
+
+
+def test_check_says_when_pins_shut_a_family_out(capsys, tmp_path):
+    text = WORKLOAD + "[space.prefill_wgmma]\nquery_tile = 256\nkey_tile = 192\n"
+    status, _, notes = invoke(capsys, "check", samples.write_study(tmp_path, text))
+    assert (status, "no legal config of prefill_wgmma" in notes) == (0, True)
 
 
 def test_check_compiles(capsys, tmp_path, nvrtc):
@@ -60,7 +66,13 @@ def test_lookup_names_its_table_and_reasons(capsys, tmp_path):
 
 @pytest.mark.parametrize(
     ("gpu", "status", "words"),
-    [("h100", 0, "shipped table"), ("H200", 0, "borrowed from"), ("H1000", 2, "mean 'H100'?")],
+    [
+        ("h100", 0, "shipped table"),
+        ("H200", 0, "borrowed from"),
+        ("RTX 4090", 0, "prefill_mma"),
+        ("Tesla T4", 0, "runs in fp16"),
+        ("H1000", 2, "mean 'H100'?"),
+    ],
 )
 def test_lookup_for_another_gpu(capsys, gpu, status, words):
     found, output, notes = invoke(capsys, "lookup", "--gpu", gpu)
@@ -70,7 +82,7 @@ def test_lookup_for_another_gpu(capsys, gpu, status, words):
 def test_doctor_says_what_is_missing_and_what_to_do(capsys, machine, tmp_path, monkeypatch):
     status, output, _ = invoke(capsys, "doctor")
     assert (status, "replays a recording" in output) == (3, True)
-    machine(0, hardware=True, version=12020)
+    machine(0, hardware=True, version=11020)
     monkeypatch.setenv("ATTNTUNE_TABLE", str(tmp_path / "gone.json"))
     output = invoke(capsys, "doctor")[1]
     assert "Install driver 580" in output

@@ -12,6 +12,7 @@ from tests.support.cli import invoke
 from tests.support.samples import write_study
 
 VIT = '[[workload]]\ndtype = "bf16"\nbatch = 64\nseqlen = 257\nheads = 16\nhead_dim = 64\n'
+VIT += 'families = "prefill_wgmma"\n'
 
 
 @pytest.fixture(autouse=True)
@@ -32,11 +33,14 @@ def test_without_a_gpu_quick_is_replayed_and_marked_everywhere(capsys, tmp_path,
     assert 6 < len(trials) < 1000
     recording = next(f for f, run in read_runs(paths.REFERENCE) if run.id == runs.replay_of[0])
     recorded = {(t.problem, str(t.config), t.time_us) for t in recording.trials()}
-    assert set(zip(trials.problem, trials.config, trials.time_us, strict=True)) <= recorded
+    timed = trials[trials.outcome == "ok"]
+    assert set(zip(timed.problem, timed.config, timed.time_us, strict=True)) <= recorded
     assert set(winners.time_us) <= {t.time_us for t in recording.trials() + recording.finalists()}
 
     _, output, _ = invoke(capsys, "lookup", "--json", "--results", tmp_path)
-    assert [problem["replayed"] for problem in json.loads(output)["problems"]] == [True] * 6
+    for problem in json.loads(output)["problems"]:
+        assert problem["replayed"] == (problem["table"] == str(tmp_path / "dispatch.json"))
+    assert '"replayed": true' in output
 
 
 def test_a_replay_leaves_measured_entries_alone_and_honours_pins(tmp_path):
@@ -65,7 +69,7 @@ def test_a_recording_outlives_its_kernels_and_a_replay_is_no_recording(capsys, t
 def test_a_study_without_a_recording_exits_3(capsys, tmp_path):
     status, _, error = invoke(capsys, "tune", "grid", "--results", tmp_path)
     assert (status, list(tmp_path.iterdir())) == (3, [])
-    assert "Tune it on a Hopper GPU" in error
+    assert "Tune it on a GPU" in error
 
 
 @pytest.mark.parametrize("command", ["tune", "bench"])

@@ -1,4 +1,7 @@
-"""What every forward kernel computes, held to float64 NumPy through the public call."""
+"""What every forward kernel computes, held to float64 NumPy through the public call.
+
+Without a GPU the same sources run on the emulator, and the cases marked `gpu` are left out.
+"""
 
 import numpy as np
 import pytest
@@ -7,46 +10,55 @@ import attntune
 from attntune.gpu.memory import Array, Buffer, View
 from attntune.runtime.kernels import copy_tensor
 from tests.support import gpu, oracle, samples
-from tests.support.spread import SPREAD, problem_and_config
+from tests.support.spread import SPREAD
 
-pytestmark = pytest.mark.gpu
 
-every_config = pytest.mark.parametrize("name", SPREAD)
+def on_gpu(*values):
+    return pytest.param(*values, marks=pytest.mark.gpu)
+
+
+every_config = pytest.mark.parametrize(
+    "name", [on_gpu(name) if entry.gpu_only else name for name, entry in SPREAD.items()]
+)
 both_masks = pytest.mark.parametrize("causal", [False, True], ids=["full", "causal"])
-both_softmaxes = pytest.mark.parametrize("name", ["d64-default", "d128-eager", "d64-one-consumer"])
-
-
-class Pinned:
-    """A problem, Gaussian inputs for it, and the options that make attention() run one config."""
-
-    def __init__(self, device, name, **shape):
-        self.problem, config = problem_and_config(name, **shape)
-        self.q, self.k, self.v = oracle.gaussian_qkv(self.problem)
-        self.math = {"causal": self.problem.causal, "scale": self.problem.scale}
-        table = samples.table([samples.entry(self.problem, config)], device.kind)
-        self.options = self.math | {"table": table}
-
-    def run(self):
-        return gpu.run(self.q, self.k, self.v, **self.options)
-
-    def assert_right(self, out, lse=None):
-        oracle.assert_right(out, lse, self.q, self.k, self.v, **self.math)
+both_families = pytest.mark.parametrize("name", ["d64-default", "mma-d64"])
+both_softmaxes = pytest.mark.parametrize(
+    "name",
+    [
+        "d64-default",
+        on_gpu("d128-eager"),
+        on_gpu("d64-one-consumer"),
+        "mma-d40-eager",
+        on_gpu("mma-d64"),
+    ],
+)
 
 
 @every_config
 @both_masks
 @pytest.mark.parametrize(
-    ("seqlen", "kv_len"), [(1, 1), (1, 700), (128, 128), (257, 257), (100, 531), (420, 77), (70, 0)]
+    ("seqlen", "kv_len"),
+    [
+        (1, 1),
+        on_gpu(1, 700),
+        on_gpu(128, 128),
+        on_gpu(257, 257),
+        (37, 290),
+        (200, 77),
+        (70, 0),
+        on_gpu(420, 531),
+    ],
 )
-def test_any_lengths(device, name, causal, seqlen, kv_len):
+def test_any_lengths(pin, name, causal, seqlen, kv_len):
     shape = {"batch": 2, "heads": 2, "kv_heads": 1, "seqlen": seqlen, "kv_len": kv_len}
-    case = Pinned(device, name, causal=causal, **shape)
+    case = pin(name, causal=causal, **shape)
     case.assert_right(*case.run())
 
 
 @every_config
-def test_a_thread_block_carries_on_over_tiles_of_all_lengths_and_repeats_itself(device, name):
-    case = Pinned(device, name, causal=True, batch=11, heads=14, kv_heads=2, seqlen=330, kv_len=210)
+@pytest.mark.parametrize(("batch", "heads"), [(1, 4), on_gpu(11, 14)])
+def test_many_tiles_of_all_lengths_twice_over(pin, name, batch, heads):
+    case = pin(name, causal=True, batch=batch, heads=heads, kv_heads=2, seqlen=330, kv_len=210)
     out, lse = case.run()
     case.assert_right(out, lse)
     again, lse_again = case.run()
@@ -54,36 +66,48 @@ def test_a_thread_block_carries_on_over_tiles_of_all_lengths_and_repeats_itself(
 
 
 @every_config
-@both_masks
-def test_every_single_key_can_decide_a_row_and_no_masked_key_can(device, name, causal):
-    case = Pinned(device, name, causal=causal, heads=3, seqlen=600)
+@pytest.mark.parametrize(("causal", "length"), [(True, 260), on_gpu(True, 600), on_gpu(False, 600)])
+def test_every_single_key_can_decide_a_row_and_no_masked_key_can(pin, name, causal, length):
+    case = pin(name, causal=causal, heads=3, seqlen=length)
     gain = 16 / np.sqrt(case.problem.head_dim)
-    rows = np.arange(600)
-    for head, keys in enumerate((rows, np.minimum(rows + 1, 599), rows // 3)):
+    rows = np.arange(length)
+    for head, keys in enumerate((rows, np.minimum(rows + 1, length - 1), rows // 3)):
         case.q[0, :, head] = gain * case.k[0, keys, head].astype(np.float32)
     case.assert_right(*case.run())
 
 
-@pytest.mark.parametrize("ratio", [5, 7, 16, 71])
-def test_any_whole_ratio_of_heads(device, ratio):
-    case = Pinned(device, "d64-default", causal=True, heads=2 * ratio, kv_heads=2, seqlen=70)
+@both_masks
+@pytest.mark.parametrize(
+    ("head_dim", "head_dim_v"),
+    [(1, 1), (72, 72), (64, 100), *(on_gpu(d, d) for d in (8, 80, 160, 250)), on_gpu(256, 32)],
+)
+def test_head_dims_off_the_beaten_path(device, causal, head_dim, head_dim_v):
+    problem = samples.problem(head_dim=head_dim, head_dim_v=head_dim_v, seqlen=70, kv_len=131)
+    inputs = oracle.gaussian_qkv(problem)
+    oracle.assert_right(*gpu.run(*inputs, causal=causal), *inputs, causal=causal)
+
+
+@both_families
+@pytest.mark.parametrize("ratio", [5, 7, on_gpu(16), on_gpu(71)])
+def test_any_whole_ratio_of_heads(pin, name, ratio):
+    case = pin(name, causal=True, heads=2 * ratio, kv_heads=2, seqlen=70)
     case.assert_right(*case.run())
 
 
 @both_softmaxes
 @both_masks
 @pytest.mark.parametrize("scale", [0.0, -0.3, 2.0])
-def test_any_scale(device, name, causal, scale):
-    case = Pinned(device, name, causal=causal, seqlen=300, scale=scale)
+def test_any_scale(pin, name, causal, scale):
+    case = pin(name, causal=causal, seqlen=300, scale=scale)
     case.assert_right(*case.run())
 
 
 @both_softmaxes
 @pytest.mark.parametrize("sign", [1, -1])
 @pytest.mark.parametrize("scale", [0.37, 1e3, 1e7, 3e20])
-def test_huge_logits_of_either_sign(device, name, sign, scale):
+def test_huge_logits_of_either_sign(pin, name, sign, scale):
     """Whole-number inputs make every score exact, so near ties are no matter of luck."""
-    case = Pinned(device, name, causal=True, seqlen=400, scale=scale)
+    case = pin(name, causal=True, seqlen=400, scale=scale)
     random = np.random.default_rng(0)
     case.q[...] = random.integers(-2, 3, case.q.shape)
     case.k[...] = random.integers(-2, 3, case.k.shape)
@@ -92,8 +116,8 @@ def test_huge_logits_of_either_sign(device, name, sign, scale):
 
 
 @both_softmaxes
-def test_logits_that_climb_and_fall_across_the_keys(device, name):
-    case = Pinned(device, name, seqlen=48, kv_len=1500, scale=0.25)
+def test_logits_that_climb_and_fall_across_the_keys(pin, name):
+    case = pin(name, seqlen=48, kv_len=1500, scale=0.25)
     case.q[..., 0] = np.resize([4, -4, 1], 48)[:, None]
     case.k[..., 0] = np.linspace(-60, 40, 1500)[:, None]
     case.assert_right(*case.run())
@@ -101,17 +125,17 @@ def test_logits_that_climb_and_fall_across_the_keys(device, name):
 
 @both_softmaxes
 @pytest.mark.parametrize("lowest", [-9, -14, -21, -30])
-def test_logits_that_climb_from_below_zero(device, name, lowest):
+def test_logits_that_climb_from_below_zero(pin, name, lowest):
     """Keys are taken from the last, and these depths lie on both sides of each type's headroom."""
-    case = Pinned(device, name, seqlen=16, kv_len=900, scale=0.125)
+    case = pin(name, seqlen=16, kv_len=900, scale=0.125)
     case.q[..., 0], case.q[..., 1:] = 8, case.q[..., 1:] / 16
     case.k[..., 0] = np.minimum(np.linspace(2, 2 * lowest, 900), -0.25).clip(lowest)[:, None]
     case.assert_right(*case.run())
 
 
 @every_config
-def test_nothing_outside_the_views_is_read_or_written(device, name):
-    case = Pinned(device, name, causal=True, batch=2, seqlen=75, kv_len=130)
+def test_nothing_outside_the_views_is_read_or_written(pin, name):
+    case = pin(name, causal=True, batch=2, seqlen=75, kv_len=130)
 
     def framed(shape, values):
         frame = gpu.nans((shape[0] + 1, shape[1] + 300, shape[2] + 1, shape[3] + 16), values.dtype)
@@ -120,7 +144,7 @@ def test_nothing_outside_the_views_is_read_or_written(device, name):
         return gpu.Mirror(frame), inner
 
     inputs = [framed(x.shape, x) for x in (case.q, case.k, case.v)]
-    frame, out = framed(case.q.shape, gpu.nans((), case.q.dtype))
+    frame, out = framed(case.problem.out_shape, gpu.nans((), case.q.dtype))
     twins = (mirror.twin(inner) for mirror, inner in inputs)
     attntune.attention(*twins, out=frame.twin(out), **case.options)
     frame.pull()
@@ -140,21 +164,25 @@ VIEWS = {
 }
 
 
+@both_families
 @pytest.mark.parametrize("view", VIEWS)
-def test_any_strides(device, view):
+def test_any_strides(pin, name, view):
+    options = pin(name, causal=True, batch=2, seqlen=90).options
     shape, take = VIEWS[view]
     mirrors = [gpu.Mirror(oracle.gaussian(shape, "bf16", seed)) for seed in range(3)]
     q, k, v = (take(mirror.host) for mirror in mirrors)
     out_shape, take_out = VIEWS["transposed" if "broadcast" in view else view]
     out = gpu.Mirror(gpu.nans(out_shape, "bf16"))
     twins = (mirror.twin(take(mirror.host)) for mirror in mirrors)
-    attntune.attention(*twins, causal=True, out=out.twin(take_out(out.host)))
+    attntune.attention(*twins, out=out.twin(take_out(out.host)), **options)
     oracle.assert_right(take_out(out.pull()), None, q, k, v, causal=True)
 
 
+@both_families
 @pytest.mark.parametrize("index", [0, 1, 2])
-def test_out_may_be_an_input(device, index):
-    case = Pinned(device, "d64-default", batch=20, heads=4, seqlen=400)
+@pytest.mark.parametrize("batch", [1, on_gpu(40)])
+def test_out_may_be_an_input(pin, name, index, batch):
+    case = pin(name, batch=batch, seqlen=400)
     tensors = [gpu.upload(x) for x in (case.q, case.k, case.v)]
     attntune.attention(*tensors, out=tensors[index], **case.options)
     case.assert_right(gpu.download(tensors[index]))
@@ -167,20 +195,24 @@ def test_no_queries(device, shape):
     assert (out.shape, lse.shape) == (shape, (shape[0], 2, shape[1]))
 
 
+@both_families
+@pytest.mark.gpu
 @pytest.mark.large
 @pytest.mark.parametrize("shape", [{"batch": 70_000, "heads": 1}, {"batch": 1, "heads": 70_000}])
-def test_more_than_65535_sequences_or_heads(device, shape):
-    case = Pinned(device, "d64-default", causal=True, seqlen=1, kv_len=2, **shape)
+def test_more_than_65535_sequences_or_heads(pin, name, shape):
+    case = pin(name, causal=True, seqlen=1, kv_len=2, **shape)
     case.assert_right(*case.run())
 
 
+@both_families
+@pytest.mark.gpu
 @pytest.mark.large
 @pytest.mark.parametrize("start", [0, 1], ids=["in place", "copied"])
-def test_offsets_past_two_to_the_31(device, start):
-    case = Pinned(device, "d128-default", causal=True, batch=3, seqlen=200)
+def test_offsets_past_two_to_the_31(device, pin, name, start):
+    case = pin(name, causal=True, batch=3, heads=4, seqlen=200)
     far, size = 2**31 + 64, case.q[0].size
     buffer = Buffer(device, 2 * (2 * far + 5 * size))
-    shape, strides = case.q.shape, (far, 256, 128, 1)
+    shape, strides = case.q.shape, (far, 256, 64, 1)
     q, k, v, out = (
         Array(buffer, View(buffer.address + 2 * (start + i * size), shape, strides, "bf16", 0))
         for i in range(4)

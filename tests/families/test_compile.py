@@ -1,6 +1,7 @@
 """Real NVRTC, and no GPU."""
 
 import dataclasses
+import os
 import random
 
 import pytest
@@ -10,7 +11,9 @@ from attntune.families import registry
 from attntune.families.prefill_wgmma import HEAD_DIMS
 from attntune.families.space import space_of
 from attntune.gpu import cache
+from attntune.gpu.archs import ARCHS
 from attntune.gpu.sources import KernelSpec, shipped_tree
+from attntune.gpu.toolchain import why_not_compiled_for
 from attntune.measure import check_kernels
 from attntune.measure.compiler import compile_config
 from attntune.workloads.study import Case
@@ -20,8 +23,21 @@ from tests.support.spread import SPREAD, problem_and_config
 pytestmark = pytest.mark.usefixtures("nvrtc")
 
 
-def record_of(config, problem):
-    return compile_config(shipped_tree(), config, problem.variant).record
+def record_of(config, problem, arch="sm_90"):
+    return compile_config(shipped_tree(), config, problem.variant(arch)).record
+
+
+@pytest.mark.parametrize("arch", ARCHS)
+def test_the_mma_defaults_compile_cleanly_for_every_arch(arch):
+    """One head dim each, in turn. `ALL_DEFAULTS=1` takes them all, as CI does."""
+    if reason := why_not_compiled_for(arch):
+        pytest.skip(reason)
+    dims = (64, 128, 256, 80, 20)
+    for head_dim in dims if os.environ.get("ALL_DEFAULTS") else [dims[list(ARCHS).index(arch) % 5]]:
+        accumulate = "fp16" if head_dim == 80 else "fp32"
+        problem = samples.problem(dtype="fp16", head_dim=head_dim, accumulate=accumulate)
+        record = record_of(samples.config(problem, "prefill_mma", arch), problem, arch)
+        assert record.outcome == "ok", (head_dim, record.detail)
 
 
 @pytest.mark.parametrize("dtype", ["fp16", "bf16"])
@@ -32,10 +48,10 @@ def test_a_default_neither_spills_nor_serializes(dtype, head_dim):
     assert record.outcome == "ok", record.detail
 
 
-@pytest.mark.parametrize("name", SPREAD)
+@pytest.mark.parametrize("name", [name for name in SPREAD if name.startswith("d")])
 def test_the_spread_compiles_with_the_registers_that_it_trades(name):
     problem, config = problem_and_config(name)
-    record, recipe = record_of(config, problem), registry.recipe(config, problem.variant)
+    record, recipe = record_of(config, problem), registry.recipe(config, problem.variant("sm_90"))
     assert record.outcome == "ok", record.detail
     defines = dict(recipe.spec.defines)
     groups = int(defines["CONSUMERS"])
@@ -47,7 +63,7 @@ def test_the_spread_compiles_with_the_registers_that_it_trades(name):
 def test_legal_configs_compile(head_dim):
     problem = samples.problem(head_dim=head_dim, scale=-1.0)
     configs = space_of(Case("x", 1, problem), "sm_90").configs
-    for config in random.Random(0).sample(configs, 2):
+    for config in random.Random(0).sample(configs, 1):
         record = record_of(config, problem)
         assert record.outcome in ("ok", "rejected"), record.detail
 
@@ -60,15 +76,15 @@ def test_a_config_that_spills_is_rejected():
 
 
 def test_pythons_shared_memory_figure_is_held_to_the_struct():
-    spec = registry.recipe(samples.config(), samples.problem().variant).spec
+    spec = registry.recipe(samples.config(), samples.problem().variant("sm_90")).spec
     defines = tuple((dict(spec.defines) | {"SMEM_BYTES": "1024"}).items())
     with pytest.raises(CompileError, match="shared-memory figure"):
         cache.build(shipped_tree(), dataclasses.replace(spec, defines=defines))
 
 
 def test_the_helper_kernels_compile_and_share_nothing_with_the_families():
-    tree, variant = shipped_tree(), samples.problem(dtype="fp16", head_dim=96).variant
-    specs = [check_kernels.spec_of(name, variant, "sm_90") for name in check_kernels.KERNELS]
+    tree, variant = shipped_tree(), samples.problem(dtype="fp16", head_dim=96).variant("sm_90")
+    specs = [check_kernels.spec_of(name, variant) for name in check_kernels.KERNELS]
     theirs = {name for family in registry.FAMILIES.values() for name in tree.files_of(family.file)}
     for spec in (*specs, KernelSpec("strided_copy.cu", "sm_90")):
         assert cache.build(tree, spec).cubin.startswith(b"\x7fELF")

@@ -1,8 +1,11 @@
+import itertools
+
 import pytest
 
 from attntune.errors import InputError
 from attntune.families import registry
 from attntune.families.space import space_of
+from attntune.gpu.archs import ARCHS
 from attntune.workloads.study import Case, load_study
 from tests.support import samples
 
@@ -11,6 +14,7 @@ WORKLOAD = '[[workload]]\ndtype = "bf16"\nheads = 8\nhead_dim = 128\nseqlen = 51
 
 def test_a_workload_overrides_the_study_knob_by_knob(tmp_path):
     text = f"""
+families = "prefill_wgmma"
 [space.prefill_wgmma]
 key_tile = [128, 96]
 ping_pong = "off"
@@ -25,10 +29,12 @@ key_tile = 64
 
 
 def test_an_empty_space_says_why(tmp_path):
-    text = f"[space.prefill_wgmma]\nkey_tile = 192\nstages = 4\n{WORKLOAD}"
+    text = (
+        f"families = 'prefill_wgmma'\n[space.prefill_wgmma]\nkey_tile = 192\nstages = 4\n{WORKLOAD}"
+    )
     (case,) = load_study(samples.write_study(tmp_path, text)).cases
     assert "bytes of shared memory" in space_of(case, "sm_90").why_empty
-    assert "not 40" in space_of(Case("odd", 1, samples.problem(head_dim=40)), "sm_90").why_empty
+    assert "not 400" in space_of(Case("odd", 1, samples.problem(head_dim=400)), "sm_90").why_empty
     assert "not on sm_60" in space_of(case, "sm_60").why_empty
 
 
@@ -39,10 +45,30 @@ def test_the_default_is_legal(head_dim, causal):
     assert space.default in space.configs
 
 
+@pytest.mark.parametrize("arch", ARCHS)
+def test_every_head_dim_has_a_legal_default_on_every_arch(arch):
+    for head_dim, head_dim_v in itertools.product((1, 8, 40, 100, 192, 255, 256), repeat=2):
+        problem = samples.problem(dtype="fp16", head_dim=head_dim, head_dim_v=head_dim_v)
+        config = registry.preferred_family(problem, arch).default(problem, arch)
+        assert registry.why_illegal(config, problem.variant(arch)) is None
+
+
+def test_the_family_is_a_choice_and_fp16_sums_need_permission():
+    def space(**changes):
+        return space_of(Case("x", 1, samples.problem(dtype="fp16", **changes)), "sm_90").configs
+
+    assert {config.family for config in space()} == {"prefill_wgmma", "prefill_mma"}
+    assert not any(config.knobs.get("fp16_accumulate") for config in space())
+    assert any(config.knobs.get("fp16_accumulate") for config in space(accumulate="fp16"))
+    assert "only fp16" in space_of(Case("x", 1, samples.problem()), "sm_75").why_empty
+
+
 def test_run_time_knobs_share_a_cubin():
     problem = samples.problem()
-    one = registry.recipe(samples.config(tile_order="static", l2_group_mb=8), problem.variant)
-    other = registry.recipe(samples.config(), problem.variant)
+    one = registry.recipe(
+        samples.config(tile_order="static", l2_group_mb=8), problem.variant("sm_90")
+    )
+    other = registry.recipe(samples.config(), problem.variant("sm_90"))
     assert one.spec == other.spec
     assert one.plan != other.plan
 

@@ -17,7 +17,7 @@ def test_no_hardware(machine, status):
         ((None, True), "libcuda.so.1"),
         ((803, True), "nvidia-smi"),
         ((803, False), "nvidia-smi"),
-        ((0, True, 12040), "supports CUDA 12.4"),
+        ((0, True, 11040), "supports CUDA 11.4"),
     ],
 )
 def test_a_broken_driver_is_not_taken_for_missing_hardware(machine, state, words):

@@ -5,6 +5,7 @@ from types import SimpleNamespace
 import pytest
 
 from attntune.errors import AttntuneError, CudaError, OutOfMemoryError
+from attntune.gpu import driver
 from attntune.gpu.sources import shipped_tree
 from attntune.measure import live
 from attntune.measure.bounds import Verdict
@@ -42,6 +43,7 @@ class ScriptedWorker:
 
 @pytest.fixture
 def rig(monkeypatch, nvrtc):
+    monkeypatch.setattr(driver, "cuda_version", lambda: 13000)
     monkeypatch.setattr(live, "Worker", ScriptedWorker)
     card = SimpleNamespace(kind=samples.H100, uuid="GPU-0", ordinal=0, l2_bytes=50 << 20)
     rig = live.LiveRig(card, shipped_tree())

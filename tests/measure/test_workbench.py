@@ -18,6 +18,7 @@ pytestmark = pytest.mark.gpu
         {"dtype": "bf16", "head_dim": 64, "seqlen": 100, "kv_len": 45, "causal": True},
         {"dtype": "fp16", "head_dim": 96, "seqlen": 33, "kv_len": 300, "causal": True},
         {"dtype": "bf16", "head_dim": 256, "seqlen": 70, "kv_len": 70, "scale": -0.2},
+        {"dtype": "fp16", "head_dim": 21, "head_dim_v": 70, "seqlen": 9, "kv_len": 50},
     ],
 )
 def test_the_reference_matches_float64(device, shape):
@@ -25,10 +26,10 @@ def test_the_reference_matches_float64(device, shape):
     inputs = oracle.gaussian_qkv(problem)
     exact = Operands(
         *map(gpu.upload, inputs),
-        gpu.upload(gpu.nans(problem.q_shape, "fp32")),
+        gpu.upload(gpu.nans(problem.out_shape, "fp32")),
         gpu.upload(gpu.nans(problem.lse_shape, "fp32")),
     )
-    plain = exact._replace(out=gpu.upload(gpu.nans(problem.q_shape, problem.dtype)), lse=None)
+    plain = exact._replace(out=gpu.upload(gpu.nans(problem.out_shape, problem.dtype)), lse=None)
     kernels = CheckKernels(device, problem, Stream())
     kernels.attend(exact)
     kernels.attend(plain)

@@ -58,6 +58,7 @@ def test_work_goes_on_the_right_stream(torch, tensors, named):
     assert_right(out.cpu().numpy())
 
 
+@pytest.mark.hopper
 def test_graphs_from_one_stream_replay_at_once(torch, device):
     problem = samples.problem(causal=True, batch=1, heads=50, seqlen=1500)
     config = samples.config(problem, tile_order="dynamic")
@@ -93,8 +94,14 @@ def test_pytorch_tensors_that_cannot_be_taken(torch, tensors):
     ):
         with pytest.raises(ValueError, match=words):
             attntune.attention(bad, k, v)
-    with pytest.raises(ValueError, match="head dims 64, 96, 128, 256, not 40"):
-        attntune.attention(q[..., :40], k[..., :40], v[..., :40])
+    with pytest.raises(ValueError, match="up to 256, not 320"):
+        attntune.attention(*(x.repeat(1, 1, 1, 5) for x in tensors))
+
+
+def test_the_output_takes_the_head_dim_of_v(tensors):
+    q, k, v = tensors
+    out = attntune.attention(q, k, v[..., :40], causal=True)
+    oracle.assert_right(out.cpu().numpy(), None, *INPUTS[:2], INPUTS[2][..., :40], causal=True)
 
 
 def test_tensors_on_a_gpu_that_is_not_the_current_one(torch, tensors):

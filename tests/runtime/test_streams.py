@@ -9,7 +9,7 @@ from attntune.gpu.stream import Graph, Stream
 from attntune.runtime import attention as attention_module
 from tests.support import gpu, oracle, samples
 
-pytestmark = pytest.mark.gpu
+pytestmark = [pytest.mark.gpu, pytest.mark.hopper]
 
 PROBLEM = samples.problem(causal=True, batch=12, heads=16, kv_heads=1, seqlen=260)
 

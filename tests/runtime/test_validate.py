@@ -9,7 +9,9 @@ import pytest
 import attntune
 from attntune.gpu.memory import Array, View, dense_strides
 from attntune.gpu.tensor_map import is_mappable
+from attntune.runtime import call
 from attntune.runtime.validate import byte_span
+from tests.support import gpu, oracle, samples
 
 
 def tensor(shape=(2, 8, 4, 64), dtype="bf16", device=0, strides=None):
@@ -22,17 +24,19 @@ def tensor(shape=(2, 8, 4, 64), dtype="bf16", device=0, strides=None):
         ({"q": tensor((8, 4, 64))}, r"\[batch, tokens, heads, dim\]"),
         ({"k": tensor(dtype="fp16")}, "must be the same"),
         ({"q": tensor(dtype="fp32")}, "Convert it"),
-        ({"v": tensor((2, 9, 4, 64))}, "must be alike"),
+        ({"v": tensor((2, 9, 4, 64))}, "be alike"),
         (dict.fromkeys("kv", tensor((1, 8, 4, 64))), "match q's batch"),
         (dict.fromkeys("kv", tensor((2, 8, 3, 64))), "whole multiple"),
         ({"v": tensor(device=1)}, "GPU 1"),
-        ({"out": tensor((2, 4, 8, 64))}, "needs q's"),
+        ({"out": tensor((2, 4, 8, 64))}, r"needs \(2, 8, 4, 64\)"),
         ({"out": tensor(strides=(0, 256, 64, 1))}, "share memory"),
         ({"out": tensor(strides=(2048, 256, 32, 1))}, "share memory"),
         ({"out": None}, "Pass out="),
         ({"q": np.zeros((2, 8, 4, 64), np.float16)}, "not in the memory of an NVIDIA GPU"),
         ({"k": [1, 2]}, "k is a list"),
         ({"scale": float("inf")}, "finite"),
+        ({"accumulate": "fp16"}, "needs fp16 inputs"),
+        ({"accumulate": "int8"}, "Pass 'fp32' or 'fp16'"),
         ({"scale": "big"}, "Pass a number"),
         ({"causal": "no"}, "True or False"),
         ({"stream": "main"}, "Pass a CUDA stream"),
@@ -63,6 +67,14 @@ def test_which_views_need_no_copy(shape, strides, in_place):
 
 def test_a_reversed_view_begins_before_its_address():
     assert byte_span(tensor((1, 8, 1, 64), strides=(0, -64, 0, 1)).view) == (-7 * 128, 128)
+
+
+def test_an_untuned_gpu_gets_one_hint(emulator, caplog):
+    call._hint_once.cache_clear()
+    for seqlen in (8, 9):
+        inputs = oracle.gaussian_qkv(samples.problem(seqlen=seqlen))
+        oracle.assert_right(*gpu.run(*inputs), *inputs)
+    assert ["Run `attntune tune`" in message for message in caplog.messages] == [True]
 
 
 def test_the_api_imports_no_heavy_library():

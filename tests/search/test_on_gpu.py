@@ -19,9 +19,10 @@ from attntune.workloads.study import load_study
 from tests.support.processes import children_of, is_running, wait_until
 from tests.support.samples import write_study
 
-pytestmark = [pytest.mark.gpu, pytest.mark.large]
+pytestmark = [pytest.mark.gpu, pytest.mark.hopper, pytest.mark.large]
 
 WORKLOAD = """
+families = ["prefill_wgmma"]
 [[workload]]
 dtype = "bf16"
 heads = 16

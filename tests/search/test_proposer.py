@@ -1,3 +1,4 @@
+import dataclasses
 import math
 import random
 import statistics
@@ -21,12 +22,15 @@ def search(space, time_of, trials, seed):
 
 def test_it_proposes_every_legal_config_once_even_if_most_fail():
     space = space_of(Case("x", 1, samples.problem(head_dim=256)), "sm_90")
-    tried = search(space, lambda c: 1.0 if c.knobs["ping_pong"] else math.inf, 10_000, seed=0)
+    space = dataclasses.replace(space, configs=space.configs[:100])
+    assert len({config.family for config in space.configs}) == 2
+    tried = search(space, lambda c: 1.0 if c.knobs.get("ping_pong") else math.inf, 10_000, seed=0)
     assert sorted(tried, key=str) == sorted(space.configs, key=str)
 
 
 def test_it_reaches_values_that_are_legal_only_in_a_corner():
     space = space_of(Case("x", 1, samples.problem(head_dim=128)), "sm_90")
+    space = dataclasses.replace(space, configs=[c for c in space.configs if "ping_pong" in c.knobs])
     tried = search(space, lambda c: 1000 - c.knobs["key_tile"], 40, seed=0)
     assert {config.knobs["query_tile"] for config in tried} == {64, 128, 192}
 

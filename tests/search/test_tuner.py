@@ -11,6 +11,7 @@ from tests.support.rig import ScriptedRig
 
 # Far from every shipped entry, so that the default is the incumbent. Each problem has 20 configs.
 STUDY = """
+families = ["prefill_wgmma"]
 [space.prefill_wgmma]
 query_tile = 192
 key_tile = [64, 80, 96, 112, 128]
@@ -127,7 +128,7 @@ def test_a_problem_without_a_correct_kernel_gets_no_entry(tune, tmp_path):
 
 
 def test_the_rest_is_tuned_around_problems_that_cannot_be(tune):
-    text = STUDY.replace("head_dim = 64", "head_dim = [64, 40]\nbatch = [2000, 1]")
+    text = STUDY.replace("head_dim = 64", "head_dim = [64, 400]\nbatch = [2000, 1]")
     run = tune(ScriptedRig(), text.replace("[16, 32]", "16")).read()
     assert [r.status for r in run.problems] == ["skipped", "failed", "done", "failed"]
     assert run.problems[0].reason == "too big"

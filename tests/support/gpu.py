@@ -61,7 +61,7 @@ def nans(shape, dtype):
 
 def run(q, k, v, **options):
     """attention() from host arrays to host arrays."""
-    out = upload(nans(q.shape, q.dtype))
+    out = upload(nans((*q.shape[:3], v.shape[3]), q.dtype))
     inputs = [upload(x) for x in (q, k, v)]
     _, lse = attntune.attention(*inputs, out=out, return_lse=True, **options)
     return download(out), download(lse)

@@ -12,7 +12,7 @@ def gaussian(shape, dtype, seed=0):
 
 
 def gaussian_qkv(problem):
-    shapes = (problem.q_shape, problem.kv_shape, problem.kv_shape)
+    shapes = (problem.q_shape, problem.k_shape, problem.v_shape)
     return [gaussian(shape, problem.dtype, seed) for seed, shape in enumerate(shapes)]
 
 
@@ -40,7 +40,8 @@ def attend(q, k, v, causal=False, scale=None, rounded=False):
         return out.transpose(0, 2, 1, 3), (top + np.log(total))[..., 0]
 
 
-def assert_right(out, lse, q, k, v, causal=False, scale=None):
+def assert_right(out, lse, q, k, v, causal=False, scale=None, accumulate="fp32"):
+    slack = 5 if accumulate == "fp16" else 1
     name = next(name for name, dtype in DTYPES.items() if dtype == q.dtype)
     expected, expected_lse = attend(q, k, v, causal, scale)
     plain, _ = attend(q, k, v, causal, scale, rounded=True)
@@ -50,11 +51,13 @@ def assert_right(out, lse, q, k, v, causal=False, scale=None):
     magnitude = max(np.abs(expected).max(), 2.0**-14)
     ulp = float(ml_dtypes.finfo(q.dtype).eps) * 2 ** np.floor(np.log2(magnitude))
     plain_error = np.nan_to_num(np.abs(plain - expected), nan=np.inf).max()
-    assert np.abs(error).max() <= 2 * plain_error + ulp
+    assert np.abs(error).max() <= slack * (2 * plain_error + ulp)
 
     for row in range(0, q.shape[1], 16):
         block_error, block = (x[:, row : row + 16] for x in (error, expected))
         rms_error, rms = (np.sqrt((x**2).mean(axis=(1, 3))) for x in (block_error, block))
-        assert (rms_error / np.maximum(rms, 1e-4)).max() < RELATIVE_BOUND[name], f"from row {row}"
+        assert (rms_error / np.maximum(rms, 1e-4)).max() < slack * RELATIVE_BOUND[name], (
+            f"from row {row}"
+        )
     if lse is not None:
-        np.testing.assert_allclose(lse, expected_lse, rtol=1e-4, atol=1e-3)
+        np.testing.assert_allclose(lse, expected_lse, rtol=1e-4 * slack**2, atol=1e-3 * slack)

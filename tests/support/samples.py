@@ -11,7 +11,6 @@ from attntune.gpu.sources import shipped_tree
 from attntune.problem import Problem
 from attntune.store.records import Environment, Measurement, ProblemResult, Run, Timing
 
-FAMILY = registry.FAMILIES["prefill_wgmma"]
 H100 = GpuKind("NVIDIA H100 80GB HBM3", "9.0", 132)
 H200 = GpuKind("NVIDIA H200", "9.0", 132)
 EPOCH = datetime(2026, 1, 1, tzinfo=UTC)
@@ -22,8 +21,8 @@ def problem(**changes):
     return Problem(**{"kv_len": values["seqlen"], "kv_heads": values["heads"]} | values)
 
 
-def config(for_problem=None, **knobs):
-    return FAMILY.complete(knobs, for_problem or problem())
+def config(for_problem=None, family="prefill_wgmma", arch="sm_90", **knobs):
+    return registry.FAMILIES[family].complete(knobs, for_problem or problem(), arch)
 
 
 def timing(time_us, noise=0.0):

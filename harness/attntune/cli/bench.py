@@ -45,10 +45,14 @@ def bench(
     if only is not None:
         loaded = loaded.only(only)
     knobs = None if config is None else _parse_knobs(config)
-    plan = BenchPlan(open_table(table, results), knobs, _read_tree(against) if against else None)
+    family = knobs.pop("family", None) if knobs else None
+    plan = BenchPlan(
+        open_table(table, results), knobs, _read_tree(against) if against else None, family
+    )
     gpu = open_device(best_ordinal(registry.ARCHS) if device is None else device)
     environment, started_at, began = environment_of(gpu, shipped_tree()), now(), time.monotonic()
 
+    loaded = loaded.for_gpu(gpu.kind)
     runner, problems = Bench(gpu, plan), []
     for number, case in enumerate(loaded.cases, start=1):
         say(f"[{number}/{len(loaded.cases)}] {case.name}")
@@ -83,13 +87,17 @@ def _parse_knobs(text: str) -> dict[str, str]:
             raise InputError(
                 f"--config: {item!r} has no value. Write it like key_tile=128,stages=2."
             )
-        families = list(registry.FAMILIES.values())
-        owner = next((family for family in families if name in family.knob_values), families[0])
-        try:
-            owner.parse_knob(name, value)
-        except InputError as error:
-            raise InputError(f"--config: {error}") from None
         knobs[name] = value
+    named = [registry.family_named(knobs["family"])] if "family" in knobs else []
+    complaints = []
+    for family in named or registry.FAMILIES.values():
+        try:
+            for name in knobs.keys() - {"family"}:
+                family.parse_knob(name, knobs[name])
+        except InputError as error:
+            complaints.append(error)
+    if len(complaints) == len(named or registry.FAMILIES):
+        raise InputError(f"--config: {complaints[0]}")
     return knobs
 
 

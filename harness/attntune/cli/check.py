@@ -5,15 +5,19 @@ from typing import Annotated, Any
 
 import typer
 
-from attntune.cli.options import JsonOption, StudyArgument
+from attntune.cli.options import JsonOption, StudyArgument, local_gpu
 from attntune.cli.output import say, show, show_json, show_table
-from attntune.errors import InputError, suggestion
+from attntune.errors import InputError, NoGpuError, suggestion
 from attntune.families import registry
 from attntune.families.base import spell
 from attntune.families.space import Space, load_checked_study, space_of
+from attntune.gpu.device import GpuKind
 from attntune.gpu.sources import shipped_tree
+from attntune.gpu.toolchain import why_not_compiled_for
 from attntune.measure.compiler import compile_config
 from attntune.workloads.study import Case, Study
+
+_USUAL_ARCH = "sm_90"
 
 
 def check(
@@ -26,18 +30,26 @@ def check(
 ) -> None:
     """Validate a study, and list its problems, knobs and legal configs. Needs no GPU."""
     loaded = load_checked_study(study)
-    arch = registry.ARCHS[0] if compile_for is None else _parse_arch(compile_for)
+    arch = _local_arch() if compile_for is None else _parse_arch(compile_for)
+    loaded = loaded.for_gpu(GpuKind.of_arch(arch))
     spaces = [(case, space_of(case, arch)) for case in loaded.cases]
     if as_json:
         show_json(_as_json(loaded, spaces))
     else:
         _show_study(loaded, arch, spaces)
 
+    for note in dict.fromkeys(note for _, space in spaces for note in space.shut_out):
+        say(f"Note: {note}.")
     empty = [(case, space) for case, space in spaces if not space.configs]
     for case, space in empty:
         say(f"{case.name} has no kernel: {space.why_empty}.")
     compiled = compile_for is None or _compile_first_configs(spaces, arch)
     raise typer.Exit(int(bool(empty) or not compiled))
+
+
+def _local_arch() -> str:
+    gpu = local_gpu()
+    return gpu.arch if gpu else _USUAL_ARCH
 
 
 def _parse_arch(text: str) -> str:
@@ -87,10 +99,15 @@ def _show_study(study: Study, arch: str, spaces: list[tuple[Case, Space]]) -> No
 def _compile_first_configs(spaces: list[tuple[Case, Space]], arch: str) -> bool:
     """Each problem's default or, where the study rules that out, the first config it allows."""
     firsts = {
-        (s.default if s.default and s.default in s.configs else s.configs[0], case.problem.variant)
+        (
+            s.default if s.default and s.default in s.configs else s.configs[0],
+            case.problem.variant(arch),
+        )
         for case, s in spaces
         if s.configs
     }
+    if reason := why_not_compiled_for(arch):
+        raise NoGpuError(reason)
     clean = True
     for config, variant in sorted(firsts, key=str):
         record = compile_config(shipped_tree(), config, variant).record

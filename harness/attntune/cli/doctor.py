@@ -17,6 +17,7 @@ from attntune.families import registry
 from attntune.gpu import nvml, nvrtc
 from attntune.gpu.device import device_count, open_device
 from attntune.gpu.driver import NoHardwareError
+from attntune.gpu.toolchain import require_compatible
 from attntune.measure.peers import find_peers
 from attntune.runtime.tables import TABLE_VARIABLE, resolve_table
 
@@ -60,6 +61,7 @@ def _gpus() -> Iterator[Finding]:
         kind = device.kind
         try:
             registry.require_supported(kind)
+            require_compatible(kind.arch)
         except NoGpuError as error:
             yield (f"GPU {device.ordinal}", _BROKEN, str(error))
         else:

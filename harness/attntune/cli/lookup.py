@@ -1,6 +1,5 @@
 """`attntune lookup`."""
 
-import contextlib
 import re
 from dataclasses import asdict
 from typing import Annotated, Any
@@ -8,16 +7,22 @@ from typing import Annotated, Any
 import typer
 
 from attntune import paths
-from attntune.cli.options import JsonOption, ResultsOption, StudyArgument, TableOption, open_table
+from attntune.cli.options import (
+    JsonOption,
+    ResultsOption,
+    StudyArgument,
+    TableOption,
+    local_gpu,
+    open_table,
+)
 from attntune.cli.output import microseconds, say, show_json, show_table
 from attntune.dispatch.table import Choice, DispatchTable, choose, gpus_in
-from attntune.errors import InputError, NoGpuError, suggestion
+from attntune.errors import InputError, suggestion
 from attntune.families import registry
 from attntune.families.space import load_checked_study
-from attntune.gpu.device import GpuKind, best_ordinal, open_device
+from attntune.gpu.archs import ARCHS
+from attntune.gpu.device import GpuKind
 from attntune.workloads.study import Case
-
-_HOPPER_NAMES = ("H100", "H200", "H800", "H20", "GH200", "sm_90", "sm_90a")
 
 
 def lookup(
@@ -31,10 +36,11 @@ def lookup(
     as_json: JsonOption = False,
 ) -> None:
     """Show which kernel each problem gets, and why. Needs no GPU."""
-    cases = load_checked_study(study).cases
+    loaded = load_checked_study(study)
     opened = open_table(table, results)
-    kind = _local_or_first_gpu(opened) if gpu is None else _gpu_named(gpu, opened)
+    kind = local_gpu() or gpus_in(opened)[0] if gpu is None else _gpu_named(gpu, opened)
     say(f"GPU: {kind.name}")
+    cases = loaded.for_gpu(kind).cases
 
     answers: list[tuple[Case, Choice | InputError]] = []
     for case in cases:
@@ -55,14 +61,6 @@ def lookup(
     raise typer.Exit(int(len(choices) < len(cases)))
 
 
-def _local_or_first_gpu(table: DispatchTable) -> GpuKind:
-    with contextlib.suppress(NoGpuError):
-        local = open_device(best_ordinal(registry.ARCHS)).kind
-        if local.arch in registry.ARCHS:
-            return local
-    return gpus_in(table)[0]
-
-
 def _gpu_named(name: str, table: DispatchTable) -> GpuKind:
     def words(text: str) -> set[str]:
         return set(re.findall(r"\w+", text.lower()))
@@ -75,10 +73,14 @@ def _gpu_named(name: str, table: DispatchTable) -> GpuKind:
         raise InputError(f"--gpu {name!r} fits several GPUs in the table. Choose from {listing}.")
     if matches:
         return matches[0]
-    if words(name) & words(" ".join(_HOPPER_NAMES)):
-        return GpuKind(name, "9.0", sm_count=0)
-    known = [*(kind.name for kind in kinds), *_HOPPER_NAMES]
-    raise InputError(f"attntune has no kernel for a GPU named {name!r}. {suggestion(name, known)}")
+    models = {model: arch for arch, facts in ARCHS.items() for model in (*facts.models, arch)}
+    for model, arch in models.items():
+        if words(model) <= words(name):
+            return GpuKind.of_arch(arch, name)
+    known = [*(kind.name for kind in kinds), *models]
+    raise InputError(
+        f"No GPU is known as {name!r}; an arch such as sm_80 works too. {suggestion(name, known)}"
+    )
 
 
 def _row(case: Case, answer: Choice | InputError) -> tuple[str, ...]:

@@ -7,6 +7,9 @@ import typer
 
 from attntune.cli.output import say
 from attntune.dispatch.table import DispatchTable, shipped_table, table_in_results
+from attntune.errors import NoGpuError
+from attntune.families import registry
+from attntune.gpu.device import GpuKind, best_ordinal, open_device
 
 StudyArgument = Annotated[
     str, typer.Argument(metavar="STUDY", help="A TOML file, or quick, grid or models.")
@@ -19,6 +22,15 @@ TableOption = Annotated[
     typer.Option("--table", metavar="FILE", help="In place of the results folder's dispatch.json."),
 ]
 JsonOption = Annotated[bool, typer.Option("--json", help="Print JSON in place of a table.")]
+
+
+def local_gpu() -> GpuKind | None:
+    """The GPU that `tune` would use, for commands that also work without one."""
+    try:
+        kind = open_device(best_ordinal(registry.ARCHS)).kind
+    except NoGpuError:
+        return None
+    return kind if kind.arch in registry.ARCHS else None
 
 
 def open_table(file: Path | None, results: Path) -> DispatchTable:

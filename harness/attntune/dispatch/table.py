@@ -18,11 +18,12 @@ from attntune.gpu.sources import shipped_tree
 from attntune.problem import Problem
 
 MAX_DISTANCE = 3.0
+_MUST_MATCH = ("op", "head_dim", "head_dim_v", "causal", "accumulate")
 
 
 def distance(a: Problem, b: Problem) -> float:
     """Doublings between two problems, weighted by how much each moves the best config."""
-    if (a.op, a.head_dim, a.causal) != (b.op, b.head_dim, b.causal):
+    if any(getattr(a, key) != getattr(b, key) for key in _MUST_MATCH):
         return math.inf
 
     def doublings(x: float, y: float) -> float:
@@ -147,4 +148,4 @@ def choose(table: DispatchTable, problem: Problem, gpu: GpuKind) -> Choice:
         return Choice(
             config, "exact" if exact else "nearest", listing, listing.gpu != gpu, unusable
         )
-    return Choice(family.default(problem), "default", unusable=unusable)
+    return Choice(family.default(problem, gpu.arch), "default", unusable=unusable)

@@ -59,6 +59,10 @@ def _precedence(entry: Entry) -> tuple[bool, datetime]:
     return (not entry.evidence.replayed, entry.evidence.measured_at)
 
 
+def _order(problem: Problem) -> tuple[object, ...]:
+    return tuple(value or 0 for value in astuple(problem))
+
+
 def merged(table: TableFile, runs: Iterable[Run]) -> TableFile:
     best: dict[GpuKind, dict[Problem, Entry]] = defaultdict(dict)
     offered = [(part.gpu, entry) for part in table.gpus for entry in part.entries]
@@ -69,7 +73,7 @@ def merged(table: TableFile, runs: Iterable[Run]) -> TableFile:
             best[gpu][entry.problem.key] = entry
     return TableFile(
         gpus=[
-            GpuEntries(gpu=gpu, entries=[best[gpu][key] for key in sorted(best[gpu], key=astuple)])
+            GpuEntries(gpu=gpu, entries=[best[gpu][key] for key in sorted(best[gpu], key=_order)])
             for gpu in sorted(best, key=astuple)
         ]
     )

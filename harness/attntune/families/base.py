@@ -54,7 +54,7 @@ class Family(ABC, Generic[Knobs]):
         """Why these knobs cannot work, as far as can be told without compiling."""
 
     @abstractmethod
-    def default_knobs(self, problem: Problem) -> Knobs: ...
+    def default_knobs(self, problem: Problem, arch: str) -> Knobs: ...
 
     @abstractmethod
     def spec(self, knobs: Knobs, variant: Variant) -> KernelSpec: ...
@@ -75,8 +75,8 @@ class Family(ABC, Generic[Knobs]):
         knobs_type: Any = self.knobs_type
         return {field.name: field.metadata["values"] for field in dataclasses.fields(knobs_type)}
 
-    def default(self, problem: Problem) -> Config:
-        return Config(self.name, dict(vars(self.default_knobs(problem))))
+    def default(self, problem: Problem, arch: str) -> Config:
+        return Config(self.name, dict(vars(self.default_knobs(problem, arch))))
 
     def parse_knob(self, name: str, value: object) -> KnobValue:
         """The declared value that a person's spelling means. Nothing else reaches the compiler."""
@@ -91,7 +91,7 @@ class Family(ABC, Generic[Knobs]):
             raise InputError(f"{name} cannot be {spell(value)!r}. {suggestion(text, values)}")
         return values[text]
 
-    def complete(self, knobs: Mapping[str, object], problem: Problem) -> Config:
+    def complete(self, knobs: Mapping[str, object], problem: Problem, arch: str) -> Config:
         """The default config for the problem, with these knobs changed."""
         changed = {name: self.parse_knob(name, value) for name, value in knobs.items()}
-        return Config(self.name, self.default(problem).knobs | changed)
+        return Config(self.name, self.default(problem, arch).knobs | changed)

@@ -1,11 +1,11 @@
 """Forward attention on Hopper: the host's side of kernels/prefill_wgmma.cu."""
 
-import ctypes
 from dataclasses import dataclass
 
 from attntune.families.base import Family, knob
-from attntune.families.params import TILE_ORDERS, LaunchPlan, Params
-from attntune.families.wgmma_shapes import CUDA_DTYPES, HEADER, wgmma_header
+from attntune.families.params import TILE_ORDERS, Boxes, LaunchPlan, common_defines
+from attntune.families.wgmma_shapes import HEADER, wgmma_header
+from attntune.gpu.archs import ARCHS
 from attntune.gpu.sources import KernelSpec
 from attntune.gpu.tensor_map import Box
 from attntune.problem import ELEMENT_BYTES, Problem, Variant
@@ -13,8 +13,6 @@ from attntune.problem import ELEMENT_BYTES, Problem, Variant
 HEAD_DIMS = (64, 96, 128, 256)
 
 _GROUP_ROWS, _WARP_ROWS, _GROUP_THREADS = 64, 16, 128
-_SM_SMEM_BYTES = 228 * 1024
-_DRIVER_SMEM_BYTES = 1024  # reserved in every block
 _BARRIER_BYTES = 1024  # barriers and tile slots, padded to the tiles' alignment
 # (producer, consumer) registers by the number of consumers. They must add up to no more than the
 # block was launched with, or setmaxnreg waits for ever.
@@ -66,7 +64,7 @@ class _Layout:
 
     @property
     def smem_limit_bytes(self) -> int:
-        return _SM_SMEM_BYTES // self.blocks_per_sm - _DRIVER_SMEM_BYTES
+        return ARCHS["sm_90"].smem_per_block(self.blocks_per_sm)
 
     @property
     def out_buffers(self) -> int:
@@ -98,6 +96,8 @@ class PrefillWgmma(Family[Knobs]):
     def why_unsuited(self, variant: Variant) -> str | None:
         if variant.head_dim not in HEAD_DIMS:
             return f"takes head dims {', '.join(map(str, HEAD_DIMS))}, not {variant.head_dim}"
+        if variant.value_dim != variant.head_dim:
+            return "needs V to have the head dim of Q and K"
         return None
 
     def why_illegal(self, knobs: Knobs, variant: Variant) -> str | None:
@@ -114,7 +114,7 @@ class PrefillWgmma(Family[Knobs]):
             return f"needs at least {needed} registers, and a thread can have {available}"
         return None
 
-    def default_knobs(self, problem: Problem) -> Knobs:
+    def default_knobs(self, problem: Problem, arch: str) -> Knobs:
         query_tile, key_tile, query_stages, query_source = {
             64: (192, 128, 2, "smem"),
             96: (128, 128, 1, "registers"),
@@ -136,41 +136,36 @@ class PrefillWgmma(Family[Knobs]):
     def spec(self, knobs: Knobs, variant: Variant) -> KernelSpec:
         layout = _Layout(knobs, variant.head_dim)
         producer_registers, consumer_registers = _REGISTER_SPLIT[layout.consumers]
-        numbers = {
-            "HEAD_DIM": variant.head_dim,
-            "NEGATIVE_SCALE": variant.negative_scale,
-            "CONSUMERS": layout.consumers,
-            "KEY_TILE": knobs.key_tile,
-            "STAGES": knobs.stages,
-            "QUERY_STAGES": knobs.query_stages,
-            "QUERY_REGISTER_DIMS": layout.query_register_dims,
-            "PING_PONG": knobs.ping_pong,
-            "LAZY_RESCALE": knobs.lazy_rescale,
-            "PANEL_COLUMNS": layout.panel_columns,
-            "OUT_BUFFERS": layout.out_buffers,
-            "BLOCKS_PER_SM": layout.blocks_per_sm,
-            "PRODUCER_REGISTERS": producer_registers,
-            "CONSUMER_REGISTERS": consumer_registers,
-            "SMEM_BYTES": layout.smem_bytes,
-            "PARAMS_BYTES": ctypes.sizeof(Params),
-        }
-        defines = {name: str(int(value)) for name, value in numbers.items()}
-        defines["DTYPE"] = CUDA_DTYPES[variant.dtype]
+        defines = common_defines(
+            variant,
+            self.plan(knobs, variant),
+            CONSUMERS=layout.consumers,
+            KEY_TILE=knobs.key_tile,
+            STAGES=knobs.stages,
+            QUERY_STAGES=knobs.query_stages,
+            QUERY_REGISTER_DIMS=layout.query_register_dims,
+            PING_PONG=knobs.ping_pong,
+            LAZY_RESCALE=knobs.lazy_rescale,
+            PANEL_COLUMNS=layout.panel_columns,
+            OUT_BUFFERS=layout.out_buffers,
+            BLOCKS_PER_SM=layout.blocks_per_sm,
+            PRODUCER_REGISTERS=producer_registers,
+            CONSUMER_REGISTERS=consumer_registers,
+        )
         shapes = wgmma_header(variant.dtype, (knobs.key_tile, variant.head_dim))
-        return KernelSpec(self.file, "sm_90a", tuple(defines.items()), ((HEADER, shapes),))
+        return KernelSpec(self.file, "sm_90a", defines, ((HEADER, shapes),))
 
     def plan(self, knobs: Knobs, variant: Variant) -> LaunchPlan:
         layout = _Layout(knobs, variant.head_dim)
+        rows = (_GROUP_ROWS, knobs.key_tile, _WARP_ROWS)
         return LaunchPlan(
             threads=(1 + layout.consumers) * _GROUP_THREADS,
             smem_bytes=layout.smem_bytes,
-            blocks_per_sm=layout.blocks_per_sm,
             query_tile=knobs.query_tile,
-            q_box=Box(_GROUP_ROWS, layout.panel_columns),
-            kv_box=Box(knobs.key_tile, layout.panel_columns),
-            out_box=Box(_WARP_ROWS, layout.panel_columns),
-            tile_order=knobs.tile_order,
             l2_group_bytes=knobs.l2_group_mb << 20,
+            resident_blocks_per_sm=layout.blocks_per_sm,
+            tile_order=knobs.tile_order,
+            boxes=Boxes(*(Box(count, layout.panel_columns) for count in rows)),
         )
 
     def summary(self, knobs: Knobs) -> str:

@@ -6,14 +6,18 @@ from typing import Any
 from attntune.errors import InputError, NoGpuError, suggestion
 from attntune.families.base import Config, Family
 from attntune.families.params import LaunchPlan
+from attntune.families.prefill_mma import PrefillMma
 from attntune.families.prefill_wgmma import PrefillWgmma
+from attntune.gpu import archs
 from attntune.gpu.device import GpuKind
 from attntune.gpu.sources import KernelSpec, KernelTree
 from attntune.problem import Problem, Variant
 
 # In order of preference: the first that suits a problem gives its default.
-FAMILIES: dict[str, Family[Any]] = {family.name: family for family in (PrefillWgmma(),)}
-ARCHS = tuple(sorted({arch for family in FAMILIES.values() for arch in family.archs}))
+FAMILIES: dict[str, Family[Any]] = {
+    family.name: family for family in (PrefillWgmma(), PrefillMma())
+}
+ARCHS = tuple(arch for arch in archs.ARCHS if any(arch in f.archs for f in FAMILIES.values()))
 
 
 @dataclass(frozen=True)
@@ -27,8 +31,8 @@ class Recipe:
 def require_supported(gpu: GpuKind) -> None:
     if gpu.arch not in ARCHS:
         raise NoGpuError(
-            f"attntune has no kernel for the {gpu.name} ({gpu.arch}). It needs a Hopper GPU "
-            f"({' or '.join(ARCHS)}); without one, try `attntune tune --device replay`."
+            f"attntune has no kernel for the {gpu.name} ({gpu.arch}). It runs on "
+            f"{', '.join(ARCHS)}; without such a GPU, try `attntune tune --device replay`."
         )
 
 
@@ -38,9 +42,9 @@ def family_named(name: str) -> Family[Any]:
     return FAMILIES[name]
 
 
-def why_unsuited(family: Family[Any], variant: Variant, arch: str) -> str | None:
-    if arch not in family.archs:
-        return f"{family.name} runs on {', '.join(family.archs)}, not on {arch}"
+def why_unsuited(family: Family[Any], variant: Variant) -> str | None:
+    if variant.arch not in family.archs:
+        return f"{family.name} runs on {', '.join(family.archs)}, not on {variant.arch}"
     reason = family.why_unsuited(variant)
     return reason and f"{family.name} {reason}"
 
@@ -48,7 +52,7 @@ def why_unsuited(family: Family[Any], variant: Variant, arch: str) -> str | None
 def preferred_family(problem: Problem, arch: str) -> Family[Any]:
     reasons = []
     for family in FAMILIES.values():
-        reason = why_unsuited(family, problem.variant, arch) or problem.why_too_large()
+        reason = why_unsuited(family, problem.variant(arch)) or problem.why_too_large()
         if reason is None:
             return family
         reasons.append(reason)
@@ -64,9 +68,9 @@ def modernized(stored: Config, problem: Problem, arch: str) -> Config:
     """A stored config as it runs today: knobs added since take their defaults, removed ones go."""
     family = family_named(stored.family)
     kept = {name: stored.knobs[name] for name in family.knob_values if name in stored.knobs}
-    config = family.complete(kept, problem)
-    variant = problem.variant
-    if reason := why_unsuited(family, variant, arch) or why_illegal(config, variant):
+    config = family.complete(kept, problem, arch)
+    variant = problem.variant(arch)
+    if reason := why_unsuited(family, variant) or why_illegal(config, variant):
         raise InputError(f"{reason}.")
     return config
 

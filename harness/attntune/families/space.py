@@ -17,8 +17,10 @@ KnobLists = dict[str, dict[str, tuple[KnobValue, ...]]]  # family -> knob -> val
 class Space:
     knobs: KnobLists
     configs: tuple[Config, ...]  # the legal points
+    starts: tuple[Config, ...] = ()  # each family's default
     default: Config | None = None  # the untuned choice, which the study may have ruled out
     why_empty: str | None = None
+    shut_out: tuple[str, ...] = ()  # why a family that suits the problem has no legal config
 
 
 def load_checked_study(file_or_name: str | os.PathLike[str]) -> Study:
@@ -58,31 +60,41 @@ def _read(restriction: Restriction) -> tuple[list[str], KnobLists]:
 
 
 def space_of(case: Case, arch: str) -> Space:
-    problem = case.problem
+    problem, variant = case.problem, case.problem.variant(arch)
     knobs: KnobLists = {}
-    configs: tuple[Config, ...] = ()
     reasons = []
     for name, restricted in restricted_knobs(case).items():
         family = registry.FAMILIES[name]
-        reason = registry.why_unsuited(family, problem.variant, arch) or problem.why_too_large()
+        reason = registry.why_unsuited(family, variant) or problem.why_too_large()
         if reason is None:
             knobs[name] = family.knob_values | restricted
-            legal, reason = _legal_configs(name, tuple(knobs[name].items()), problem.variant)
-            configs = configs + legal if configs else legal  # shared by all cases, if it can be
         reasons.append(reason)
+    lists = tuple((name, tuple(values.items())) for name, values in knobs.items())
+    configs, shut_out = _legal_configs(lists, variant)
     if not configs:
-        return Space(knobs, (), why_empty="; ".join(filter(None, reasons)))
-    return Space(knobs, configs, registry.preferred_family(problem, arch).default(problem))
+        return Space(knobs, (), why_empty="; ".join(filter(None, (*reasons, *shut_out))))
+    starts = tuple(registry.FAMILIES[name].default(problem, arch) for name in knobs)
+    default = registry.preferred_family(problem, arch).default(problem, arch)
+    return Space(knobs, configs, starts, default, shut_out=shut_out)
 
 
-@functools.lru_cache(maxsize=64)
+_Lists = tuple[tuple[str, tuple[KnobValue, ...]], ...]
+
+
+@functools.lru_cache(maxsize=64)  # so that like problems share one tuple
 def _legal_configs(
-    family: str, lists: tuple[tuple[str, tuple[KnobValue, ...]], ...], variant: Variant
-) -> tuple[tuple[Config, ...], str | None]:
-    """The legal configs, and why the first of all is illegal, if it is."""
-    names = [name for name, _ in lists]
-    points = itertools.product(*(options for _, options in lists))
-    configs = [Config(family, dict(zip(names, point, strict=True))) for point in points]
-    legal = tuple(config for config in configs if registry.why_illegal(config, variant) is None)
-    reason = registry.why_illegal(configs[0], variant)
-    return legal, reason and f"the study allows no legal config of {family}: {configs[0]} {reason}"
+    families: tuple[tuple[str, _Lists], ...], variant: Variant
+) -> tuple[tuple[Config, ...], tuple[str, ...]]:
+    """The legal configs, and a reason for each family that has none."""
+    legal: list[Config] = []
+    reasons = []
+    for family, lists in families:
+        points = itertools.product(*(options for _, options in lists))
+        configs = [Config(family, dict(zip(dict(lists), p, strict=True))) for p in points]
+        own = [config for config in configs if registry.why_illegal(config, variant) is None]
+        legal += own
+        if not own:
+            where = f"{family} at head dim {variant.head_dim}"
+            reason = f"{configs[0]} {registry.why_illegal(configs[0], variant)}"
+            reasons.append(f"the study allows no legal config of {where}: {reason}")
+    return tuple(legal), tuple(reasons)

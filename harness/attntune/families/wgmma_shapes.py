@@ -2,10 +2,10 @@
 
 from collections.abc import Iterable
 
+from attntune.families.params import CUDA_DTYPES
 from attntune.problem import Dtype
 
 HEADER = "generated/wgmma_shapes.cuh"
-CUDA_DTYPES = {"fp16": "Dtype::kFp16", "bf16": "Dtype::kBf16"}
 _PTX_TYPES = {"fp16": "f16", "bf16": "bf16"}
 _INPUTS = 8
 

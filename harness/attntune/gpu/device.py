@@ -18,6 +18,11 @@ class GpuKind:
     compute_capability: str
     sm_count: int
 
+    @staticmethod
+    def of_arch(arch: str, name: str | None = None) -> "GpuKind":
+        """A GPU that is not at hand, and that no table lists."""
+        return GpuKind(name or f"{arch} GPU", f"{arch[3:-1]}.{arch[-1]}", sm_count=0)
+
     @property
     def arch(self) -> str:
         return "sm_" + self.compute_capability.replace(".", "")

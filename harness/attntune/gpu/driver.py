@@ -9,7 +9,7 @@ from typing import Any
 
 from attntune.errors import CudaError, NoGpuError, OutOfMemoryError
 
-MIN_CUDA_VERSION = 13000  # NVRTC 13's cubins need it; that is driver 580
+MIN_CUDA_VERSION = 12000  # driver 525
 _PCI_DEVICES = Path("/sys/bus/pci/devices")
 _DEVICE_FILES = Path("/dev")
 _NVIDIA_VENDOR = "0x10de"
@@ -56,7 +56,7 @@ def _diagnose() -> NoGpuError | None:
     if status == 0:
         cause = (
             f"The NVIDIA driver supports CUDA {version // 1000}.{version % 1000 // 10}, and "
-            "attntune needs 13.0. Install driver 580 or newer."
+            "attntune needs 12.0. Install driver 580 or newer."
         )
     elif status == _STUB_LIBRARY:
         cause = (
@@ -76,6 +76,15 @@ def _diagnose() -> NoGpuError | None:
 @functools.cache
 def api() -> Any:
     """The `cuda.bindings.driver` module, initialized."""
+    return _load()
+
+
+def cuda_version() -> int:
+    """The newest CUDA that the driver supports, such as 13000."""
+    return int(checked(api().cuDriverGetVersion()))
+
+
+def _load() -> Any:
     if error := _diagnose():
         raise error
     try:

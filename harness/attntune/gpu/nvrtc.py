@@ -1,6 +1,8 @@
 """Compiling with NVRTC, and reading ptxas's report. Needs no GPU."""
 
+import ctypes
 import functools
+import importlib.metadata
 import re
 from dataclasses import dataclass
 from typing import Any
@@ -37,11 +39,23 @@ class Build:
         return None
 
 
+def _preload(major: str) -> None:
+    """With both NVRTC wheels installed, the bindings of CUDA 12 would load that of 13."""
+    name = {"12": "nvidia-cuda-nvrtc-cu12"}.get(major, "nvidia-cuda-nvrtc")
+    wheel = next(iter(importlib.metadata.distributions(name=name)), None)
+    for file in (wheel.files or ()) if wheel else ():
+        # NVRTC opens its builtins by name, which finds them only if they are loaded already.
+        if file.name.startswith((f"libnvrtc.so.{major}", f"libnvrtc-builtins.so.{major}")):
+            ctypes.CDLL(str(file.locate()))
+
+
 @functools.cache
 def _api() -> Any:
     try:
+        from cuda.bindings import __version__ as bindings_version
         from cuda.bindings import nvrtc
 
+        _preload(bindings_version.partition(".")[0])
         nvrtc.nvrtcVersion()
     except Exception as error:  # the loader's error types differ between versions
         reason = str(error).strip().partition("\n")[0]
@@ -87,6 +101,8 @@ def compile_kernel(tree: KernelTree, spec: KernelSpec) -> Build:
         log = raw_log.rstrip(b"\0").decode(errors="replace").strip()
         if failed:
             raise CompileError(f"{spec.file} does not compile for {spec.arch}:\n{log}")
+        if spec.arch.startswith("compute_"):  # PTX, which the driver compiles for a newer GPU
+            return Build(_fetch(program, nvrtc.nvrtcGetPTXSize, nvrtc.nvrtcGetPTX), log)
         return Build(_fetch(program, nvrtc.nvrtcGetCUBINSize, nvrtc.nvrtcGetCUBIN), log)
     finally:
         nvrtc.nvrtcDestroyProgram(program)

@@ -21,8 +21,8 @@ class Box:
     columns: int
 
 
-def is_mappable(view: View) -> bool:
-    """Whether TMA can use the tensor in place. The stride of an axis of size 1 does not matter."""
+def is_mappable(view: View, alignment_bytes: int = ALIGNMENT_BYTES) -> bool:
+    """Whether a kernel can use it in place. The stride of an axis of size 1 does not matter."""
     strides = (
         stride * ELEMENT_BYTES
         for size, stride in zip(view.shape[:-1], view.strides[:-1], strict=True)
@@ -30,8 +30,8 @@ def is_mappable(view: View) -> bool:
     )
     return (
         view.strides[-1] == 1
-        and view.address % ALIGNMENT_BYTES == 0
-        and all(0 <= s < _MAX_STRIDE_BYTES and s % ALIGNMENT_BYTES == 0 for s in strides)
+        and view.address % alignment_bytes == 0
+        and all(0 <= s < _MAX_STRIDE_BYTES and s % alignment_bytes == 0 for s in strides)
     )
 
 

@@ -31,6 +31,7 @@ class BenchPlan:
     table: DispatchTable
     knobs: dict[str, str] | None = None  # changes to the table's choice
     against: KernelTree | None = None
+    family: str | None = None  # in place of the table's
 
     @property
     def is_plain(self) -> bool:
@@ -39,11 +40,14 @@ class BenchPlan:
 
     def config_for(self, problem: Problem, device: Device) -> Config:
         """The knobs go on the table's choice or, if they do not fit that, on the default."""
-        chosen = choose(self.table, problem, device.kind).config
-        family = registry.FAMILIES[chosen.family]
-        for base in (chosen.knobs, {}):
-            config = family.complete({**base, **(self.knobs or {})}, problem)
-            if not (reason := registry.why_illegal(config, problem.variant)):
+        arch, changes = device.kind.arch, self.knobs or {}
+        chosen, variant = choose(self.table, problem, device.kind).config, problem.variant(arch)
+        family = registry.FAMILIES[self.family or chosen.family]
+        if reason := registry.why_unsuited(family, variant):
+            raise InputError(reason)
+        for base in (chosen.knobs if chosen.family == family.name else {}, {}):
+            config = family.complete({**base, **changes}, problem, arch)
+            if not (reason := registry.why_illegal(config, variant)):
                 return config
         raise InputError(f"{config} {reason}")
 
@@ -107,7 +111,7 @@ class Bench:
         entrants: dict[str, Entrant],
     ) -> Measurement:
         """A config that spills still runs, since people who edit kernels want to see its cost."""
-        compiled = compile_config(tree, config, bench.problem.variant)
+        compiled = compile_config(tree, config, bench.problem.variant(self._device.kind.arch))
         if compiled.program is None:
             return compiled.record
         entrant = (

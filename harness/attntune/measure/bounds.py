@@ -8,6 +8,8 @@ from attntune.problem import Dtype, Problem
 
 MAX_RELATIVE_ERROR: dict[Dtype, float] = {"bf16": 0.01, "fp16": 0.002}
 MAX_LSE_ERROR = 1e-3
+# Each fp16 sum is rounded once for every 16 terms, where plain attention rounds it once in all.
+FP16_ACCUMULATE_SLACK = 5
 _MANTISSA_BITS: dict[Dtype, int] = {"bf16": 7, "fp16": 10}
 _SMALLEST_MAGNITUDE = 2.0**-14
 
@@ -19,10 +21,14 @@ class Verdict:
     wrote_out_of_bounds: bool = False
 
 
-def allowed_error(dtype: Dtype, plain_error: float, magnitude: float) -> float:
+def _slack(problem: Problem) -> int:
+    return FP16_ACCUMULATE_SLACK if problem.accumulate == "fp16" else 1
+
+
+def allowed_error(problem: Problem, plain_error: float, magnitude: float) -> float:
     """Twice plain attention's error, and one unit in the last place of the largest output."""
     exponent = math.floor(math.log2(max(magnitude, _SMALLEST_MAGNITUDE)))
-    return 2 * plain_error + 2.0 ** (exponent - _MANTISSA_BITS[dtype])
+    return _slack(problem) * (2 * plain_error + 2.0 ** (exponent - _MANTISSA_BITS[problem.dtype]))
 
 
 def judge(problem: Problem, inputs: str, found: Findings, allowed: float) -> Verdict:
@@ -32,9 +38,13 @@ def judge(problem: Problem, inputs: str, found: Findings, allowed: float) -> Ver
             relative, f"wrote out of bounds on {inputs} inputs", wrote_out_of_bounds=True
         )
     for what, worst, limit in (
-        ("relative error", found.relative_error, MAX_RELATIVE_ERROR[problem.dtype]),
+        (
+            "relative error",
+            found.relative_error,
+            _slack(problem) * MAX_RELATIVE_ERROR[problem.dtype],
+        ),
         ("error", found.error, allowed),
-        ("LSE error", found.lse_error, MAX_LSE_ERROR),
+        ("LSE error", found.lse_error, _slack(problem) * MAX_LSE_ERROR),
     ):
         if not worst.value <= limit:
             size = f"{worst.value:.3g}" if math.isfinite(worst.value) else "NaN or never written"

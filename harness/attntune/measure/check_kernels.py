@@ -21,7 +21,7 @@ KERNELS = ("gaussian", "peaked", "reference", "compare")
 
 _THREADS = 128
 _BLOCKS_PER_SM = 16
-_REFERENCE_ROWS = 32
+_LANES = 32
 _PEAK_LOGIT = 16.0  # outweighs 100k other keys, and forces a lazy softmax to rescale
 _LARGEST_GAIN = 1000.0  # keeps peaked fp16 queries finite
 
@@ -82,18 +82,29 @@ class Findings:
     guard_touched: bool
 
 
-def _reference_smem_bytes(head_dim: int) -> int:
-    return 4 * _REFERENCE_ROWS * (2 * head_dim + 4 + _REFERENCE_ROWS)
+def _reference_rows(variant: Variant) -> int:
+    """Fewer for wide heads, so that a block fits in Turing's 64 KiB."""
+    return 32 if max(variant.head_dim, variant.value_dim) <= 192 else 16
 
 
-def spec_of(kernel: str, variant: Variant, arch: str) -> KernelSpec:
+def _reference_smem_bytes(variant: Variant) -> int:
+    dim, widest = (
+        -(-d // 4) * 4 for d in (variant.head_dim, max(variant.head_dim, variant.value_dim))
+    )
+    return 4 * (_reference_rows(variant) * (dim + _LANES) + _LANES * (widest + 4))
+
+
+def spec_of(kernel: str, variant: Variant) -> KernelSpec:
     defines = {
         "BF16": int(variant.dtype == "bf16"),
         "HEAD_DIM": variant.head_dim,
+        "VALUE_DIM": variant.value_dim,
         "BLOCK_ROWS": BLOCK_ROWS,
-        "SMEM_BYTES": _reference_smem_bytes(variant.head_dim),
+        "REFERENCE_ROWS": _reference_rows(variant),
+        "SMEM_BYTES": _reference_smem_bytes(variant),
     }
-    return KernelSpec(f"check/{kernel}.cu", arch, tuple((k, str(v)) for k, v in defines.items()))
+    pairs = tuple((name, str(value)) for name, value in defines.items())
+    return KernelSpec(f"check/{kernel}.cu", variant.arch, pairs)
 
 
 def _address(array: Array | None) -> int:
@@ -103,6 +114,7 @@ def _address(array: Array | None) -> int:
 class CheckKernels:
     def __init__(self, device: Device, problem: Problem, stream: Stream) -> None:
         self._device, self._problem, self._stream = device, problem, stream
+        self._variant = problem.variant(device.kind.arch)
         p = problem
         self._shape = _Shape(p.batch, p.heads, p.kv_heads, p.seqlen, p.kv_len, p.causal)
         self._findings = Buffer(device, 5 * 8)
@@ -111,7 +123,7 @@ class CheckKernels:
         self, name: str, params: ctypes.Structure, blocks: int = 0, smem_bytes: int = 0
     ) -> None:
         kind = self._device.kind
-        spec = spec_of(name, self._problem.variant, kind.arch)
+        spec = spec_of(name, self._variant)
         kernel = loaded_kernel(self._device, spec, _THREADS, smem_bytes)
         blocks = blocks or _BLOCKS_PER_SM * kind.sm_count
         kernel.launch(blocks, Arguments.of(params), self._stream.handle)
@@ -133,8 +145,8 @@ class CheckKernels:
         outputs = (out, lse, 0) if operands.out.view.dtype == "fp32" else (0, 0, out)
         p = self._problem
         params = _ReferenceParams(q, k, v, *outputs, self._shape, p.softmax_scale)
-        blocks = p.batch * p.heads * math.ceil(p.seqlen / _REFERENCE_ROWS)
-        self._launch("reference", params, blocks, _reference_smem_bytes(p.head_dim))
+        blocks = p.batch * p.heads * math.ceil(p.seqlen / _reference_rows(self._variant))
+        self._launch("reference", params, blocks, _reference_smem_bytes(self._variant))
 
     def compare(self, actual: Operands, expected: Operands, guards: tuple[int, ...]) -> Findings:
         tensors = map(_address, (actual.out, actual.lse, expected.out, expected.lse))

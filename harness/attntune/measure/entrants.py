@@ -79,6 +79,7 @@ class ApiEntrant(Entrant):
             v,
             causal=problem.causal,
             scale=problem.scale,
+            accumulate=problem.accumulate,
             out=out,
             stream=stream,
             table=self._table,

@@ -31,16 +31,16 @@ _PATIENCE_S = 5.0
 _SETUP_PATIENCE_S = 120.0
 
 
-def _slowest_call_us(problem: Problem) -> float:
+def _slowest_call_us(problem: Problem, sm_count: int) -> float:
     """A bound for timeouts alone: many times slower than any working kernel."""
     serial_us = problem.kv_len / 8  # one thread block walks a row's keys
-    return problem.flops / 20e6 + problem.read_bytes / 1e5 + serial_us
+    return (problem.flops / 3e4 + problem.read_bytes / 500) / sm_count + serial_us
 
 
 class LiveRig(Rig):
     def __init__(self, device: Device, tree: KernelTree) -> None:
         self._began = time.monotonic()
-        self._device = device
+        self._device, self._arch = device, device.kind.arch
         self.environment = environment_of(device, tree)
         self._pool = CompilePool(tree)
         self.lookahead = self._pool.jobs
@@ -54,12 +54,12 @@ class LiveRig(Rig):
         return self._worker.call(Station.bandwidth_gbs, timeout_s=_SETUP_PATIENCE_S)
 
     def space(self, case: Case) -> Space:
-        return space_of(case, self._device.kind.arch)
+        return space_of(case, self._arch)
 
     def make_room(self, problems: Sequence[Problem]) -> Room:
-        for variant in {problem.variant for problem in problems}:
+        for variant in {problem.variant(self._arch) for problem in problems}:
             for kernel in check_kernels.KERNELS:
-                self._pool.start(check_kernels.spec_of(kernel, variant, self._device.kind.arch))
+                self._pool.start(check_kernels.spec_of(kernel, variant))
         l2_bytes = self._device.l2_bytes
         free = int(_MEMORY_SHARE * self._worker.call(Station.clear, timeout_s=_SETUP_PATIENCE_S))
         if reason := why_too_big(problems[0], l2_bytes, free):
@@ -71,14 +71,16 @@ class LiveRig(Rig):
         return Room(len(problems))
 
     def compile_ahead(self, problem: Problem, config: Config) -> Future[None]:
-        return self._pool.start(registry.recipe(config, problem.variant).spec)
+        return self._pool.start(registry.recipe(config, problem.variant(self._arch)).spec)
 
     def screen(self, problem: Problem, config: Config) -> Measurement:
         return self._evaluate(problem, [config], SCREEN).measurements[0]
 
     def confirm(self, problem: Problem, configs: list[Config], allowance_s: float) -> Confirmation:
         protocol = replace(CONFIRM, allowance_s=allowance_s)
-        results = {config: self._compiled(config, problem.variant).record for config in configs}
+        results = {
+            config: self._compiled(config, problem.variant(self._arch)).record for config in configs
+        }
         # A fault in a race of several cannot be pinned on one, so they then run one at a time.
         for second_try in (False, True):
             running = [config for config in configs if results[config].outcome == "ok"]
@@ -106,7 +108,9 @@ class LiveRig(Rig):
         self, problem: Problem, configs: list[Config], protocol: Protocol
     ) -> Confirmation:
         """One race in the worker. The configs get timings, or all fail together."""
-        compiled: list[Compiled] = [self._compiled(config, problem.variant) for config in configs]
+        compiled: list[Compiled] = [
+            self._compiled(config, problem.variant(self._arch)) for config in configs
+        ]
         records = [item.record for item in compiled]
         if any(record.outcome != "ok" for record in records):
             return Confirmation(tuple(records))
@@ -117,7 +121,10 @@ class LiveRig(Rig):
 
         self._prepare(problem)
         turns = len(configs) * (protocol.max_rounds + 2)
-        timeout_s = math.ceil(_PATIENCE_S + turns * protocol.round_s(_slowest_call_us(problem)))
+        timeout_s = math.ceil(
+            _PATIENCE_S
+            + turns * protocol.round_s(_slowest_call_us(problem, self._device.kind.sm_count))
+        )
         programs = [item.program for item in compiled]
         try:
             evaluation = self._worker.call(
@@ -143,7 +150,9 @@ class LiveRig(Rig):
 
     def _prepare(self, problem: Problem) -> None:
         """A failure here is no candidate's fault, so it ends the run, which can be resumed."""
-        timeout_s = _SETUP_PATIENCE_S + 200e-6 * _slowest_call_us(problem)
+        timeout_s = _SETUP_PATIENCE_S + 50e-6 * _slowest_call_us(
+            problem, self._device.kind.sm_count
+        )
         try:
             self._worker.call(Station.prepare, problem, timeout_s=timeout_s)
         except (CudaError, WorkerCrashedError, WorkerTimeoutError) as error:

@@ -62,10 +62,10 @@ class ReplayRig(Rig):
         if not configs:
             raise NoGpuError(
                 f"The recording has no config for {case.name} that the study allows. "
-                "Loosen its [space] table, or tune on a Hopper GPU."
+                "Loosen its [space] table, or tune on a GPU."
             )
         default = recorded.default.config if recorded.default else None
-        return Space(recorded.space, configs, default if default in trials else None)
+        return Space(recorded.space, configs, default=default if default in trials else None)
 
     def make_room(self, problems: Sequence[Problem]) -> Room:
         return Room(len(problems))
@@ -115,6 +115,6 @@ def open_recording(study: Study, results: Path) -> ReplayRig:
     available = ", ".join(sorted({run.study for _, run in recordings})) or "none"
     raise NoGpuError(
         f"There is no recording of the study {study.name!r} to replay (recorded: {available}). "
-        "Tune it on a Hopper GPU, or copy a run made there with --exhaustive into "
+        "Tune it on a GPU, or copy a run made there with --exhaustive into "
         f"{results / 'runs'}."
     )

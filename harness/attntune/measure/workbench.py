@@ -9,7 +9,7 @@ from attntune.gpu.memory import Array, Buffer
 from attntune.gpu.stream import Stream
 from attntune.measure.bounds import Verdict, allowed_error, judge
 from attntune.measure.check_kernels import GUARD_BYTE, GUARD_BYTES, CheckKernels, Operands
-from attntune.problem import Problem
+from attntune.problem import ELEMENT_BYTES, Problem
 
 _L2_MULTIPLE = 3
 _MAX_COPIES = 1024  # a graph launches each copy at least once
@@ -25,9 +25,9 @@ def _lse_bytes(problem: Problem) -> int:
 
 
 def required_bytes(problem: Problem, l2_bytes: int) -> int:
-    timed = input_copies(problem, l2_bytes) * (problem.read_bytes + problem.q_bytes)
+    timed = input_copies(problem, l2_bytes) * (problem.read_bytes + problem.out_bytes)
     # Peaked queries, a guarded output, and two fp32 references.
-    return timed + 6 * problem.q_bytes + 3 * _lse_bytes(problem) + 3 * GUARD_BYTES
+    return timed + problem.q_bytes + 5 * problem.out_bytes + 3 * (_lse_bytes(problem) + GUARD_BYTES)
 
 
 def why_too_big(problem: Problem, l2_bytes: int, free_bytes: int) -> str | None:
@@ -54,10 +54,10 @@ class Workbench:
         self.copies = self._gaussian_copies()
 
         out_start = GUARD_BYTES
-        lse_start = out_start + problem.q_bytes + GUARD_BYTES
+        lse_start = out_start + -(-problem.out_bytes // 4) * 4 + GUARD_BYTES
         end = lse_start + _lse_bytes(problem) + GUARD_BYTES
         self._guarded = Buffer(device, end)
-        self._out = self._guarded.array(problem.q_shape, problem.dtype, out_start)
+        self._out = self._guarded.array(problem.out_shape, problem.dtype, out_start)
         self._lse = self._guarded.array(problem.lse_shape, "fp32", lse_start)
         self._guards = tuple(
             self._guarded.address + after - GUARD_BYTES for after in (out_start, lse_start, end)
@@ -72,29 +72,29 @@ class Workbench:
         p = self.problem
         count = input_copies(p, self.device.l2_bytes)
         inputs = Buffer(self.device, count * p.read_bytes)
-        outputs = Buffer(self.device, count * p.q_bytes)
+        outputs = Buffer(self.device, count * p.out_bytes)
         self._kernels.fill_gaussian(inputs)
-        k_start, v_start = p.q_bytes, (p.q_bytes + p.read_bytes) // 2
+        k_start, v_start = p.q_bytes, p.q_bytes + ELEMENT_BYTES * math.prod(p.k_shape)
         return [
             Operands(
                 inputs.array(p.q_shape, p.dtype, index * p.read_bytes),
-                inputs.array(p.kv_shape, p.dtype, index * p.read_bytes + k_start),
-                inputs.array(p.kv_shape, p.dtype, index * p.read_bytes + v_start),
-                outputs.array(p.q_shape, p.dtype, index * p.q_bytes),
+                inputs.array(p.k_shape, p.dtype, index * p.read_bytes + k_start),
+                inputs.array(p.v_shape, p.dtype, index * p.read_bytes + v_start),
+                outputs.array(p.out_shape, p.dtype, index * p.out_bytes),
             )
             for index in range(count)
         ]
 
     def _exam(self, name: str, inputs: Operands) -> _Exam:
         expected = inputs._replace(
-            out=Array.empty(self.device, self.problem.q_shape, "fp32"),
+            out=Array.empty(self.device, self.problem.out_shape, "fp32"),
             lse=Array.empty(self.device, self.problem.lse_shape, "fp32"),
         )
         plain = inputs._replace(out=self._out)
         self._kernels.attend(expected)
         self._kernels.attend(plain)
         found = self._kernels.compare(plain, expected, self._guards)
-        allowed = allowed_error(self.problem.dtype, found.error.value, found.magnitude.value)
+        allowed = allowed_error(self.problem, found.error.value, found.magnitude.value)
         return _Exam(name, expected, allowed)
 
     def check(self, run: Callable[[Operands], None], *, with_lse: bool) -> Verdict:

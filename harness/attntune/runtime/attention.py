@@ -20,6 +20,7 @@ def attention(
     *,
     causal: bool = False,
     scale: float | None = None,
+    accumulate: str = "fp32",
     return_lse: bool = False,
     out: Any = None,
     stream: Any = None,
@@ -30,8 +31,10 @@ def attention(
     Args:
         q: fp16 or bf16 `[batch, q_len, heads, dim]` on an NVIDIA GPU, with any strides.
         k, v: `[batch, kv_len, kv_heads, dim]`, where `heads` is a multiple of `kv_heads`.
+            The dims go up to 256, and that of v, which the output takes, may differ.
         causal: query `i` sees the keys up to `i + kv_len - q_len`.
         scale: `dim ** -0.5` by default.
+        accumulate: `"fp16"` lets fp16 inputs be summed in fp16, where that is faster.
         return_lse: also return each row's log-sum-exp, float32 `[batch, heads, q_len]`.
         out: where to write. Required unless q comes from PyTorch or CuPy.
         stream: a CUDA stream or its handle; the current stream of q's library by default.
@@ -47,7 +50,7 @@ def attention(
     describe = library.describe
     handle = 0 if stream is None else stream_handle(stream)
     q_at, q_layout = describe(q, "q", handle)
-    shape, _, _, device = q_layout
+    shape, _, dtype, device = q_layout
     if stream is None:
         handle = library.current_stream(device)
     k_at, k_layout = describe(k, "k", handle)
@@ -63,11 +66,22 @@ def attention(
         scale = _as_float(scale)
     if causal not in (False, True):
         raise InputError(f"causal is {causal!r}. Pass True or False.")
-    key = (q_layout, k_layout, v_layout, out_layout, causal, scale, resolve_table(table))
+    key = (
+        q_layout,
+        k_layout,
+        v_layout,
+        out_layout,
+        causal,
+        scale,
+        accumulate,
+        resolve_table(table),
+    )
     call = _calls.get(key) or _prepare(key)
 
-    if out is None:
+    if out is None and v_layout[0][3] == shape[3]:
         out, out_at = library.empty_like(q, q_layout, handle)
+    elif out is None:
+        out, out_at = library.empty((*shape[:3], v_layout[0][3]), dtype, device, handle)
     lse, lse_at = None, 0
     if return_lse:
         lse, lse_at = library.empty((shape[0], shape[2], shape[1]), "fp32", device, handle)
@@ -84,9 +98,9 @@ def _as_float(scale: Any) -> float:
 
 
 def _prepare(key: tuple[Any, ...]) -> Call | None:
-    *described, causal, scale, table = key
+    *described, causal, scale, accumulate, table = key
     layouts = [View(0, *layout) for layout in described if layout is not None]
-    problem = problem_of(layouts, bool(causal), scale)
+    problem = problem_of(layouts, bool(causal), scale, accumulate)
     if problem is None:
         return None
     if len(_calls) >= _MAX_CACHED_CALLS:

@@ -1,13 +1,16 @@
 """All that `attention()` can work out from shapes and strides, so that it does so only once."""
 
+import functools
+import logging
 import warnings
 
-from attntune.dispatch.table import DispatchTable, choose
+from attntune.dispatch.table import DispatchTable, choose, gpus_in
 from attntune.errors import InputError
 from attntune.families import registry
-from attntune.gpu.device import open_device
+from attntune.gpu.device import GpuKind, open_device
 from attntune.gpu.memory import View, dense_strides
-from attntune.gpu.tensor_map import ALIGNMENT_BYTES, is_mappable
+from attntune.gpu.tensor_map import is_mappable
+from attntune.gpu.toolchain import require_compatible
 from attntune.problem import ELEMENT_BYTES, Problem
 from attntune.runtime.counters import counter_pool
 from attntune.runtime.kernels import copy_tensor, loaded_kernel
@@ -26,21 +29,28 @@ class Call:
         self._problem = problem
         self._device = device = open_device(layouts[0].device)
         registry.require_supported(device.kind)
+        require_compatible(device.kind.arch)
+        if device.kind not in gpus_in(table):
+            _hint_once(device.kind)
         self.choice = choose(table, problem, device.kind)
         for note in self.choice.unusable:
             warnings.warn(note, stacklevel=4)
-        recipe = registry.recipe(self.choice.config, problem.variant)
+        recipe = registry.recipe(self.choice.config, problem.variant(device.kind.arch))
         self._plan = plan = recipe.plan
         self._kernel = loaded_kernel(device, recipe.spec, plan.threads, plan.smem_bytes)
         self._counters = counter_pool(device)
 
         self._may_alias = len(layouts) > _OUT
-        self._layouts = layouts if self._may_alias else [*layouts, _dense(layouts[0])]
+        self._layouts = (
+            layouts
+            if self._may_alias
+            else [*layouts, _dense(layouts[0]._replace(shape=problem.out_shape))]
+        )
         self._spans = [byte_span(layout) for layout in self._layouts]
         self._unmappable = tuple(
             index
             for index, layout in enumerate(self._layouts)
-            if 0 not in layout.shape and not is_mappable(layout)
+            if 0 not in layout.shape and not is_mappable(layout, plan.alignment_bytes)
         )
         self._launches: dict[tuple[int, ...], Launch] = {}  # by which tensors are copied
 
@@ -50,7 +60,7 @@ class Call:
                 return self.run(library, addresses, lse, stream)
         q, k, v, out = addresses
         aliased = self._may_alias and self._out_overlaps_input(addresses)
-        irregular = (q | k | v | out) % ALIGNMENT_BYTES or not (q and k and v and out)
+        irregular = (q | k | v | out) % self._plan.alignment_bytes or not (q and k and v and out)
         launch = self._launches.get(())
         if irregular or aliased or launch is None:
             return self._run_carefully(library, addresses, aliased, lse, stream)
@@ -68,7 +78,7 @@ class Call:
     def _run_carefully(
         self, library: Library, addresses: Addresses, aliased: bool, lse: int, stream: int
     ) -> None:
-        """Copies what TMA cannot use in place, and binds the launch at its first use."""
+        """Copies what the kernel cannot use in place, and binds the launch at its first use."""
         views = [v._replace(address=a) for v, a in zip(self._layouts, addresses, strict=True)]
         if any((not v.address or v.address % ELEMENT_BYTES) and 0 not in v.shape for v in views):
             raise InputError("A tensor has no memory, or starts inside an element. Pass a copy.")
@@ -76,7 +86,7 @@ class Call:
             index
             for index, view in enumerate(views)
             if index in self._unmappable
-            or (view.address % ALIGNMENT_BYTES and 0 not in view.shape)
+            or (view.address % self._plan.alignment_bytes and 0 not in view.shape)
             or (index == _OUT and aliased)
         )
         usable, owners = list(views), []
@@ -95,6 +105,13 @@ class Call:
         launch(q, k, v, out, lse, self._counters.address_for(stream), stream)
         if _OUT in copied:
             copy_tensor(self._device, usable[_OUT], views[_OUT], stream)
+
+
+@functools.cache
+def _hint_once(gpu: GpuKind) -> None:
+    logging.getLogger("attntune").warning(
+        "attntune has not been tuned on the %s. Run `attntune tune` for its full speed.", gpu.name
+    )
 
 
 def _dense(view: View) -> View:

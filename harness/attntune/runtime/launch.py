@@ -45,12 +45,15 @@ class Launch:
             one_row = (1, 1, 1, problem.head_dim)
             k = v = q._replace(shape=one_row, strides=dense_strides(one_row))
         self._has_keys = problem.kv_len > 0
-        base = self._arguments.address
-        tensor_map.encode(base + Params.q.offset, q, plan.q_box)
-        tensor_map.encode(base + Params.k.offset, k, plan.kv_box)
-        tensor_map.encode(base + Params.v.offset, v, plan.kv_box)
-        tensor_map.encode(base + Params.out.offset, out, plan.out_box)
-        self._words = memoryview(self._arguments.fields).cast("B").cast("Q")
+        self._words = words = memoryview(self._arguments.fields).cast("B").cast("Q")
+        for word, view, role in ((_Q, q, "q"), (_K, k, "kv"), (_V, v, "kv"), (_OUT, out, "out")):
+            if plan.boxes:
+                tensor_map.encode(
+                    self._arguments.address + 8 * word, view, getattr(plan.boxes, role)
+                )
+            else:  # a StridedTensor
+                for axis in range(3):
+                    words[word + 1 + axis] = view.strides[axis] if view.shape[axis] > 1 else 0
 
     def __call__(
         self, q: int, k: int, v: int, out: int, lse: int, counter: int, stream: int

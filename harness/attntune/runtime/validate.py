@@ -2,10 +2,12 @@
 
 from attntune.errors import InputError
 from attntune.gpu.memory import View
-from attntune.problem import ELEMENT_BYTES, Dtype, Problem
+from attntune.problem import ELEMENT_BYTES, Accumulate, Dtype, Problem
 
 
-def problem_of(views: list[View], causal: bool, scale: float | None) -> Problem | None:
+def problem_of(
+    views: list[View], causal: bool, scale: float | None, accumulate: Accumulate
+) -> Problem | None:
     """Takes q, k, v and perhaps out. None if there are no queries, and so nothing to compute."""
     named = dict(zip(("q", "k", "v", "out"), views, strict=False))
     q, k, v, out = named["q"], named["k"], named["v"], named.get("out")
@@ -24,14 +26,16 @@ def problem_of(views: list[View], causal: bool, scale: float | None) -> Problem 
             )
 
     batch, seqlen, heads, head_dim = q.shape
-    if k.shape != v.shape or (k.shape[0], k.shape[3]) != (batch, head_dim):
+    if k.shape[:3] != v.shape[:3] or (k.shape[0], k.shape[3]) != (batch, head_dim):
         raise InputError(
             f"q, k and v have shapes {tuple(q.shape)}, {tuple(k.shape)} and {tuple(v.shape)}. "
-            "As [batch, tokens, heads, dim], k and v must be alike and match q's batch and dim."
+            "k must match q's batch and dim, and v be alike but for its dim."
         )
+    if accumulate not in ("fp32", "fp16"):
+        raise InputError(f"accumulate is {accumulate!r}. Pass 'fp32' or 'fp16'.")
     if out is not None:
-        if out.shape != q.shape:
-            raise InputError(f"out has shape {tuple(out.shape)}. It needs q's, {tuple(q.shape)}.")
+        if tuple(out.shape) != (wanted := (*q.shape[:3], v.shape[3])):
+            raise InputError(f"out has shape {tuple(out.shape)}. It needs {wanted}.")
         if _overlaps_itself(out):
             raise InputError("Elements of out share memory. Pass a tensor that is not broadcast.")
     if 0 in (batch, seqlen, heads):
@@ -45,8 +49,10 @@ def problem_of(views: list[View], causal: bool, scale: float | None) -> Problem 
         heads=heads,
         kv_heads=k.shape[2],
         head_dim=head_dim,
+        head_dim_v=v.shape[3],
         causal=causal,
         scale=scale,
+        accumulate=accumulate,
     )
 
 

@@ -21,7 +21,7 @@ from attntune.workloads.study import Study
 
 def run_job(study: Study, device: str | int, options: Options, progress: Progress) -> RunFolder:
     with contextlib.closing(_open_rig(study, str(device).lower(), options, progress)) as rig:
-        folder = Tuner(study, rig, options, progress).run()
+        folder = Tuner(study.for_gpu(rig.environment.gpu), rig, options, progress).run()
     if rig.replay_of:
         _compile_winners(folder.read(), progress)
     return folder
@@ -44,7 +44,7 @@ def _open_rig(study: Study, device: str, options: Options, progress: Progress) -
         f"Replaying a recording of an {rig.environment.gpu.name} ({rig.replay_of}): "
         "the search is real, and nothing is measured here."
     )
-    if rig.environment.source_hashes != registry.source_hashes(shipped_tree()):
+    if not rig.environment.source_hashes.items() <= registry.source_hashes(shipped_tree()).items():
         progress.note("The kernel sources differ from those that were recorded.")
     return rig
 
@@ -56,14 +56,15 @@ def _compile_winners(run: Run, progress: Progress) -> None:
     except NoGpuError as error:
         progress.note(f"The winners were not compiled: {error}")
         return
+    arch = run.environment.gpu.arch
     winners = [(result, result.winner) for result in run.problems if result.winner]
 
     def trouble_with(result: ProblemResult, winner: Measurement) -> str | None:
         try:
-            config = registry.modernized(winner.config, result.problem, run.environment.gpu.arch)
+            config = registry.modernized(winner.config, result.problem, arch)
         except InputError as error:
             return str(error)
-        return compile_config(shipped_tree(), config, result.problem.variant).record.detail
+        return compile_config(shipped_tree(), config, result.problem.variant(arch)).record.detail
 
     with ThreadPoolExecutor(compile_jobs()) as threads:
         troubles = list(threads.map(lambda pair: trouble_with(*pair), winners))

@@ -58,9 +58,12 @@ class Screening:
         self._jobs = [job for job in self._jobs if any(task in wanting for task in job.tasks)]
         while len(self._jobs) < self._rig.lookahead and (proposal := self._next_proposal(wanting)):
             asker, config = proposal
-            variant = asker.problem.variant
+            arch = self._rig.environment.gpu.arch
+            variant = asker.problem.variant(arch)
             suited = [
-                t for t in wanting if t.problem.variant == variant and t.proposer.claim(config)
+                t
+                for t in wanting
+                if t.problem.variant(arch) == variant and t.proposer.claim(config)
             ]
             if suited:
                 self._jobs.append(

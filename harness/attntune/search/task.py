@@ -34,7 +34,7 @@ class Task:
         # What attention() runs today, unless the study rules it out.
         in_use = similar[0] if similar else space.default
         self.incumbent = in_use if in_use and self.proposer.allows(in_use) else None
-        starts = dict.fromkeys((space.default, *similar))
+        starts = dict.fromkeys((space.default, *similar, *space.starts))
         self.starts: list[Config] = [c for c in starts if c and self.proposer.allows(c)]
 
     def add(self, measurement: Measurement) -> None:

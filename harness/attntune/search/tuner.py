@@ -58,6 +58,8 @@ class Tuner:
 
     def run(self) -> RunFolder:
         results = self._options.results
+        for note in dict.fromkeys(n for space in self._spaces.values() for n in space.shut_out):
+            self._progress.note(f"Note: {note}.")
         unfinished = find_unfinished(results, self._run) if self._options.resume else None
         if self._options.resume and unfinished is None:
             others = ", ".join(other_unfinished_studies(results))

@@ -2,6 +2,7 @@
 
 import fnmatch
 import itertools
+import logging
 import math
 import os
 from collections import Counter
@@ -12,6 +13,8 @@ from typing import Any
 
 from attntune import paths
 from attntune.errors import InputError, suggestion
+from attntune.gpu.archs import ARCHS
+from attntune.gpu.device import GpuKind
 from attntune.problem import Problem
 from attntune.workloads import values
 from attntune.workloads.document import Node, read_document
@@ -29,8 +32,10 @@ _AXES: dict[str, Callable[[object], Any]] = {
     "heads": values.count,
     "kv_heads": values.count,
     "head_dim": values.count,
+    "head_dim_v": values.count,
     "causal": values.switch,
     "scale": values.number,
+    "accumulate": values.accumulate,
 }
 _REQUIRED = ("dtype", "seqlen", "heads", "head_dim")
 _WORKLOAD_KEYS = ("name", "weight", *_AXES, "families", "space")
@@ -60,6 +65,17 @@ class Study:
     name: str
     budget_s: float
     cases: tuple[Case, ...]
+    shipped: bool = False
+
+    def for_gpu(self, gpu: GpuKind) -> "Study":
+        """The shipped studies are in bf16, and run in fp16 where the GPU lacks that."""
+        if not self.shipped or gpu.arch not in ARCHS or ARCHS[gpu.arch].has_bf16:
+            return self
+        logging.getLogger("attntune").warning(
+            "The %s has no bf16, so %s runs in fp16.", gpu.name, self.name
+        )
+        cases = (replace(case, problem=replace(case.problem, dtype="fp16")) for case in self.cases)
+        return replace(self, cases=tuple(cases))
 
     def only(self, pattern: str) -> "Study":
         names = [case.name for case in self.cases]
@@ -106,6 +122,7 @@ def load_study(file_or_name: str | os.PathLike[str]) -> Study:
         name=keys["name"].parse(values.name) if "name" in keys else root.path.stem,
         budget_s=keys["budget"].parse(values.duration_s) if "budget" in keys else DEFAULT_BUDGET_S,
         cases=tuple(_with_unique_names(cases)),
+        shipped=root.path.parent == paths.STUDIES,
     )
 
 
@@ -141,7 +158,15 @@ class _Workload:
 def _tag(key: str, value: object) -> str:
     if key == "causal":
         return "causal" if value else "full"
-    prefixes = {"batch": "b", "seqlen": "s", "kv_len": "kv", "heads": "h", "head_dim": "d"}
+    prefixes = {
+        "batch": "b",
+        "seqlen": "s",
+        "kv_len": "kv",
+        "heads": "h",
+        "head_dim": "d",
+        "head_dim_v": "dv",
+        "accumulate": "acc",
+    }
     return f"{prefixes.get(key, '' if isinstance(value, str) else key)}{value}"
 
 

@@ -7,13 +7,17 @@ from collections.abc import Mapping
 from typing import TypeVar
 
 from attntune.errors import InputError, suggestion
-from attntune.problem import Dtype, Op
+from attntune.problem import Accumulate, Dtype, Op
 
 T = TypeVar("T")
 
 _LARGEST_COUNT = 1 << 62
 _DTYPES: dict[str, Dtype] = {
     **dict.fromkeys(("bf16", "bfloat16"), "bf16"),
+    **dict.fromkeys(("fp16", "float16", "f16", "half"), "fp16"),
+}
+_ACCUMULATORS: dict[str, Accumulate] = {
+    **dict.fromkeys(("fp32", "float32", "f32", "float"), "fp32"),
     **dict.fromkeys(("fp16", "float16", "f16", "half"), "fp16"),
 }
 _OPS: dict[str, Op] = {"prefill": "prefill"}
@@ -38,6 +42,10 @@ def _one_of(value: object, meanings: Mapping[str, T], what: str) -> T:
 
 def dtype(value: object) -> Dtype:
     return _one_of(str(value).strip().removeprefix("torch."), _DTYPES, "a supported type")
+
+
+def accumulate(value: object) -> Accumulate:
+    return _one_of(value, _ACCUMULATORS, "a type to accumulate in")
 
 
 def op(value: object) -> Op:

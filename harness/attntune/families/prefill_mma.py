@@ -1,0 +1,184 @@
+"""Forward attention on every GPU and head dim: the host's side of kernels/prefill_mma.cu."""
+
+from dataclasses import dataclass
+
+from attntune.families.base import Family, knob
+from attntune.families.params import LaunchPlan, common_defines
+from attntune.gpu.archs import ARCHS, MAX_REGISTERS_PER_THREAD, REGISTERS_PER_SM
+from attntune.gpu.sources import KernelSpec
+from attntune.gpu.tensor_map import ALIGNMENT_BYTES
+from attntune.problem import ELEMENT_BYTES, Problem, Variant
+
+MAX_HEAD_DIM = 256
+
+_WARP_THREADS, _SLAB_ROWS = 32, 16
+_MAX_BLOCKS_PER_SM = 4
+# Registers beside the matrices: the fewest that ever suffice, and enough that ptxas has room.
+_FEWEST_SPARE_REGISTERS, _AMPLE_SPARE_REGISTERS = 60, 68
+# Plain loads wait in registers, and Volta's shuffles need more again.
+_STAGING_REGISTERS = 24
+_REGISTERS_BEFORE_HOPPER = {"sm_70": 80, "sm_75": _STAGING_REGISTERS} | dict.fromkeys(
+    ("sm_80", "sm_86", "sm_87", "sm_89"), 8
+)
+# (query tile, key tile, stages, query source) with four warps, fastest on an H100 first. A default
+# is the first that fits with registers to spare.
+_DEFAULT_SHAPES = (
+    (128, 64, 2, "registers"),
+    (128, 64, 1, "smem"),
+    (128, 48, 1, "smem"),
+    (128, 32, 2, "smem"),
+    (64, 64, 1, "smem"),
+    (64, 32, 1, "smem"),
+    (64, 16, 1, "smem"),
+)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Knobs:
+    query_tile: int = knob(64, 128, 192, 256)
+    key_tile: int = knob(16, 32, 48, 64, 96, 128)
+    warps: int = knob(4, 8)
+    stages: int = knob(1, 2, 3)
+    query_source: str = knob("smem", "registers")
+    lazy_rescale: bool = knob(False, True)
+    fp16_accumulate: bool = knob(False, True)
+    l2_group_mb: int = knob(0, 16)
+
+
+def _round_up(value: int, multiple: int) -> int:
+    return -(-value // multiple) * multiple
+
+
+@dataclass(frozen=True)
+class _Layout:
+    knobs: Knobs
+    variant: Variant
+
+    @property
+    def aligned(self) -> bool:
+        dims = (self.variant.head_dim, self.variant.value_dim)
+        return all(dim * ELEMENT_BYTES % ALIGNMENT_BYTES == 0 for dim in dims)
+
+    @property
+    def smem_bytes(self) -> int:
+        dims = [_round_up(dim, 32) for dim in (self.variant.head_dim, self.variant.value_dim)]
+        knobs = self.knobs
+        return ELEMENT_BYTES * (
+            knobs.query_tile * max(dims) + knobs.stages * knobs.key_tile * sum(dims)
+        )
+
+    @property
+    def matrix_registers(self) -> int:
+        """Scores, output and softmax state for each slab, and perhaps queries and fp16 sums."""
+        knobs, variant = self.knobs, self.variant
+        dim, value_dim = (_round_up(dim, 16) for dim in (variant.head_dim, variant.value_dim))
+        packed = dim * (knobs.query_source == "registers") + value_dim * knobs.fp16_accumulate
+        slabs = knobs.query_tile // knobs.warps // _SLAB_ROWS
+        return slabs * ((knobs.key_tile + value_dim) // 2 + packed // 4 + 6)
+
+    @property
+    def wanted_registers(self) -> int:
+        unaligned = 0 if self.aligned else _STAGING_REGISTERS
+        older = _REGISTERS_BEFORE_HOPPER.get(self.variant.arch, 0)
+        return self.matrix_registers + _AMPLE_SPARE_REGISTERS + unaligned + older
+
+    @property
+    def blocks_per_sm(self) -> int:
+        """As many as shared memory and registers hold. ptxas keeps to their share of the latter."""
+        by_registers = REGISTERS_PER_SM // (
+            self.knobs.warps * _WARP_THREADS * self.wanted_registers
+        )
+        arch = ARCHS[self.variant.arch]
+        most = min(by_registers, _MAX_BLOCKS_PER_SM)
+        return max(
+            (n for n in range(1, most + 1) if arch.smem_per_block(n) >= self.smem_bytes), default=1
+        )
+
+
+class PrefillMma(Family[Knobs]):
+    name = "prefill_mma"
+    archs = tuple(ARCHS)
+    knobs_type = Knobs
+
+    def why_unsuited(self, variant: Variant) -> str | None:
+        if (widest := max(variant.head_dim, variant.value_dim)) > MAX_HEAD_DIM:
+            return f"takes head dims up to {MAX_HEAD_DIM}, not {widest}"
+        if variant.dtype == "bf16" and not ARCHS[variant.arch].has_bf16:
+            return f"takes only fp16 on {variant.arch}, which has no bf16 tensor cores"
+        return None
+
+    def why_illegal(self, knobs: Knobs, variant: Variant) -> str | None:
+        layout = _Layout(knobs, variant)
+        if knobs.query_tile % (knobs.warps * _SLAB_ROWS):
+            return f"needs a query_tile that gives each warp a multiple of {_SLAB_ROWS} rows"
+        if knobs.fp16_accumulate:
+            if variant.accumulate != "fp16" or variant.arch == "sm_70":
+                return "fp16_accumulate needs accumulate = 'fp16', and Turing or newer"
+            if knobs.lazy_rescale:
+                return "fp16_accumulate would overflow with lazy_rescale"
+        if layout.smem_bytes > (limit := ARCHS[variant.arch].smem_per_block()):
+            return f"needs {layout.smem_bytes} bytes of shared memory, and a block can have {limit}"
+        if (needed := layout.matrix_registers + _FEWEST_SPARE_REGISTERS) > MAX_REGISTERS_PER_THREAD:
+            return f"needs at least {needed} registers, which is more than a thread can have"
+        return None
+
+    def default_knobs(self, problem: Problem, arch: str) -> Knobs:
+        variant = problem.variant(arch)
+        fp16_pays = problem.accumulate == "fp16" and ARCHS[arch].slow_fp32_sums
+        candidates = [
+            Knobs(
+                query_tile=query_tile,
+                key_tile=key_tile,
+                warps=4,
+                stages=stages,
+                query_source=query_source,
+                lazy_rescale=not fp16_sums,
+                fp16_accumulate=fp16_sums,
+                l2_group_mb=16 if problem.causal else 0,
+            )
+            for fp16_sums in dict.fromkeys((fp16_pays, False))
+            for query_tile, key_tile, stages, query_source in _DEFAULT_SHAPES
+        ]
+        legal = [knobs for knobs in candidates if not self.why_illegal(knobs, variant)]
+        roomy = (
+            k for k in legal if _Layout(k, variant).wanted_registers <= MAX_REGISTERS_PER_THREAD + 1
+        )
+        return next(roomy, legal[-1])
+
+    def spec(self, knobs: Knobs, variant: Variant) -> KernelSpec:
+        layout = _Layout(knobs, variant)
+        defines = common_defines(
+            variant,
+            self.plan(knobs, variant),
+            VALUE_DIM=variant.value_dim,
+            ALIGNED=layout.aligned,
+            WARPS=knobs.warps,
+            QUERY_TILE=knobs.query_tile,
+            KEY_TILE=knobs.key_tile,
+            STAGES=knobs.stages,
+            QUERY_IN_REGISTERS=knobs.query_source == "registers",
+            LAZY_RESCALE=knobs.lazy_rescale,
+            FP16_ACCUMULATE=knobs.fp16_accumulate,
+            BLOCKS_PER_SM=layout.blocks_per_sm,
+        )
+        return KernelSpec(self.file, variant.arch, defines)
+
+    def plan(self, knobs: Knobs, variant: Variant) -> LaunchPlan:
+        layout = _Layout(knobs, variant)
+        return LaunchPlan(
+            threads=knobs.warps * _WARP_THREADS,
+            smem_bytes=layout.smem_bytes,
+            query_tile=knobs.query_tile,
+            l2_group_bytes=knobs.l2_group_mb << 20,
+            alignment_bytes=ALIGNMENT_BYTES if layout.aligned else ELEMENT_BYTES,
+        )
+
+    def summary(self, knobs: Knobs) -> str:
+        words = (
+            f"mma {knobs.query_tile}x{knobs.key_tile} w{knobs.warps} st{knobs.stages}",
+            "Qreg" if knobs.query_source == "registers" else "Qsmem",
+            "lazy" if knobs.lazy_rescale else "",
+            "acc16" if knobs.fp16_accumulate else "",
+            f"L2/{knobs.l2_group_mb}",
+        )
+        return " ".join(filter(None, words))

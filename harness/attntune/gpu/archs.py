@@ -1,0 +1,31 @@
+"""What the kernels need to know about each architecture, for compiling without its GPU."""
+
+from dataclasses import dataclass
+
+REGISTERS_PER_SM = 64 * 1024
+MAX_REGISTERS_PER_THREAD = 255
+
+
+@dataclass(frozen=True)
+class Arch:
+    sm_smem_kib: int
+    reserved_smem_kib: int  # by the driver, in every block
+    models: tuple[str, ...]
+    has_bf16: bool = True
+    slow_fp32_sums: bool = False  # consumer cards sum in fp16 at twice the rate
+
+    def smem_per_block(self, blocks_per_sm: int = 1) -> int:
+        return 1024 * (self.sm_smem_kib // blocks_per_sm - self.reserved_smem_kib)
+
+
+ARCHS = {
+    "sm_70": Arch(96, 0, ("V100",), has_bf16=False),
+    "sm_75": Arch(64, 0, ("T4", "2080"), has_bf16=False, slow_fp32_sums=True),
+    "sm_80": Arch(164, 1, ("A100", "A800", "A30")),
+    "sm_86": Arch(100, 1, ("A10", "A10G", "A40", "A6000", "3080", "3090"), slow_fp32_sums=True),
+    "sm_87": Arch(164, 1, ("Orin",)),
+    "sm_89": Arch(100, 1, ("L4", "L40", "L40S", "4080", "4090"), slow_fp32_sums=True),
+    "sm_90": Arch(228, 1, ("H100", "H200", "H800", "H20", "GH200")),
+    "sm_100": Arch(228, 1, ("B200", "GB200")),
+    "sm_120": Arch(100, 1, ("5080", "5090"), slow_fp32_sums=True),
+}

@@ -1,0 +1,26 @@
+"""Whether this NVRTC, this driver and this GPU go together."""
+
+from attntune.errors import NoGpuError
+from attntune.gpu import driver, nvrtc
+
+_CU12_CURE = "install the cu12 extra: `pip install '.[cu12]'` in attntune's source folder"
+
+
+def _nvrtc_major() -> int:
+    return int(nvrtc.version().partition(".")[0])
+
+
+def why_not_compiled_for(arch: str) -> str | None:
+    if arch == "sm_70" and _nvrtc_major() >= 13:
+        return f"NVRTC {nvrtc.version()} no longer compiles for Volta (sm_70); {_CU12_CURE}."
+    return None
+
+
+def require_compatible(arch: str) -> None:
+    if reason := why_not_compiled_for(arch):
+        raise NoGpuError(reason)
+    if (supported := driver.cuda_version() // 1000) < _nvrtc_major():
+        raise NoGpuError(
+            f"The driver runs CUDA {supported} code, and NVRTC {nvrtc.version()} makes newer. "
+            f"Install driver 580 or newer, or {_CU12_CURE}."
+        )

@@ -1,0 +1,271 @@
+// Forward attention on any GPU from Volta on, with mma.sync, ldmatrix and cp.async.
+//
+// A thread block takes one tile. Its warps share the loads, and each owns some 16-row slabs of the
+// queries. Key blocks run backwards, from the masked edge of the tile to its first key.
+//
+// The capitalized constants come from attntune/families/prefill_mma.py.
+#include "attention/lse.cuh"
+#include "attention/schedule.cuh"
+#include "attention/softmax.cuh"
+#include "attention/tile_copy.cuh"
+#include "ptx/mma.cuh"
+
+constexpr Dtype kDtype = DTYPE;
+constexpr int kHeadDim = HEAD_DIM;
+constexpr int kValueDim = VALUE_DIM;
+constexpr bool kNegativeScale = NEGATIVE_SCALE;
+constexpr bool kAligned = ALIGNED;
+constexpr int kWarps = WARPS;
+constexpr int kQueryTile = QUERY_TILE;
+constexpr int kKeyTile = KEY_TILE;
+constexpr int kStages = STAGES;
+constexpr bool kQueryInRegisters = QUERY_IN_REGISTERS;
+constexpr bool kLazyRescale = LAZY_RESCALE;
+constexpr bool kFp16Accumulate = FP16_ACCUMULATE;
+constexpr int kBlocksPerSm = BLOCKS_PER_SM;
+
+constexpr int round_up(int value, int multiple) {
+  return (value + multiple - 1) / multiple * multiple;
+}
+
+constexpr int kThreads = kWarps * kWarpSize;
+constexpr int kRowsPerWarp = kQueryTile / kWarps;
+constexpr int kSlabs = kRowsPerWarp / kWarpRows;
+constexpr int kDimSteps = round_up(kHeadDim, kFragmentColumns) / kFragmentColumns;
+constexpr int kKeySteps = kKeyTile / kFragmentColumns;
+
+static_assert(kRowsPerWarp % kWarpRows == 0, "a warp must own whole slabs");
+static_assert(!(kFp16Accumulate && kLazyRescale), "weights above 1 would overflow fp16 sums");
+
+template <int kRows, int kDim>
+using PaddedTile = SharedTile<kRows, round_up(kDim, 32), round_up(kDim, 32) % 64 == 0 ? 64 : 32>;
+
+struct Storage {
+  PaddedTile<kQueryTile, (kHeadDim > kValueDim ? kHeadDim : kValueDim)>
+      q;  // at the end, the output
+  PaddedTile<kKeyTile, kHeadDim> k[kStages];
+  PaddedTile<kKeyTile, kValueDim> v[kStages];
+};
+
+static_assert(sizeof(Storage) == SMEM_BYTES, "Python's shared-memory figure is out of date");
+
+// sums += a * b, where a(slab, step) and b(step, n) give 16 x 16 blocks. Each block of b serves
+// every slab. fp16 accumulators last for this one product, and are then added in fp32.
+template <int kSteps, int kColumns, class A, class B>
+DEVICE void multiply(Accumulator<kColumns> (&sums)[kSlabs], A a, B b) {
+  constexpr int kBlocks = Accumulator<kColumns>::kFragments;
+  ptx::Fragment partial[kSlabs][kFp16Accumulate ? kBlocks : 1] = {};
+#pragma unroll
+  for (int step = 0; step < kSteps; ++step) {
+    ptx::Fragment left[kSlabs];
+#pragma unroll
+    for (int s = 0; s < kSlabs; ++s) left[s] = a(s, step);
+#pragma unroll
+    for (int n = 0; n < kBlocks; ++n) {
+      const ptx::Fragment right = b(step, n);
+#pragma unroll
+      for (int s = 0; s < kSlabs; ++s) {
+        if constexpr (kFp16Accumulate) {
+          ptx::mma_fp16(partial[s][n], left[s], right);
+        } else {
+          ptx::mma<kDtype>(sums[s].values + 8 * n, left[s], right);
+        }
+      }
+    }
+  }
+  if constexpr (kFp16Accumulate) {
+#pragma unroll
+    for (int s = 0; s < kSlabs; ++s) {
+#pragma unroll
+      for (int i = 0; i < 8 * kBlocks; ++i) {
+        sums[s].values[i] += ptx::unpack_fp16(partial[s][i / 8].pairs[i / 2 % 4], i % 2);
+      }
+    }
+  }
+}
+
+// Keeps K and V flowing through their rings. Loads go out in the order K, V, K, V, each as one
+// group, even past the last block, so that a fixed count of groups is always in flight.
+class Loader {
+ public:
+  DEVICE Loader(const Params& params, Storage& smem, const Tile& tile)
+      : smem_(smem),
+        k_(params.k.strided, tile.batch, tile.kv_head, params.kv_len),
+        v_(params.v.strided, tile.batch, tile.kv_head, params.kv_len),
+        first_block_(tile.first_block),
+        block_(tile.end_block - 1) {
+    HeadRows<kHeadDim, kAligned>(params.q.strided, tile.batch, tile.head, params.q_len)
+        .load<kThreads>(smem.q, tile.row);
+#pragma unroll
+    for (int stage = 0; stage < kStages; ++stage) {
+      load(k_, smem.k[stage], block_ - stage);
+      if (stage < kStages - 1) load(v_, smem.v[stage], block_ - stage);
+    }
+  }
+
+  // Once everybody has the oldest group, everybody is also done with the buffer used before it.
+  // Warps meet here from different loops, which a named barrier allows and __syncthreads does not.
+  static DEVICE void await() {
+    ptx::wait_for_copies<2 * kStages - 2>();
+    ptx::named_barrier_sync<kThreads>(0);
+  }
+
+  DEVICE bool done() const { return block_ < first_block_; }
+  DEVICE int key() const { return block_ * kKeyTile; }
+
+  // Lends out the current block's K and then its V, by stage, and moves on.
+  template <class UseKeys, class UseValues>
+  DEVICE void step(UseKeys use_keys, UseValues use_values) {
+    load(v_, smem_.v[stage_ == 0 ? kStages - 1 : stage_ - 1], block_ - (kStages - 1));
+    use_keys(stage_);
+    await();
+    load(k_, smem_.k[stage_], block_ - kStages);
+    use_values(stage_);
+    await();
+    --block_;
+    stage_ = kStages == 1 || stage_ == kStages - 1 ? 0 : stage_ + 1;
+  }
+
+ private:
+  template <class Rows, class Buffer>
+  DEVICE void load(const Rows& rows, Buffer& buffer, int block) {
+    if (block >= first_block_) rows.template load<kThreads>(buffer, block * kKeyTile);
+    ptx::commit_copies();
+  }
+
+  Storage& smem_;
+  const HeadRows<kHeadDim, kAligned> k_;
+  const HeadRows<kValueDim, kAligned> v_;
+  const int first_block_;
+  int block_, stage_ = 0;
+};
+
+class WarpRows {
+ public:
+  DEVICE WarpRows(const Params& params, Storage& smem, int tile_row)
+      : params_(params),
+        smem_(smem),
+        mask_(Mask::of(params)),
+        lane_(threadIdx.x % kWarpSize),
+        offset_(ptx::uniform(threadIdx.x / kWarpSize) * kRowsPerWarp),
+        row_(tile_row + offset_) {
+#pragma unroll
+    for (int s = 0; s < kSlabs; ++s) {
+      out_[s].clear();
+      softmax_[s].reset();
+    }
+  }
+
+  DEVICE void take_queries() {
+    if constexpr (kQueryInRegisters) {
+#pragma unroll
+      for (int i = 0; i < kSlabs * kDimSteps; ++i)
+        queries_[i] = load_query(i / kDimSteps, i % kDimSteps);
+    }
+  }
+
+  DEVICE bool sees(int key) const {
+    const int last_row = row_ + kRowsPerWarp - 1;
+    return last_row >= 0 && row_ < params_.q_len && key < mask_.end(last_row);
+  }
+
+  DEVICE void score(int stage) {
+#pragma unroll
+    for (int s = 0; s < kSlabs; ++s) scores_[s].clear();
+    multiply<kDimSteps>(
+        scores_,
+        [&](int s, int step) {
+          if constexpr (kQueryInRegisters)
+            return queries_[s * kDimSteps + step];
+          else
+            return load_query(s, step);
+        },
+        [&](int step, int n) {
+          return ptx::load_matrix(
+              smem_.k[stage].operand_address(n * kFragmentColumns, step, lane_));
+        });
+  }
+
+  DEVICE void add_values(int key, int stage) {
+    const bool masked = key + kKeyTile > mask_.end(row_);
+    ptx::Fragment weights[kSlabs][kKeySteps];
+#pragma unroll
+    for (int s = 0; s < kSlabs; ++s) {
+      if (masked) mask_.apply(scores_[s], row_ + s * kWarpRows, key, lane_);
+      softmax_[s].absorb<false>(scores_[s], params_.scale_log2);
+#pragma unroll
+      for (int step = 0; step < kKeySteps; ++step)
+        weights[s][step] = scores_[s].fragment<kDtype>(step);
+      ptx::pin(weights[s]);  // or this slab's softmax sinks below the next one's, and spills
+      if (softmax_[s].must_rescale) out_[s].scale_rows(softmax_[s].rescale);
+    }
+    multiply<kKeySteps>(
+        out_, [&](int s, int step) { return weights[s][step]; },
+        [&](int step, int n) {
+          return ptx::load_matrix<true>(
+              smem_.v[stage].fragment_address(step * kFragmentColumns, n, lane_));
+        });
+  }
+
+  // Staged through the warp's own rows of Q, so that global writes are whole 16-byte chunks.
+  DEVICE void store(int batch, int head) {
+#pragma unroll
+    for (int s = 0; s < kSlabs; ++s) {
+      float normalizer[kLaneRows], lse[kLaneRows];
+      softmax_[s].finish(params_.scale_log2, normalizer, lse);
+      store_lse(params_, batch, head, row_ + s * kWarpRows, lane_, lse);
+      out_[s].scale_rows(normalizer);
+#pragma unroll
+      for (int n = 0; n < out_[s].kFragments; ++n) {
+        ptx::store_matrix(smem_.q.fragment_address(offset_ + s * kWarpRows, n, lane_),
+                          out_[s].fragment<kDtype>(n));
+      }
+    }
+    ptx::sync_warp();
+    HeadRows<kValueDim, kAligned>(params_.out.strided, batch, head, params_.q_len)
+        .store<kRowsPerWarp>(smem_.q, offset_, row_, lane_);
+  }
+
+ private:
+  DEVICE ptx::Fragment load_query(int slab, int step) const {
+    constexpr u32 kSignBits = kNegativeScale ? 0x80008000u : 0;
+    ptx::Fragment query =
+        ptx::load_matrix(smem_.q.fragment_address(offset_ + slab * kWarpRows, step, lane_));
+#pragma unroll
+    for (int i = 0; i < 4; ++i) query.pairs[i] ^= kSignBits;
+    return query;
+  }
+
+  const Params& params_;
+  Storage& smem_;
+  const Mask mask_;
+  const int lane_;
+  const int offset_;  // of the warp's rows in the tile
+  const int row_;     // and in the sequence
+
+  ptx::Fragment queries_[kQueryInRegisters ? kSlabs * kDimSteps : 1];
+  Accumulator<kKeyTile> scores_[kSlabs];
+  Accumulator<round_up(kValueDim, kFragmentColumns)> out_[kSlabs];
+  OnlineSoftmax<kDtype, kLazyRescale> softmax_[kSlabs];
+};
+
+extern "C" __global__ void __launch_bounds__(kThreads, kBlocksPerSm)
+    prefill_mma(const __grid_constant__ Params params) {
+  Storage& smem = ptx::dynamic_shared<Storage>();
+  const Tile tile =
+      Scheduler<kQueryTile, kKeyTile, (kHeadDim + kValueDim) * kElementBytes>(params).current();
+  Loader loader(params, smem, tile);
+  WarpRows rows(params, smem, tile.row);
+
+  loader.await();
+  rows.take_queries();
+  // The blocks that a warp cannot see come first. It only helps to load those.
+#pragma unroll 1
+  while (!loader.done() && !rows.sees(loader.key())) loader.step([](int) {}, [](int) {});
+#pragma unroll 1
+  while (!loader.done()) {
+    loader.step([&](int stage) { rows.score(stage); },
+                [&](int stage) { rows.add_values(loader.key(), stage); });
+  }
+  rows.store(tile.batch, tile.head);
+}

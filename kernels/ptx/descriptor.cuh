@@ -1,0 +1,31 @@
+// How wgmma is told about its operands.
+#pragma once
+#include "ptx/base.cuh"
+
+namespace ptx {
+
+// Where an operand lies in shared memory. Offsets are stored in units of 16 bytes.
+struct MatrixDescriptor {
+  u32 low, high;
+
+  template <int kSwizzleBytes, int kLeadingBytes>
+  static DEVICE MatrixDescriptor of(const void* start) {
+    static_assert(kSwizzleBytes == 128 || kSwizzleBytes == 64, "unsupported swizzle");
+    constexpr u32 kMode = kSwizzleBytes == 128 ? 1 : 2;
+    constexpr u32 kEightRowsBytes = 8 * kSwizzleBytes;
+    return {shared_address(start) / 16 + (kLeadingBytes / 16 << 16),
+            kEightRowsBytes / 16 | kMode << 30};
+  }
+
+  DEVICE MatrixDescriptor advanced(u32 bytes) const { return {low + bytes / 16, high}; }
+
+  DEVICE u64 bits() const { return static_cast<u64>(high) << 32 | low; }
+};
+
+struct WgmmaOptions {
+  bool accumulate = true;
+  bool negate = false;
+  bool transpose_b = false;
+};
+
+}  // namespace ptx
