@@ -1,0 +1,112 @@
+"""The driver calls that `attention()` makes, answered by the emulator. It never yields a timing."""
+
+import ctypes
+import functools
+import os
+import struct
+from types import SimpleNamespace
+
+from attntune.errors import CudaError
+from tests.emulator.build import runtime_library
+
+OK, INVALID_VALUE = 0, 1
+SM_COUNT = 3  # so that even small problems give each persistent block several tiles
+_CONTEXT = 1
+_SMEM_LIMIT_BYTES = 227 * 1024
+
+
+@functools.cache
+def _runtime():
+    runtime = ctypes.CDLL(runtime_library(), os.RTLD_GLOBAL)
+    runtime.emu_allocate.argtypes, runtime.emu_allocate.restype = [ctypes.c_size_t], ctypes.c_uint64
+    runtime.emu_free.argtypes = [ctypes.c_uint64]
+    runtime.emu_launch.argtypes = [ctypes.c_void_p] * 2 + [ctypes.c_uint] * 3
+    runtime.emu_launch.restype = ctypes.c_char_p
+    return runtime
+
+
+class _Names:
+    """An enum whose members are their own names."""
+
+    def __getattr__(self, name):
+        return name
+
+
+def _answer(*values):
+    return lambda self, *arguments: (OK, *values)
+
+
+class EmulatedDriver:
+    CUdevice_attribute = CUfunction_attribute = CUstreamCaptureMode = _Names()
+    CUtensorMapDataType = CUtensorMapInterleave = CUtensorMapSwizzle = _Names()
+    CUtensorMapL2promotion = CUtensorMapFloatOOBfill = _Names()
+    cuuint32_t = cuuint64_t = int
+
+    cuDeviceGetCount = _answer(1)
+    cuDriverGetVersion = _answer(13000)
+    cuDeviceGet = cuStreamIsCapturing = cuThreadExchangeStreamCaptureMode = _answer(0)
+    cuDeviceGetName = _answer(b"CPU emulator")
+    cuDeviceTotalMem = _answer(1 << 30)
+    cuDeviceGetUuid = _answer(SimpleNamespace(bytes=bytes(16)))
+    cuDevicePrimaryCtxRetain = cuCtxGetCurrent = _answer(_CONTEXT)
+    cuStreamCreate = _answer(16)
+    cuGetErrorString = _answer(b"invalid value")
+    # Every launch has finished when it returns.
+    cuCtxSetCurrent = cuCtxPushCurrent = cuCtxPopCurrent = cuCtxSynchronize = _answer()
+    cuStreamQuery = cuStreamDestroy = _answer()
+
+    def __init__(self):
+        self._runtime = _runtime()
+
+    def cuDeviceGetAttribute(self, attribute, device):
+        values = {"MAJOR": 9, "MINOR": 0, "COUNT": SM_COUNT, "SIZE": 1 << 20}
+        return OK, values[attribute.rpartition("_")[2]]
+
+    def cuMemAlloc(self, size, stream=None):
+        return OK, self._runtime.emu_allocate(size)
+
+    def cuMemFree(self, address, stream=None):
+        self._runtime.emu_free(address)
+        return (OK,)
+
+    def cuMemcpyHtoD(self, destination, source, size):
+        ctypes.memmove(destination, source, size)
+        return (OK,)
+
+    def cuMemsetD8Async(self, address, byte, size, stream):
+        ctypes.memset(address, byte, size)
+        return (OK,)
+
+    cuMemAllocAsync, cuMemFreeAsync, cuMemcpyDtoH = cuMemAlloc, cuMemFree, cuMemcpyHtoD
+
+    def cuModuleLoadData(self, path):
+        return OK, ctypes.CDLL(os.fsdecode(path))
+
+    def cuModuleGetFunction(self, module, name):
+        return OK, module.emu_entry
+
+    def cuFuncSetAttribute(self, function, attribute, smem_bytes):
+        return (OK if smem_bytes <= _SMEM_LIMIT_BYTES else INVALID_VALUE,)
+
+    def cuLaunchKernel(
+        self, function, blocks, _y, _z, threads, _ty, _tz, smem, stream, pointers, _
+    ):
+        parameters = ctypes.c_void_p.from_address(pointers)
+        if failure := self._runtime.emu_launch(function, parameters, blocks, threads, smem):
+            raise CudaError(failure.decode())
+        return (OK,)
+
+    def cuTensorMapEncodeTiled(self, _type, _rank, address, sizes, strides, box, *modes):
+        valid = (
+            address > 0
+            and all(value % 16 == 0 for value in (address, *strides))
+            and all(0 <= stride < 1 << 40 for stride in strides)
+            and all(0 < size <= 1 << 32 for size in sizes)
+            and all(0 < side <= 256 for side in box)
+            and f"CU_TENSOR_MAP_SWIZZLE_{2 * box[0]}B" in modes
+        )
+        if not valid:
+            return INVALID_VALUE, None
+        words = struct.pack("10Q", address, *sizes, *strides, *box[:2])
+        encoded = ctypes.create_string_buffer(words, 128)
+        return OK, SimpleNamespace(getPtr=lambda: ctypes.addressof(encoded))

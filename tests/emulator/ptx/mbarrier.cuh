@@ -1,0 +1,17 @@
+#pragma once
+#include "ptx/base.cuh"
+
+namespace ptx {
+
+struct Mbarrier {
+  u64 state;
+
+  void init(int arrivals) { emu::mbarrier_init(this, arrivals); }
+  void arrive_if(bool condition) {
+    if (condition) emu::mbarrier_arrive(this, 0);
+  }
+  void arrive_expecting(int bytes) { emu::mbarrier_arrive(this, bytes); }
+  void wait(u32 parity) { emu::mbarrier_wait(this, parity); }
+};
+
+}  // namespace ptx

@@ -1,0 +1,34 @@
+#pragma once
+#include "ptx/mbarrier.cuh"
+
+namespace ptx {
+
+struct alignas(64) TensorMap {
+  u64 opaque[16];
+};
+
+struct BoxOrigin {
+  int column, row, head, batch;
+};
+
+inline void prefetch_tensor_map(const TensorMap&) {}
+inline void tma_prefetch_to_l2(const TensorMap&, BoxOrigin) {}
+inline void fence_async_proxy() {}
+
+inline void tma_load(void* destination, const TensorMap& map, BoxOrigin at, Mbarrier& barrier) {
+  const int origin[] = {at.column, at.row, at.head, at.batch};
+  emu::tma_load(destination, &map, origin, &barrier);
+}
+
+inline void tma_store_if(bool condition, const TensorMap& map, BoxOrigin at, const void* source) {
+  const int origin[] = {at.column, at.row, at.head, at.batch};
+  if (condition) emu::tma_store(&map, origin, source);
+  emu::tma_commit();
+}
+
+template <int kPending>
+void tma_wait_for_store_reads() {
+  emu::tma_wait(kPending);
+}
+
+}  // namespace ptx

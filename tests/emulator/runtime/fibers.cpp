@@ -1,0 +1,211 @@
+// Runs a block's threads as fibers, and says who waits on what if none can run.
+#undef _FORTIFY_SOURCE  // its longjmp refuses to change stacks
+#include <setjmp.h>
+#include <signal.h>
+#include <sys/mman.h>
+#include <ucontext.h>
+
+#include <cstdarg>
+#include <cstdio>
+#include <cstring>
+#include <string>
+
+#include "state.hpp"
+
+namespace emu {
+
+Index thread_index, block_index, block_size, grid_size;
+
+namespace {
+
+constexpr int kMaxThreads = 1024, kBarriers = 16;
+constexpr size_t kStackBytes = 256 << 10;
+
+struct Wait {
+  const u32* word = nullptr;
+  u32 mask = 0, value = 0;
+  const char* what = "";
+  int which = -1;
+
+  bool holds() const { return word && (*word & mask) == value; }
+};
+
+struct Fiber {
+  jmp_buf resume;
+  bool started = false, finished = true;
+  Wait wait;
+  InFlight in_flight;
+};
+
+struct Gathering {
+  u32 round = 0;
+  int arrived = 0;
+  const char* what = nullptr;
+  void* arguments[kLanes];
+};
+
+Fiber fibers[kMaxThreads];
+Gathering warps[kMaxThreads / kLanes], barriers[kBarriers];
+std::deque<Deferred> idle_work;
+jmp_buf scheduler;
+sigjmp_buf failure;
+std::string message;
+void (*entry)(void*);
+void* parameters;
+
+Fiber& self() { return fibers[thread_index.x]; }
+
+void yield() {
+  if (!_setjmp(self().resume)) _longjmp(scheduler, 1);
+}
+
+// A fiber outlives its thread and serves the next block, since making one takes system calls.
+void fiber_main() {
+  for (;;) {
+    entry(parameters);
+    if (in_flight().stores.any()) fail("ended while a TMA store still reads shared memory");
+    if (in_flight().wgmmas.any()) fail("ended with a wgmma in flight");
+    self().finished = true;
+    yield();
+  }
+}
+
+void resume(u32 thread) {
+  static char* const stacks =
+      static_cast<char*>(mmap(nullptr, kMaxThreads * kStackBytes, PROT_READ | PROT_WRITE,
+                              MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0));
+  thread_index.x = thread;
+  if (_setjmp(scheduler)) return;
+  if (self().started) _longjmp(self().resume, 1);
+  self().started = true;
+  ucontext_t context;
+  getcontext(&context);
+  context.uc_stack = {stacks + thread * kStackBytes, 0, kStackBytes};
+  makecontext(&context, fiber_main, 0);
+  setcontext(&context);
+}
+
+[[noreturn]] void report_deadlock() {
+  message = "deadlock in block " + std::to_string(block_index.x) + ":";
+  auto describe = [](u32 thread) -> std::string {
+    const Wait& wait = fibers[thread].wait;
+    if (fibers[thread].finished) return "";
+    return wait.what + (wait.which < 0 ? "" : " " + std::to_string(wait.which));
+  };
+  for (u32 first = 0, last; first < block_size.x; first = last + 1) {
+    for (last = first; last + 1 < block_size.x && describe(last + 1) == describe(first);) ++last;
+    if (fibers[first].finished) continue;
+    message += "\n  threads " + std::to_string(first) + "-" + std::to_string(last) + " wait on " +
+               describe(first);
+  }
+  siglongjmp(failure, 1);
+}
+
+// Each warp runs as far ahead as it can, which is the order most likely to expose a race.
+void run_block() {
+  for (u32 t = 0; t < block_size.x; ++t) {
+    fibers[t].finished = false;
+    fibers[t].wait = {};
+    fibers[t].in_flight = {};
+  }
+  for (auto& warp : warps) warp.arrived = 0;
+  for (auto& named : barriers) named.arrived = 0;
+  idle_work.clear();
+
+  for (u32 left = block_size.x; left > 0;) {
+    bool progressed = false;
+    for (u32 first = 0; first < block_size.x; first += kLanes) {
+      for (bool ran = true; ran; progressed |= ran) {
+        ran = false;
+        for (u32 t = first; t < first + kLanes; ++t) {
+          if (fibers[t].finished || fibers[t].wait.holds()) continue;
+          resume(t);
+          ran = true;
+          left -= fibers[t].finished;
+        }
+      }
+    }
+    if (progressed) continue;
+    if (idle_work.empty()) report_deadlock();
+    idle_work.front()();
+    idle_work.pop_front();
+  }
+  if (!idle_work.empty()) fail("the block ended with a TMA load in flight");
+}
+
+void on_fault(int, siginfo_t* info, void*) { fail("out of bounds at %p", info->si_addr); }
+
+}  // namespace
+
+void fail(const char* format, ...) {
+  char text[300];
+  va_list arguments;
+  va_start(arguments, format);
+  vsnprintf(text, sizeof text, format, arguments);
+  va_end(arguments);
+  message = "block " + std::to_string(block_index.x) + ", thread " +
+            std::to_string(thread_index.x) + ": " + text;
+  siglongjmp(failure, 1);
+}
+
+InFlight& in_flight() { return self().in_flight; }
+
+void when_idle(Deferred work) { idle_work.push_back(std::move(work)); }
+
+void block_while(const u32* word, u32 mask, u32 value, const char* what, int which) {
+  self().wait = {word, mask, value, what, which};
+  if (self().wait.holds()) yield();
+  self().wait = {};
+}
+
+void across_warp(const char* what, void* argument, WarpAction action) {
+  Gathering& warp = warps[thread_index.x / kLanes];
+  if (warp.arrived > 0 && warp.what != what)
+    fail("%s while other lanes are at %s", what, warp.what);
+  warp.what = what;
+  warp.arguments[thread_index.x % kLanes] = argument;
+  if (++warp.arrived < kLanes) return block_while(&warp.round, ~0u, warp.round, what, -1);
+  if (action) action(warp.arguments);
+  warp.arrived = 0;
+  ++warp.round;
+}
+
+void barrier(int id, int threads, bool wait) {
+  if (id < 0 || id >= kBarriers) fail("there is no barrier %d", id);
+  across_warp("the rest of the warp, for a barrier", nullptr, nullptr);
+  Gathering& named = barriers[id];
+  if (++named.arrived == threads) {
+    named.arrived = 0;
+    ++named.round;
+  } else if (wait) {
+    block_while(&named.round, ~0u, named.round, "barrier", id);
+  }
+}
+
+// Returns null, or what went wrong.
+extern "C" const char* emu_launch(void (*kernel)(void*), void* arguments, u32 blocks, u32 threads,
+                                  u32 shared_size) {
+  struct sigaction handler = {}, previous;
+  handler.sa_sigaction = on_fault;
+  handler.sa_flags = SA_SIGINFO;
+  sigaction(SIGSEGV, &handler, &previous);
+  entry = kernel;
+  parameters = arguments;
+  grid_size.x = blocks;
+  block_size.x = threads;
+  message.clear();
+  if (sigsetjmp(failure, 1)) {
+    for (Fiber& fiber : fibers) fiber.started = false;
+  } else {
+    if (blocks == 0 || threads % kLanes || threads > kMaxThreads) fail("not a valid launch");
+    for (block_index.x = 0; block_index.x < blocks; ++block_index.x) {
+      map_shared(shared_size);
+      run_block();
+    }
+    check_margins();
+  }
+  sigaction(SIGSEGV, &previous, nullptr);
+  return message.empty() ? nullptr : message.c_str();
+}
+
+}  // namespace emu

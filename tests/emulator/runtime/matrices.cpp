@@ -1,0 +1,233 @@
+// The instructions that a whole warp executes together, written from the PTX manual's layouts.
+#include <bit>
+#include <cmath>
+#include <cstring>
+
+#include "state.hpp"
+
+namespace emu {
+namespace {
+
+using Half = unsigned short;
+
+const float* widening_table(Dtype dtype) {
+  static const std::vector<float> table = [] {
+    std::vector<float> values(2 << 16);
+    for (u32 bits = 0; bits < 1 << 16; ++bits) {
+      values[bits] = std::bit_cast<_Float16>(static_cast<Half>(bits));
+      values[bits + (1 << 16)] = std::bit_cast<float>(bits << 16);
+    }
+    return values;
+  }();
+  return table.data() + (dtype == Dtype::kBf16 ? 1 << 16 : 0);
+}
+
+// Element i of a lane's accumulators, or of its A fragment taken as eight halves.
+int row_of(int lane, int i) { return lane / 4 + i / 2 % 2 * 8; }
+int column_of(int lane, int i) { return i / 4 * 8 + lane % 4 * 2 + i % 2; }
+
+Half half_at(const u32* registers, int i) { return registers[i / 2] >> i % 2 * 16; }
+
+// One warp's share of a product: 16 x 16 times 16 x n.
+struct Product {
+  float a[16][16], b[16][256], d[16][256];
+
+  void multiply(int n) {
+    for (int row = 0; row < 16; ++row) {
+      for (int first = 0; first < n; first += 8) {
+        float sums[8] = {};
+        for (int k = 0; k < 16; ++k) {
+          for (int i = 0; i < 8; ++i) sums[i] += a[row][k] * b[k][first + i];
+        }
+        memcpy(&d[row][first], sums, sizeof sums);
+      }
+    }
+  }
+} product;
+
+// A wgmma operand in shared memory.
+struct Described {
+  u32 start, leading, stride, swizzle_bytes;
+
+  explicit Described(u64 bits)
+      : start((bits & 0x3fff) << 4),
+        leading((bits >> 16 & 0x3fff) << 4),
+        stride((bits >> 32 & 0x3fff) << 4),
+        swizzle_bytes(256 >> (bits >> 62)) {
+    if (bits >> 62 == 0) fail("unswizzled wgmma operands are not emulated");
+  }
+
+  // Eight elements that lie together: along k or, if transposed, along m or n.
+  const Half* chunk(int mn, int k, bool transposed) const {
+    const int across = swizzle_bytes / 2, line = transposed ? k : mn;
+    const u32 plain = start + line / 8 * stride + line % 8 * swizzle_bytes +
+                      (transposed ? mn / across * leading + mn % across * 2 : k * 2);
+    const u32 swizzled = plain ^ (plain >> 7) % (swizzle_bytes / 16) * 16;
+    return reinterpret_cast<const Half*>(shared_bytes(swizzled, 16));
+  }
+};
+
+void execute_wgmmas(void* const* arguments) {
+  auto of_lane = [&](int lane) -> auto& {
+    return *static_cast<std::vector<Wgmma>*>(arguments[lane]);
+  };
+  const int warp_row = thread_index.x / kLanes % 4 * 16;
+  for (size_t index = 0; index < of_lane(0).size(); ++index) {
+    const Wgmma& op = of_lane(0)[index];
+    const float* wide = widening_table(op.dtype);
+    for (int lane = 0; lane < kLanes; ++lane) {
+      const Wgmma& own = of_lane(lane).at(index);
+      if (own.a_descriptor != op.a_descriptor || own.b_descriptor != op.b_descriptor) {
+        fail("the lanes of a warp disagree on a wgmma descriptor");
+      }
+      const Half* row =
+          op.a_registers
+              ? nullptr
+              : Described(op.a_descriptor).chunk(warp_row + lane / 2, lane % 2 * 8, false);
+      for (int i = 0; i < 8; ++i) {
+        if (row) product.a[lane / 2][lane % 2 * 8 + i] = wide[row[i]];
+        if (!row)
+          product.a[row_of(lane, i)][column_of(lane, i)] = wide[half_at(own.a_registers, i)];
+      }
+    }
+    const Described b(op.b_descriptor);
+    const bool along_n = op.transpose_b;
+    for (int n = 0; n < op.n; n += along_n ? 8 : 1) {
+      for (int k = 0; k < 16; k += along_n ? 1 : 8) {
+        const Half* chunk = b.chunk(n, k, along_n);
+        for (int i = 0; i < 8; ++i)
+          product.b[along_n ? k : k + i][along_n ? n + i : n] = wide[chunk[i]];
+      }
+    }
+    product.multiply(op.n);
+    const float sign = op.negate ? -1.f : 1.f;
+    for (int lane = 0; lane < kLanes; ++lane) {
+      float* d = of_lane(lane)[index].d;
+      for (int i = 0; i < op.n / 2; ++i) {
+        d[i] = (op.accumulate ? d[i] : 0.f) + sign * product.d[row_of(lane, i)][column_of(lane, i)];
+      }
+    }
+  }
+}
+
+struct MmaArguments {
+  Dtype dtype;
+  float* d;
+  u32* packed_d;
+  const u32 *a, *b;
+};
+
+void execute_mma(void* const* arguments) {
+  auto of_lane = [&](int lane) -> auto& { return *static_cast<MmaArguments*>(arguments[lane]); };
+  const float* wide = widening_table(of_lane(0).dtype);
+  for (int lane = 0; lane < kLanes; ++lane) {
+    for (int i = 0; i < 8; ++i) {
+      product.a[row_of(lane, i)][column_of(lane, i)] = wide[half_at(of_lane(lane).a, i)];
+      product.b[column_of(lane, i / 2 % 2 * 4 + i % 2)][lane / 4 + i / 4 * 8] =
+          wide[half_at(of_lane(lane).b, i)];
+    }
+  }
+  product.multiply(16);
+  for (int lane = 0; lane < kLanes; ++lane) {
+    const MmaArguments& own = of_lane(lane);
+    auto term = [&](int i) { return product.d[row_of(lane, i)][column_of(lane, i)]; };
+    auto rounded = [&](int i) {
+      return narrow(own.dtype, wide[half_at(own.packed_d, i)] + term(i));
+    };
+    for (int i = 0; own.d && i < 8; ++i) own.d[i] += term(i);
+    for (int i = 0; own.packed_d && i < 8; i += 2)
+      own.packed_d[i / 2] = rounded(i) | rounded(i + 1) << 16;
+  }
+}
+
+struct MoveArguments {
+  Half* row;
+  u32* registers;
+  bool transpose, store;
+};
+
+// Lanes 8j to 8j + 7 give the rows of matrix j, which goes to or from everybody's register j.
+void execute_move(void* const* arguments) {
+  auto of_lane = [&](int lane) -> auto& { return *static_cast<MoveArguments*>(arguments[lane]); };
+  for (int lane = 0; lane < kLanes; ++lane) {
+    const MoveArguments& own = of_lane(lane);
+    for (int j = 0; j < 4; ++j) {
+      auto element = [&](int half) -> Half& {
+        const int row = lane / 4, column = lane % 4 * 2 + half;
+        return own.transpose ? of_lane(8 * j + column).row[row] : of_lane(8 * j + row).row[column];
+      };
+      if (own.store) {
+        element(0) = own.registers[j];
+        element(1) = own.registers[j] >> 16;
+      } else {
+        own.registers[j] = element(0) | static_cast<u32>(element(1)) << 16;
+      }
+    }
+  }
+}
+
+Half* matrix_row(const void* pointer) {
+  if (shared_address(pointer) % 16) fail("a matrix row is misaligned");
+  return reinterpret_cast<Half*>(shared_bytes(shared_address(pointer), 16));
+}
+
+struct Exchange {
+  u32 value;
+  int source_lane;
+  u32 result;
+};
+
+}  // namespace
+
+float widen(Dtype dtype, u32 bits) { return widening_table(dtype)[bits & 0xffff]; }
+
+u32 narrow(Dtype dtype, float value) {
+  if (dtype == Dtype::kFp16) return std::bit_cast<Half>(static_cast<_Float16>(value));
+  const u32 bits = std::bit_cast<u32>(value);
+  return std::isnan(value) ? 0x7fff : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+}
+
+void wgmma_issue(const Wgmma& operation) { in_flight().wgmmas.open.push_back(operation); }
+void wgmma_commit() { in_flight().wgmmas.commit(); }
+
+void wgmma_wait(int pending) {
+  std::vector<Wgmma> due = in_flight().wgmmas.take(pending);
+  across_warp("the rest of the warp, for wgmma", &due, execute_wgmmas);
+}
+
+void mma(Dtype dtype, float* d, u32* packed_d, const u32* a, const u32* b) {
+  MmaArguments own{dtype, d, packed_d, a, b};
+  across_warp("the rest of the warp, for mma", &own, execute_mma);
+}
+
+void load_matrix(u32* registers, const void* row, bool transpose) {
+  MoveArguments own{matrix_row(row), registers, transpose, false};
+  across_warp("the rest of the warp, for ldmatrix", &own, execute_move);
+}
+
+void store_matrix(void* row, const u32* registers) {
+  MoveArguments own{matrix_row(row), const_cast<u32*>(registers), false, true};
+  across_warp("the rest of the warp, for stmatrix", &own, execute_move);
+}
+
+u32 shuffle(u32 value, int source_lane) {
+  Exchange own{value, source_lane, 0};
+  across_warp("the rest of the warp, for a shuffle", &own, [](void* const* arguments) {
+    for (int lane = 0; lane < kLanes; ++lane) {
+      auto& exchange = *static_cast<Exchange*>(arguments[lane]);
+      exchange.result = static_cast<Exchange*>(arguments[exchange.source_lane])->value;
+    }
+  });
+  return own.result;
+}
+
+bool vote_any(bool condition) {
+  across_warp("the rest of the warp, for a vote", &condition, [](void* const* arguments) {
+    bool any = false;
+    for (int lane = 0; lane < kLanes; ++lane) any |= *static_cast<bool*>(arguments[lane]);
+    for (int lane = 0; lane < kLanes; ++lane) *static_cast<bool*>(arguments[lane]) = any;
+  });
+  return condition;
+}
+
+}  // namespace emu

@@ -1,0 +1,34 @@
+"""Puts the emulator in the place of the driver and of NVRTC, under the real launch code."""
+
+import contextlib
+from unittest import mock
+
+from attntune.gpu import cache, driver, memory
+from attntune.gpu.device import open_device
+from attntune.runtime import attention
+from attntune.runtime.counters import counter_pool
+from attntune.runtime.kernels import loaded_kernel
+from tests.emulator.build import build_for_cpu
+from tests.emulator.driver import EmulatedDriver
+
+
+def _forget_the_gpu():
+    attention._calls.clear()
+    for cached in (counter_pool, loaded_kernel, open_device, driver.api):
+        cached.cache_clear()
+
+
+@contextlib.contextmanager
+def emulated():
+    emulator = EmulatedDriver()
+    _forget_the_gpu()
+    with (
+        mock.patch.object(driver, "_load", lambda: emulator),
+        mock.patch.object(cache, "build", build_for_cpu),
+        # Each buffer keeps this for its finalizer, which may run after the emulator is gone.
+        mock.patch.object(memory, "_free", lambda device, address, _: emulator.cuMemFree(address)),
+    ):
+        try:
+            yield open_device(0)
+        finally:
+            _forget_the_gpu()

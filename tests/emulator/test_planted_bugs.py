@@ -1,0 +1,103 @@
+"""The emulator is worth only what it catches."""
+
+import shutil
+
+import pytest
+
+from attntune import paths
+from attntune.errors import CudaError
+from attntune.gpu.sources import KernelTree
+from attntune.runtime import kernels
+from tests.emulator.build import HERE
+from tests.support.pinned import Pinned
+
+WRONG = (AssertionError, None)
+
+# name: (config, file, right, wrong, (error, words))
+BUGS = {
+    "mask off by one": (
+        "d64-default",
+        "attention/mask.cuh",
+        "params.q_len + 1",
+        "params.q_len",
+        WRONG,
+    ),
+    "wrong swizzle": (
+        "d64-default",
+        "ptx/descriptor.cuh",
+        "== 128 ? 1 : 2",
+        "== 128 ? 2 : 1",
+        WRONG,
+    ),
+    "missing rescale": (
+        "mma-d40-eager",
+        "attention/softmax.cuh",
+        "must_rescale = !kFirst;",
+        "",
+        WRONG,
+    ),
+    "wrong barrier phase": (
+        "d64-default",
+        "attention/pipeline.cuh",
+        "wait(at.lap ^ 1)",
+        "wait(at.lap)",
+        (CudaError, r"(?s)deadlock.*threads 0-0 wait on parity 0 of the mbarrier"),
+    ),
+    "tail not masked": (
+        "d64-default",
+        "attention/mask.cuh",
+        "return min(kv_len, row + reach);",
+        "return row + reach;",
+        WRONG,
+    ),
+    "tail read": (
+        "mma-d64",
+        "attention/tile_copy.cuh",
+        "< length_;",
+        "<= length_;",
+        (CudaError, "out of bounds"),
+    ),
+    "LSE past its end": (
+        "mma-d64",
+        "attention/lse.cuh",
+        "row < params.q_len",
+        "row <= params.q_len",
+        (CudaError, "out of bounds"),
+    ),
+    "copies not awaited": (
+        "mma-d64",
+        "prefill_mma.cu",
+        "2 * kStages - 2>",
+        "2 * kStages - 1>",
+        WRONG,
+    ),
+    "wgmma not awaited": (
+        "d64-default",
+        "prefill_wgmma.cu",
+        "wgmma_wait<1>",
+        "wgmma_wait<2>",
+        WRONG,
+    ),
+}
+
+
+@pytest.mark.parametrize("bug", BUGS)
+def test_a_planted_bug_is_caught(emulator, monkeypatch, tmp_path, bug):
+    name, file, right, wrong, (error, words) = BUGS[bug]
+    source = shutil.copytree(paths.KERNELS, tmp_path / "kernels") / file
+    assert right in source.read_text()
+    source.write_text(source.read_text().replace(right, wrong))
+    cases = [
+        Pinned(emulator, monkeypatch, name, causal=c, seqlen=70, kv_len=150) for c in (True, False)
+    ]
+    monkeypatch.setattr(kernels, "shipped_tree", lambda: KernelTree(tmp_path / "kernels"))
+    with pytest.raises(error, match=words):
+        for case in cases:
+            case.assert_right(*case.run())
+
+
+def test_every_ptx_header_has_a_twin():
+    with_ptx = {
+        path.name for path in (paths.KERNELS / "ptx").iterdir() if "asm" in path.read_text()
+    }
+    assert with_ptx <= {path.name for path in (HERE / "ptx").iterdir()}
