@@ -15,6 +15,7 @@ _DATA = (
 
 KERNELS = _DATA / "kernels"
 STUDIES = _DATA / "studies"
+DASHBOARD = _DATA / "dashboard"
 REFERENCE = _DATA / "results" / "reference"
 DEFAULT_RESULTS = Path("results")
 

@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 import attntune
-from attntune.cli import bench, check, doctor, lookup, tune
+from attntune.cli import bench, check, dashboard, doctor, lookup, report, tune
 from attntune.cli.output import say
 from attntune.errors import AttntuneError, InputError
 
@@ -17,7 +17,15 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for command in (tune.tune, bench.bench, check.check, lookup.lookup, doctor.doctor):
+for command in (
+    tune.tune,
+    bench.bench,
+    check.check,
+    lookup.lookup,
+    dashboard.dashboard,
+    report.report,
+    doctor.doctor,
+):
     app.command()(command)
 
 

@@ -1,0 +1,1 @@
+"""What the pages share: their frame, their controls, and drawing."""

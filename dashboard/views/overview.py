@@ -1,0 +1,8 @@
+from attntune.analysis.views.overview import overview
+from attntune.store.folder import now
+from parts import controls
+from parts.draw import draw
+from parts.page import page
+
+with page("overview", "are we fast?") as catalog:
+    draw(overview(controls.filtered(catalog), now()))

@@ -1,0 +1,134 @@
+"""What changed? One problem over the runs, and two runs side by side. Replays have no part."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from attntune.analysis import labels
+from attntune.analysis.compare import Comparison, compare
+from attntune.analysis.suites import Finding
+from attntune.problem import Problem
+from attntune.store.catalog import Catalog, RunHead
+from attntune.store.records import Timing
+
+RUN_MARGIN = 0.03  # separate runs of one kernel differ by 2-3%
+MARKED = ("config", "kernel source", "driver", "NVRTC", "card")
+
+
+def measured_runs(catalog: Catalog) -> list[RunHead]:
+    """Newest first."""
+    return [head for head in reversed(catalog.heads) if head.origin != "replayed"]
+
+
+@dataclass(frozen=True)
+class Change:
+    what: str  # one of MARKED
+    before: str
+    after: str
+
+    def __str__(self) -> str:
+        return f"{self.what}: {self.before} → {self.after}"
+
+
+def changes_between(before: Finding, after: Finding) -> tuple[Change, ...]:
+    old, new = before.result.winner, after.result.winner
+    if old is None or new is None:
+        return ()
+    was, now = before.head.info.environment, after.head.info.environment
+    family = new.config.family
+    pairs = (
+        (was.source_hashes.get(family), now.source_hashes.get(family)),
+        (was.driver, now.driver),
+        (was.nvrtc, now.nvrtc),
+        (was.card, now.card),
+    )
+    found = [
+        Change(what, first or "unknown", second or "unknown")
+        for what, (first, second) in zip(MARKED[1:], pairs, strict=True)
+        if first != second
+    ]
+    if old.config != new.config:
+        found.insert(0, Change(MARKED[0], labels.config(old.config), labels.config(new.config)))
+    return tuple(found)
+
+
+@dataclass(frozen=True)
+class Step:
+    finding: Finding
+    changes: tuple[Change, ...]  # since the last step that has a time
+
+
+def timeline(catalog: Catalog, gpu: str, problem: Problem) -> list[Step]:
+    """Oldest first, from every study that has this shape."""
+    steps, previous = [], None
+    for head in reversed(measured_runs(catalog)):
+        result = catalog.result_for(head, problem) if head.gpu == gpu else None
+        if result is None or result.status == "pending":
+            continue
+        finding = Finding(head, result)
+        steps.append(Step(finding, changes_between(previous, finding) if previous else ()))
+        previous = finding if finding.timing else previous
+    return steps
+
+
+@dataclass(frozen=True)
+class Shift:
+    before: Finding
+    after: Finding
+    was: Timing
+    now: Timing
+
+    @property
+    def time_change(self) -> float:
+        """As a fraction; above zero is slower."""
+        return self.now.time_us / self.was.time_us - 1
+
+    @property
+    def noise(self) -> float:
+        return math.hypot(self.was.noise, self.now.noise)
+
+    @property
+    def verdict(self) -> Comparison:
+        return compare(self.now, self.was, RUN_MARGIN)
+
+
+@dataclass(frozen=True)
+class RunPair:
+    shifts: tuple[Shift, ...]  # worst first
+    lost: tuple[Finding, ...]  # timed before, and failed or skipped after
+    unmatched: int  # the other shapes that have a time in just one run
+
+
+def compare_runs(catalog: Catalog, before: RunHead, after: RunHead) -> RunPair:
+    old, new = (_by_shape(catalog, head) for head in (before, after))
+    shifts, lost = [], []
+    for problem, finding in new.items():
+        earlier = old.get(problem)
+        if earlier and earlier.timing and finding.timing:
+            shifts.append(Shift(earlier, finding, earlier.timing, finding.timing))
+        elif earlier and earlier.timing and finding.result.status != "pending":
+            lost.append(finding)
+    shifts.sort(key=lambda shift: -shift.time_change)
+    timed = {problem for side in (old, new) for problem, finding in side.items() if finding.timing}
+    return RunPair(tuple(shifts), tuple(lost), len(timed) - len(shifts) - len(lost))
+
+
+def _by_shape(catalog: Catalog, head: RunHead) -> dict[Problem, Finding]:
+    run = catalog.run(head)
+    return {result.problem: Finding(head, result) for result in run.problems} if run else {}
+
+
+def newest_finished(newest_first: Sequence[RunHead]) -> RunHead:
+    return next((h for h in newest_first if h.info.status == "complete"), newest_first[0])
+
+
+def predecessor(newest_first: Sequence[RunHead], after: RunHead) -> RunHead | None:
+    """The last finished run of its study and GPU before it; one of its kind, if there is one."""
+    earlier = [
+        head
+        for head in newest_first
+        if (head.gpu, head.info.study, head.info.status)
+        == (after.gpu, after.info.study, "complete")
+        and head.info.started_at < after.info.started_at
+    ]
+    return min(earlier, key=lambda head: head.info.kind != after.info.kind, default=None)

@@ -1,0 +1,74 @@
+"""Short names that a person would use."""
+
+import re
+from datetime import UTC, datetime
+
+from attntune.families import registry
+from attntune.families.base import Config
+from attntune.problem import Problem
+from attntune.store.catalog import RunHead
+
+OURS = "attntune"
+_PEERS = {"fa3": "FA3", "fa2": "FA2", "cudnn": "cuDNN", "flashinfer": "FlashInfer", "xqa": "XQA"}
+_SPANS_S = (("day", 86400), ("hour", 3600), ("minute", 60))
+
+
+def peer(name: str) -> str:
+    return _PEERS.get(name, name)
+
+
+def gpu(name: str) -> str:
+    """H100 PCIe and H100 NVL are other cards than H100 80GB, so the second word stays."""
+    return re.sub(r"^NVIDIA | HBM\w+", "", name)
+
+
+def knob(name: str) -> str:
+    return re.sub(r" mb$", " (MB)", name.replace("_", " ")).replace("l2 ", "L2 ")
+
+
+def config(stored: Config) -> str:
+    try:
+        return registry.summary(stored)
+    except (KeyError, TypeError, ValueError):  # a value that its knob no longer has
+        return str(stored)
+
+
+def mask(problem: Problem) -> str:
+    return "causal" if problem.causal else "full"
+
+
+def tokens(count: int) -> str:
+    return f"{count // 1024}k" if count and count % 1024 == 0 else str(count)
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def moment(when: datetime) -> str:
+    return f"{when.astimezone(UTC):%Y-%m-%d %H:%M}"
+
+
+def age(when: datetime, now: datetime) -> str:
+    seconds = (now - when).total_seconds()
+    for unit, span_s in _SPANS_S:
+        if seconds >= span_s:
+            return f"{counted(int(seconds // span_s), unit)} ago"
+    return "just now"
+
+
+def marked(text: str, head: RunHead) -> str:
+    return f"{text} (replayed)" if head.origin == "replayed" else text
+
+
+def run(head: RunHead) -> str:
+    """Ends with the id's random part, which tells apart runs that began in the same minute."""
+    info = head.info
+    origin = "" if head.origin == "measured" else f" ({head.origin})"
+    words = (f"{info.study} {info.kind}{origin}", moment(info.started_at), gpu(head.gpu))
+    return " · ".join((*words, info.id.rpartition("-")[2]))
+
+
+def clipped(text: str, limit: int = 48) -> str:
+    half = limit // 2
+    return text if len(text) <= limit else f"{text[: half - 1]}…{text[-half:]}"

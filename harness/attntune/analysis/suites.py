@@ -1,0 +1,128 @@
+"""The newest results of each suite: one study on one GPU."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import TypeVar
+
+from attntune.analysis import labels
+from attntune.store.catalog import Catalog, Origin, RunHead
+from attntune.store.records import ProblemResult, Timing
+
+MAX_SUITES = 16  # each costs the reading of whole runs
+_LOOK_BACK_RUNS = 10
+
+Item = TypeVar("Item")
+Key = TypeVar("Key")
+
+
+def grouped(items: Iterable[Item], key: Callable[[Item], Key]) -> dict[Key, list[Item]]:
+    groups = defaultdict(list)
+    for item in items:
+        groups[key(item)].append(item)
+    return dict(groups)
+
+
+@dataclass(frozen=True)
+class Finding:
+    """What one run found for one problem."""
+
+    head: RunHead
+    result: ProblemResult
+
+    @property
+    def timing(self) -> Timing | None:
+        return self.result.winner.timing if self.result.winner else None
+
+    def facet(self, name: str) -> str:
+        problem = self.result.problem
+        return labels.mask(problem) if name == "mask" else str(getattr(problem, name))
+
+
+@dataclass(frozen=True)
+class Suite:
+    label: str
+    origin: Origin
+    benched: tuple[Finding, ...]  # raced against the peers
+    tuned: tuple[Finding, ...]  # raced against the default
+
+    @property
+    def findings(self) -> tuple[Finding, ...]:
+        return self.benched + self.tuned
+
+
+PROBLEM_FACETS = ("op", "dtype", "head_dim", "mask")
+
+
+@dataclass(frozen=True)
+class Filters:
+    """Where nothing is chosen, everything passes."""
+
+    gpus: Sequence[str] = ()
+    studies: Sequence[str] = ()
+    facets: Mapping[str, Sequence[str]] = field(default_factory=dict)
+
+    def admits_run(self, head: RunHead) -> bool:
+        return _among(head.gpu, self.gpus) and _among(head.info.study, self.studies)
+
+    def admits(self, finding: Finding) -> bool:
+        return all(_among(finding.facet(name), chosen) for name, chosen in self.facets.items())
+
+
+def _among(value: str, chosen: Sequence[str]) -> bool:
+    return not chosen or value in chosen
+
+
+@dataclass(frozen=True)
+class Selection:
+    suites: tuple[Suite, ...]
+    left_out: int  # the least recently run, beyond MAX_SUITES
+
+    def facet_values(self, name: str) -> list[str]:
+        values = {finding.facet(name) for suite in self.suites for finding in suite.findings}
+        return sorted(values, key=lambda value: (len(value), value))
+
+
+def select(catalog: Catalog, filters: Filters) -> Selection:
+    newest_first = filter(filters.admits_run, reversed(catalog.heads))
+    groups = grouped(newest_first, lambda head: (head.info.study, head.gpu, head.origin))
+    shown = sorted(list(groups)[:MAX_SUITES])
+    several_gpus = len({gpu for _, gpu, _ in shown}) > 1
+    mixed = any(origin == "measured" for _, _, origin in groups)
+
+    suites = []
+    for study, gpu, origin in shown:
+        label = f"{study} on {labels.gpu(gpu)}" if several_gpus else study
+        if origin == "replayed" or (origin == "shipped" and mixed):
+            label += f" ({origin})"
+        heads = groups[study, gpu, origin]
+        benched, tuned = (
+            tuple(filter(filters.admits, newest_findings(catalog, of_kind(heads, kind))))
+            for kind in ("bench", "tune")
+        )
+        if benched or tuned:
+            suites.append(Suite(label, origin, benched, tuned))
+    return Selection(tuple(suites), len(groups) - len(shown))
+
+
+def of_kind(heads: Iterable[RunHead], kind: str) -> list[RunHead]:
+    return [head for head in heads if head.info.kind == kind]
+
+
+def newest_findings(catalog: Catalog, newest_first: Sequence[RunHead]) -> Iterator[Finding]:
+    """Older runs fill in what an unfinished tune or a `bench --only` lacks.
+
+    A failure is a finding too, so that an older success cannot hide it.
+    """
+    seen: set[str] = set()
+    for head in newest_first[:_LOOK_BACK_RUNS]:
+        if not seen or not catalog.problem_names(head) <= seen:
+            run = catalog.run(head)
+            if run is None:
+                continue
+            for result in run.problems:
+                if result.status != "pending" and result.name not in seen:
+                    seen.add(result.name)
+                    yield Finding(head, result)
+        if head.info.kind == "tune" and head.info.status == "complete":
+            return

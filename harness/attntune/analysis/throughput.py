@@ -1,0 +1,119 @@
+"""Where are we fast? Times as rates, and the card's limits."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from attntune.analysis import labels
+from attntune.analysis.suites import Finding, Selection, grouped
+from attntune.problem import Problem
+from attntune.store.records import Timing
+
+# Dense 16-bit tensor-core FLOP per clock and SM, by compute capability.
+_FLOP_PER_CLOCK_PER_SM = {"9.0": 4096}
+
+
+def moved_bytes(problem: Problem) -> int:
+    """The least that any kernel moves: Q, K and V in, and an output of Q's size."""
+    return problem.read_bytes + problem.q_bytes
+
+
+@dataclass(frozen=True)
+class Point:
+    suite: str
+    gpu: str  # its short name, which tells shipped results from the user's where there are both
+    finding: Finding
+    contender: str
+    timing: Timing
+
+    @property
+    def problem(self) -> Problem:
+        return self.finding.result.problem
+
+    @property
+    def time_us(self) -> float:
+        return self.timing.time_us
+
+    @property
+    def tflops(self) -> float:
+        return self.problem.tflops(self.time_us)
+
+    @property
+    def bandwidth_gbs(self) -> float:
+        return moved_bytes(self.problem) / self.time_us / 1e3
+
+    @property
+    def flop_per_byte(self) -> float:
+        return self.problem.flops / moved_bytes(self.problem)
+
+
+@dataclass(frozen=True)
+class Roof:
+    sm_mhz: int
+    peak_tflops: float
+    bandwidth_gbs: float
+
+    @property
+    def ridge_flop_per_byte(self) -> float:
+        return self.peak_tflops * 1e3 / self.bandwidth_gbs
+
+    def tflops_at(self, flop_per_byte: float) -> float:
+        return min(self.peak_tflops, flop_per_byte * self.bandwidth_gbs / 1e3)
+
+
+def roof_of(finding: Finding) -> Roof | None:
+    """From that run's own clock and bandwidth. Where it lacks one, no datasheet stands in."""
+    info, clock = finding.head.info, finding.result.clock
+    gpu = info.environment.gpu
+    per_clock = _FLOP_PER_CLOCK_PER_SM.get(gpu.compute_capability)
+    if not (per_clock and clock and info.bandwidth_gbs):
+        return None
+    if not (clock.sm_mhz > 0 and gpu.sm_count > 0 and info.bandwidth_gbs > 0):
+        return None
+    return Roof(clock.sm_mhz, per_clock * gpu.sm_count * clock.sm_mhz / 1e6, info.bandwidth_gbs)
+
+
+def share_of_roof(point: Point) -> float | None:
+    roof = roof_of(point.finding)
+    return point.tflops / roof.tflops_at(point.flop_per_byte) if roof and point.tflops else None
+
+
+def points_of(selection: Selection) -> list[Point]:
+    """For each GPU and shape, one race: the newest with peers in it, else the newest tune's."""
+    best: dict[tuple[object, ...], tuple[str, Finding]] = {}
+    timed = [(s.label, f) for s in selection.suites for f in s.findings if f.timing]
+    timed.sort(key=lambda item: (item[1].head.info.kind == "bench", item[1].head.info.started_at))
+    for suite, finding in timed:
+        best[finding.head.gpu, finding.head.origin, finding.result.problem] = (suite, finding)
+    mixed = any(suite.origin == "measured" for suite in selection.suites)
+    return [point for suite, finding in best.values() for point in _race(suite, finding, mixed)]
+
+
+def _race(suite: str, finding: Finding, mixed: bool) -> Iterator[Point]:
+    shipped = mixed and finding.head.origin == "shipped"
+    gpu = labels.gpu(finding.head.gpu) + (" (shipped)" if shipped else "")
+    entrants = [(labels.OURS, finding.timing), *((p.name, p.timing) for p in finding.result.peers)]
+    return (Point(suite, gpu, finding, name, timing) for name, timing in entrants if timing)
+
+
+def sweeps(points: list[Point], along: str) -> list[list[Point]]:
+    """The points that a line may join: one suite's, with the same heads, each x once.
+
+    Batch may fall as length grows, as in a grid of equal token counts.
+    """
+
+    def kin(point: Point) -> tuple[object, ...]:
+        problem = point.problem
+        return (point.suite, problem.heads, problem.kv_heads, problem.seqlen == problem.kv_len)
+
+    def all_else(point: Point) -> tuple[object, ...]:
+        problem = point.problem
+        square = problem.seqlen == problem.kv_len and along != "batch"
+        sizes = ("batch",) if square else ("batch", "seqlen", "kv_len")
+        return tuple(getattr(problem, size) for size in sizes if size != along)
+
+    ordered = sorted(points, key=lambda point: getattr(point.problem, along))
+    lines = []
+    for group in grouped(ordered, kin).values():
+        distinct = len({getattr(point.problem, along) for point in group}) == len(group)
+        lines += [group] if distinct else list(grouped(group, all_else).values())
+    return lines

@@ -1,0 +1,60 @@
+"""Small multiples. Plotly's make_subplots takes longer than all the rest of a page."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import plotly.graph_objects as go
+
+from attntune.analysis.views.style import CLEAR, figure, plain
+
+_GAP_PX, _TOP_PX, _BOTTOM_PX, _GAP_SHARE = 92, 64, 48, 0.07
+
+
+@dataclass(frozen=True)
+class Panel:
+    title: str
+    traces: list[dict[str, Any]]
+    xaxis: dict[str, Any]
+    yaxis: dict[str, Any]
+    notes: list[dict[str, Any]] = field(default_factory=list)  # Plotly annotations
+
+
+def panel_grid(rows: list[list[Panel]], panel_px: int, *, share_y: bool) -> go.Figure:
+    """Traces of one name share a legend entry. With `share_y`, each row has one scale."""
+    columns = max(map(len, rows))
+    plot_px = len(rows) * (panel_px + _GAP_PX) - _GAP_PX
+    width = (1 - _GAP_SHARE * (columns - 1)) / columns
+    traces, annotations, listed = [], [], set()
+    axes: dict[str, object] = {}
+    for row_index, row in enumerate(rows):
+        top = 1 - row_index * (panel_px + _GAP_PX) / plot_px
+        first = len(axes) // 2 + 1
+        for column, panel in enumerate(row):
+            x, y = (_axis_id(letter, first + column) for letter in "xy")
+            left = column * (width + _GAP_SHARE)
+            across = {"domain": [left, min(1, left + width)], "anchor": y}
+            up = {"domain": [max(0, top - panel_px / plot_px), top], "anchor": x}
+            shared = {"matches": _axis_id("y", first)} if share_y and column else {}
+            axes[f"xaxis{x[1:]}"] = panel.xaxis | across
+            axes[f"yaxis{y[1:]}"] = panel.yaxis | up | shared | ({"title": None} if column else {})
+            for trace in panel.traces:
+                name = trace["name"]
+                legend = {"legendgroup": name, "showlegend": name not in listed}
+                traces.append(legend | trace | {"xaxis": x, "yaxis": y})
+                listed.add(name)
+            title = {"text": f"<b>{plain(panel.title)}</b>", "x": 0, "y": 1, "xanchor": "left"}
+            place = {"xref": f"{x} domain", "yref": f"{y} domain", "yanchor": "bottom"}
+            annotations += [place | {"showarrow": False} | note for note in (title, *panel.notes)]
+    legend_place = {"x": 0, "y": 1 + 28 / plot_px, "yanchor": "bottom", "bgcolor": CLEAR}
+    return figure(
+        traces,
+        plot_px + _TOP_PX + _BOTTOM_PX,
+        margin={"l": 8, "r": 16, "t": _TOP_PX, "b": _BOTTOM_PX},
+        legend={"orientation": "h"} | legend_place,
+        annotations=annotations,
+        **axes,
+    )
+
+
+def _axis_id(letter: str, number: int) -> str:
+    return letter if number == 1 else f"{letter}{number}"

@@ -1,0 +1,90 @@
+"""`attntune dashboard`."""
+
+import errno
+import importlib
+import os
+import socket
+from typing import Annotated
+
+import typer
+
+from attntune import paths
+from attntune.cli.options import ResultsOption, TableOption
+from attntune.cli.output import say, show
+from attntune.cli.report import check_ready
+from attntune.dispatch.table import DispatchTable
+from attntune.errors import InputError
+
+# How the pages learn what to show.
+RESULTS_VARIABLE, TABLE_FILE_VARIABLE = "_ATTNTUNE_DASHBOARD_RESULTS", "_ATTNTUNE_DASHBOARD_TABLE"
+
+_ADDRESS = "127.0.0.1"
+_USUAL_PORTS = range(8501, 8521)
+# As flags, these outrank the user's Streamlit settings and environment.
+_SETTINGS = {
+    "server.address": _ADDRESS,
+    "server.baseUrlPath": "",
+    "server.headless": True,
+    "server.enableCORS": True,
+    "server.allowedHosts": [_ADDRESS, "localhost"],
+    "server.fileWatcherType": "none",
+    "browser.gatherUsageStats": False,
+    "client.toolbarMode": "viewer",
+    "global.developmentMode": False,
+    "logger.hideWelcomeMessage": True,
+    "logger.level": "warning",
+    "runner.magicEnabled": False,
+    "theme.light.primaryColor": "#0B6FB0",
+    "theme.dark.primaryColor": "#1F86CC",
+}
+
+
+def dashboard(
+    port: Annotated[
+        int | None,
+        typer.Option(metavar="N", min=1, max=65535, help="Else the first free one from 8501."),
+    ] = None,
+    table: TableOption = None,
+    results: ResultsOption = paths.DEFAULT_RESULTS,
+) -> None:
+    """See what is fast, why, and what changed, in a browser. Needs no GPU."""
+    check_ready(results, "plotly", "streamlit")
+    table_file = DispatchTable.load(table).path.absolute() if table else ""
+    free_port = _free_port(port)
+    os.environ[RESULTS_VARIABLE] = str(results.absolute())
+    os.environ[TABLE_FILE_VARIABLE] = str(table_file)
+    _serve(free_port)
+
+
+def _free_port(wanted: int | None) -> int:
+    reason = ""
+    for port in _USUAL_PORTS if wanted is None else (wanted,):
+        with socket.socket() as probe:
+            if os.name == "posix":  # as the server does, or a port just given up would seem busy
+                probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+            try:
+                probe.bind((_ADDRESS, port))
+            except OSError as error:
+                busy = error.errno == errno.EADDRINUSE
+                reason = "is in use" if busy else f"cannot be used ({error.strerror})"
+                continue
+        return port
+    raise InputError(f"Port {port} {reason}. Choose another with --port.")
+
+
+def _serve(port: int) -> None:
+    from streamlit import net_util
+    from streamlit.web import bootstrap
+
+    # When a page of another origin connects, Streamlit asks an outside service for this machine's
+    # address, and no setting stops it. A server on the loopback address has no other.
+    for lookup in ("get_external_ip", "get_internal_ip"):
+        setattr(net_util, lookup, lambda: None)
+
+    importlib.import_module("attntune.analysis.report")  # or the first page would wait for pandas
+    flags = {name.replace(".", "_"): value for name, value in _SETTINGS.items()}
+    flags["server_port"] = port
+    bootstrap.load_config_options(flags)
+    show(f"Dashboard: http://{_ADDRESS}:{port}")
+    say("Ctrl-C stops it.")
+    bootstrap.run(str(paths.DASHBOARD / "app.py"), False, [], flags)
