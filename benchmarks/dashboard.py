@@ -15,6 +15,8 @@ import time
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
 
+from playwright.sync_api import Page
+
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 
 from attntune import paths
@@ -37,6 +39,14 @@ CHANGES = {
     "history": ("Problem", ("p017", "p101", "p150")),
     "dispatch": ("Mask", ("full", "causal", "full")),
 }
+HEADERS = (
+    "start (s)",
+    "new browser (s)",
+    "next time (s)",
+    "change (s)",
+    "slowest (s)",
+    "peak (MB)",
+)
 
 
 class Generator:
@@ -105,13 +115,14 @@ class Generator:
 
 
 def generate(results: Path, runs: int, problems: int, trials: int) -> None:
-    """A tune each day and a bench each week. Hard links to one log save 3 GB."""
-    generator, log = Generator(problems), results / "trials.jsonl"
-    log.write_bytes(generator.trials(trials))
+    """A tune each day and a bench each week. Hard links to a few logs save 3 GB."""
+    generator, logs = Generator(problems), [results / f"{number}.jsonl" for number in range(7)]
+    for log in logs:
+        log.write_bytes(generator.trials(trials))
     for day in range(runs):
         started_at = datetime.now(UTC) - timedelta(days=runs - day)
         tune = generator.run("tune", day, started_at)
-        os.link(log, RunFolder.create(results, tune).path / log.name)
+        os.link(logs[day % len(logs)], RunFolder.create(results, tune).path / "trials.jsonl")
         if day % 7 == 0:
             RunFolder.create(results, generator.run("bench", day, started_at + timedelta(hours=1)))
     paths.table_in(results).write_text(merged(TableFile(), [tune]).model_dump_json())
@@ -122,25 +133,40 @@ def peak_memory_mb(pid: int) -> float:
     return int(re.findall(r"VmHWM:\s*(\d+)", status)[0]) * 1024 / 1e6
 
 
-def time_page(results: Path, name: str) -> tuple[float, float, float, float]:
-    """With a new server and a new browser, so that neither has anything cached."""
-    label, options = CHANGES[name]
+def time_visit(page: Page, url: str) -> float:
+    time.sleep(1)  # a browser that has just started is still busy with that
     began = time.perf_counter()
-    with browser.serving(results) as server:
-        start_s = time.perf_counter() - began
-        with browser.chromium() as chromium:
-            page = chromium.new_page(viewport={"width": 1440, "height": 900})
-            began = time.perf_counter()
-            browser.visit(page, f"{server.url}/{name}")
-            first_s, changes_s = time.perf_counter() - began, []
-            for option in options:
-                found = browser.offer(page, label, option)
-                with browser.redrawing(page):
-                    began = time.perf_counter()
-                    found.click()
-                changes_s.append(time.perf_counter() - began)
-                page.keyboard.press("Escape")
-        return start_s, first_s, max(changes_s), peak_memory_mb(server.process.pid)
+    browser.visit(page, url)
+    return time.perf_counter() - began
+
+
+def time_change(page: Page, label: str, option: str) -> float:
+    # Playwright's own click would first search the whole page again.
+    box = browser.offer(page, label, option).bounding_box()
+    time.sleep(0.5)  # for the list to finish opening
+    with browser.redrawing(page):
+        began = time.perf_counter()
+        page.mouse.click(box["x"] + 10, box["y"] + box["height"] / 2)
+    elapsed_s = time.perf_counter() - began
+    page.keyboard.press("Escape")
+    return elapsed_s
+
+
+def time_page(results: Path, name: str) -> tuple[float, ...]:
+    """Both visits are to a new server. By the second, the browser has Streamlit's scripts."""
+    label, options = CHANGES[name]
+    with browser.chromium() as chromium:
+        page = chromium.new_page(viewport={"width": 1440, "height": 900})
+        began = time.perf_counter()
+        with browser.serving(results) as server:
+            start_s = time.perf_counter() - began
+            first_s = time_visit(page, f"{server.url}/{name}")
+            changes_s = [time_change(page, label, option) for option in options]
+            memory_mb = peak_memory_mb(server.process.pid)
+            page.goto(f"{server.url}/_stcore/health")
+        with browser.serving(results, server.port):
+            again_s = time_visit(page, f"{server.url}/{name}")
+    return start_s, first_s, again_s, statistics.median(changes_s), max(changes_s), memory_mb
 
 
 def main() -> None:
@@ -150,14 +176,15 @@ def main() -> None:
     if browser.CHROMIUM is None:
         sys.exit(f"This benchmark {browser.NO_CHROMIUM}.")
     with tempfile.TemporaryDirectory() as folder:
-        generate(Path(folder), runs=365, problems=200, trials=20_000)
+        results = Path(folder)
+        generate(results, runs=365, problems=200, trials=20_000)
         print(f"365 tunes of 200 problems and 20,000 trials, and 53 benches; median of {repeats}")
-        headers = ("start (s)", "first page (s)", "slowest change (s)", "peak memory (MB)")
-        print(f"{'page':12}" + "".join(f"{header:>20}" for header in headers))
-        for name in CHANGES:
-            rows = [time_page(Path(folder), name) for _ in range(repeats)]
+        print(f"{'page':24}" + "".join(f"{header:>17}" for header in HEADERS))
+        cases = [(name or "overview", results, name) for name in CHANGES]
+        for title, shown, name in [*cases, ("overview, shipped runs", results / "empty", "")]:
+            rows = [time_page(shown, name) for _ in range(repeats)]
             medians = (statistics.median(column) for column in zip(*rows, strict=True))
-            print(f"{name or 'overview':12}" + "".join(f"{m:20.2f}" for m in medians), flush=True)
+            print(f"{title:24}" + "".join(f"{median:17.2f}" for median in medians), flush=True)
 
 
 if __name__ == "__main__":

@@ -18,10 +18,14 @@ def draw(blocks: Iterable[Block]) -> None:
             case Note(text):
                 st.text(text)
             case Stats(stats):
-                for column, stat in zip(st.columns(len(stats), border=True), stats, strict=True):
-                    with column.container(gap=None):
-                        st.metric(stat.label, stat.value)
-                        st.caption(stat.detail)
+                for column, stat in zip(st.columns(len(stats)), stats, strict=True):
+                    column.metric(
+                        stat.label,
+                        stat.value,
+                        delta_description=stat.detail,
+                        border=True,
+                        height="stretch",
+                    )
             case Chart(name, figure):
                 st.plotly_chart(figure, key=f"chart {name}", config=PLOTLY_CONFIG)
             case Table():

@@ -17,7 +17,7 @@ from parts import controls
 PAGES = ("overview", "performance", "search", "history", "dispatch")
 _FILTERED_PAGES = PAGES[:2]
 _FILTERS = ("gpu", "study", "op", "dtype", "head_dim", "mask")
-_POLL_S, _MAX_TROUBLES = 2, 10
+_LIVE_POLL_S, _IDLE_POLL_S, _MAX_TROUBLES = 2, 6, 10
 _STYLE = """<style>
 [data-testid=stMainBlockContainer] { padding: 3rem 3rem 4rem }
 [data-testid=stMetricValue] { font-size: 1.9rem }
@@ -46,7 +46,8 @@ def page(name: str, question: str) -> Iterator[Catalog]:
     if name != "dispatch":
         st.text(provenance(catalog))
     st.session_state["just drawn"] = True
-    _watch(_fingerprint(catalog, name), name)
+    poll_s = _LIVE_POLL_S if live_runs(catalog) else _IDLE_POLL_S
+    st.fragment(_watch, run_every=poll_s)(_fingerprint(catalog, name), name)
     troubles = st.container()
 
     yield catalog
@@ -83,7 +84,6 @@ def _fingerprint(catalog: Catalog, name: str) -> int:
     return hash((*catalog.heads, *live, table_ns))
 
 
-@st.fragment(run_every=_POLL_S)
 def _watch(drawn: int, name: str) -> None:
     catalog = _open_catalog()
     # A busy run always has something newer, so checking during the page's own run would never

@@ -6,8 +6,9 @@ import socket
 import subprocess
 import sys
 import time
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from dataclasses import dataclass
+from http.client import HTTPConnection
 
 from playwright.sync_api import sync_playwright
 
@@ -22,9 +23,7 @@ _DRAWN = """() => {
         && all('.js-plotly-plot .main-svg').length
         && all('[data-testid=stPlotlyChart]').every(chart => chart.querySelector('.main-svg'));
 }"""
-_FIGURES = """() => JSON.stringify(
-    [...document.querySelectorAll('.js-plotly-plot')].map(plot => plot.data)
-)"""
+_FIGURES = "[...document.querySelectorAll('.js-plotly-plot')].map(plot => plot.data)"
 
 
 @dataclass(frozen=True)
@@ -38,15 +37,16 @@ class Server:
 
 
 @contextmanager
-def serving(results):
+def serving(results, port=0):
     with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
+        probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        probe.bind(("127.0.0.1", port))
         port = probe.getsockname()[1]
     command = [sys.executable, "-m", "attntune", "dashboard", "--port", str(port)]
     process = subprocess.Popen([*command, "--results", str(results)], stdout=subprocess.DEVNULL)
     try:
         deadline = time.monotonic() + _START_LIMIT_S
-        while not _listens(port):
+        while not _answers(port):
             if process.poll() is not None or time.monotonic() > deadline:
                 raise RuntimeError("The dashboard did not start.")
             time.sleep(0.02)
@@ -60,15 +60,18 @@ def serving(results):
             process.wait()
 
 
-def _listens(port):
-    with socket.socket() as probe:
-        return probe.connect_ex(("127.0.0.1", port)) == 0
+def _answers(port):
+    with closing(HTTPConnection("127.0.0.1", port, timeout=_START_LIMIT_S)) as connection:
+        try:
+            connection.request("GET", "/_stcore/health")
+            return connection.getresponse().status == 200
+        except OSError:
+            return False
 
 
 @contextmanager
 def chromium():
-    # Parallel coordinates need WebGL, which SwiftShader provides without a GPU.
-    flags = ["--disable-quic", "--disable-background-networking", "--enable-unsafe-swiftshader"]
+    flags = ["--disable-gpu", "--disable-quic", "--disable-background-networking"]
     with sync_playwright() as playwright:
         browser = playwright.chromium.launch(executable_path=CHROMIUM, args=flags)
         try:
@@ -78,7 +81,7 @@ def chromium():
 
 
 def wait_until_drawn(page):
-    page.wait_for_function(_DRAWN)
+    page.wait_for_function(_DRAWN, polling=20)
 
 
 def visit(page, url):
@@ -88,10 +91,11 @@ def visit(page, url):
 
 @contextmanager
 def redrawing(page):
-    """Waits, after the block, until the figures have other data and are drawn."""
-    page.evaluate(f"window.figuresBefore = ({_FIGURES})()")
+    """Waits, after the block, until the figures have new data and are drawn."""
+    page.evaluate(f"() => {{ window.before = {_FIGURES} }}")
     yield
-    page.wait_for_function(f"() => ({_FIGURES})() !== window.figuresBefore", polling=25)
+    changed = f"() => {_FIGURES}.some(data => !window.before.includes(data))"
+    page.wait_for_function(changed, polling=20)
     wait_until_drawn(page)
 
 

@@ -1,9 +1,9 @@
 """`attntune dashboard`."""
 
 import errno
-import importlib
 import os
 import socket
+from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -14,6 +14,7 @@ from attntune.cli.output import say, show
 from attntune.cli.report import check_ready
 from attntune.dispatch.table import DispatchTable
 from attntune.errors import InputError
+from attntune.store.folder import now
 
 # How the pages learn what to show.
 RESULTS_VARIABLE, TABLE_FILE_VARIABLE = "_ATTNTUNE_DASHBOARD_RESULTS", "_ATTNTUNE_DASHBOARD_TABLE"
@@ -34,6 +35,7 @@ _SETTINGS = {
     "logger.hideWelcomeMessage": True,
     "logger.level": "warning",
     "runner.magicEnabled": False,
+    "runner.postScriptGC": False,
     "theme.light.primaryColor": "#0B6FB0",
     "theme.dark.primaryColor": "#1F86CC",
 }
@@ -53,6 +55,7 @@ def dashboard(
     free_port = _free_port(port)
     os.environ[RESULTS_VARIABLE] = str(results.absolute())
     os.environ[TABLE_FILE_VARIABLE] = str(table_file)
+    _warm_up(results.absolute())
     _serve(free_port)
 
 
@@ -72,6 +75,15 @@ def _free_port(wanted: int | None) -> int:
     raise InputError(f"Port {port} {reason}. Choose another with --port.")
 
 
+def _warm_up(results: Path) -> None:
+    """Loads pandas, Plotly and the newest runs, for which the first page would otherwise wait."""
+    from attntune.analysis.suites import Filters, select
+    from attntune.analysis.views.overview import overview
+    from attntune.store.catalog import Catalog
+
+    overview(select(Catalog(results), Filters()), now())
+
+
 def _serve(port: int) -> None:
     from streamlit import net_util
     from streamlit.web import bootstrap
@@ -81,7 +93,6 @@ def _serve(port: int) -> None:
     for lookup in ("get_external_ip", "get_internal_ip"):
         setattr(net_util, lookup, lambda: None)
 
-    importlib.import_module("attntune.analysis.report")  # or the first page would wait for pandas
     flags = {name.replace(".", "_"): value for name, value in _SETTINGS.items()}
     flags["server_port"] = port
     bootstrap.load_config_options(flags)

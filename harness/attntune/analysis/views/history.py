@@ -32,6 +32,7 @@ from attntune.analysis.views.style import (
     figure,
     lines,
     look_of,
+    margins,
     named_ticks,
     plain,
     rank_of,
@@ -39,7 +40,7 @@ from attntune.analysis.views.style import (
 )
 from attntune.store.records import Timing
 
-_MAX_BARS = 30
+_MAX_BARS = 20
 _VERDICTS = {"slower": ("slower", RED), "faster": ("faster", BLUE), "tie": ("within margin", GREY)}
 COMPARISON_RULE = (
     f"Problems are matched by shape. A change counts beyond both {RUN_MARGIN:.0%} and twice the "
@@ -135,7 +136,8 @@ def timeline_figure(steps: Sequence[Step]) -> go.Figure:
     spike = {"showspikes": True, "spikemode": "across", "spikethickness": 1, "spikecolor": GREY}
     return figure(
         traces,
-        440,
+        460,
+        margin=margins(rows, b=72),
         showlegend=True,
         xaxis=axis("Start of the run (UTC)", type="date", anchor="y2", showgrid=True, **spike),
         yaxis=axis("Time (µs)", domain=[0.32, 1]),

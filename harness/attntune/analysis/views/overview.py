@@ -34,7 +34,7 @@ from attntune.analysis.views.blocks import (
 from attntune.analysis.views.sources import selection_notes
 from attntune.analysis.views.style import BLUE, Bar, lines, look_of, ranked_bars
 
-_MAX_BARS = 40
+_MAX_BARS = 20
 _VERDICTS = {"faster": "win", "tie": "tie", "slower": "loss"}
 
 
@@ -140,7 +140,11 @@ def _caveats(suites: tuple[Suite, ...]) -> list[Note]:
 
 def _ranking(rival: str, standing: Standing, when_empty: str) -> list[Block]:
     count = len(standing.duels)
-    part = f"The worst {_MAX_BARS} of {count:,}." if count > _MAX_BARS else "Worst first."
+    part = (
+        f"The worst {_MAX_BARS} of {count:,}; the table below has all."
+        if count > _MAX_BARS
+        else "Worst first."
+    )
     if not count:
         return [Heading(f"Over {rival}"), Note(when_empty)]
     chart = Chart(f"over {rival}", speedup_figure(standing.duels[:_MAX_BARS], rival))

@@ -5,9 +5,9 @@ from typing import Any
 
 import plotly.graph_objects as go
 
-from attntune.analysis.views.style import CLEAR, figure, plain
+from attntune.analysis.views.style import CLEAR, figure, margins, plain
 
-_GAP_PX, _TOP_PX, _BOTTOM_PX, _GAP_SHARE = 92, 64, 48, 0.07
+_GAP_PX, _TOP_PX, _BOTTOM_PX, _GAP_SHARE = 92, 68, 56, 0.07
 
 
 @dataclass(frozen=True)
@@ -49,7 +49,7 @@ def panel_grid(rows: list[list[Panel]], panel_px: int, *, share_y: bool) -> go.F
     return figure(
         traces,
         plot_px + _TOP_PX + _BOTTOM_PX,
-        margin={"l": 8, "r": 16, "t": _TOP_PX, "b": _BOTTOM_PX},
+        margin=margins(t=_TOP_PX, b=_BOTTOM_PX),
         legend={"orientation": "h"} | legend_place,
         annotations=annotations,
         **axes,

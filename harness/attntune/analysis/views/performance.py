@@ -41,6 +41,7 @@ METRICS = {
 }
 SIZES = {"seqlen": "Query length", "kv_len": "Key length", "batch": "Batch"}
 _COLUMNS, _MAX_PANELS = 3, 18
+_MAX_ROOFLINE_POINTS = 240  # beyond it, peers wait for a click on the legend
 
 
 def curves(points: list[Point], metric: str, along: str) -> list[Block]:
@@ -207,7 +208,9 @@ def roofline_figure(points: list[Point]) -> go.Figure:
             traces.append(line | {"name": "roof", "x": xs, "y": ys, "hoverinfo": "skip"})
         for series in _series(group):
             trace = _trace([series], lambda p: p.flop_per_byte, lambda p: p.tflops)
-            traces.append(trace | {"mode": "markers"})
+            shown = len(points) <= _MAX_ROOFLINE_POINTS or series[0].contender == labels.OURS
+            markers = {"mode": "markers", "error_y": None, "visible": shown or "legendonly"}
+            traces.append(trace | markers)
         peak, clock = _span([r.peak_tflops for r in roofs]), _span([r.sm_mhz for r in roofs])
         bandwidth = _span([roof.bandwidth_gbs for roof in roofs])
         title = f"{gpu}: {peak} TFLOP/s at {clock} MHz, {bandwidth} GB/s"

@@ -88,7 +88,9 @@ def outcome(search: Search) -> list[Block]:
     ]
     blocks.append(Beside(progress, _importance(search, comparable)))
     if varied_knobs(comparable):
-        caption = "A line for each trial, the fastest in blue. Drag along an axis to select."
+        caption = (
+            "Parallel coordinates: each trial is a line through its knobs' values to its time."
+        )
         blocks.append(search.heading("Knobs together", caption))
         blocks.append(Chart("parallel coordinates", figures.parallel_figure(comparable)))
     return blocks

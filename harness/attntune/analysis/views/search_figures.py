@@ -18,13 +18,15 @@ from attntune.analysis.views.style import (
     axis,
     figure,
     lines,
+    margins,
     named_ticks,
     plain,
 )
 from attntune.families.base import spell
 from attntune.store.records import ProblemResult, Trial
 
-_HEIGHT_PX = 340
+_HEIGHT_PX, _MAX_GREY_LINES = 340, 400
+_FAINT = {"color": "rgba(138,143,152,0.25)", "width": 0.7}
 _TIME = "Screening time (µs)"
 _RESOURCES: dict[str, Callable[[Trial], float | None]] = {
     "Registers per thread at launch": lambda trial: trial.registers,
@@ -78,40 +80,72 @@ def importance_figure(importance: Importance) -> go.Figure:
     return figure(
         [bars],
         _HEIGHT_PX,
+        margin=margins(names),
         xaxis=axis("Share of the variance in log time (%)", showgrid=True, rangemode="tozero"),
         yaxis=named_ticks(names, autorange="reversed"),
     )
 
 
 def parallel_figure(timed: Sequence[Trial]) -> go.Figure:
-    slowest_first = sorted(timed, key=lambda trial: -trial.time_us)
-    times_us = [trial.time_us for trial in slowest_first]
-    # Or all trials that share two values would be one line.
-    offsets = np.random.default_rng(0).uniform(-0.025, 0.025, len(timed)).round(4).tolist()
-    dimensions: list[dict[str, Any]] = [
+    """Of plain lines: Plotly's own kind needs WebGL, which remote desktops often lack."""
+    ranked = sorted(timed, key=lambda trial: trial.time_us)
+    knobs, low_us, high_us = varied_knobs(timed), ranked[0].time_us, ranked[-1].time_us
+    # Without a little scatter, all trials that share two values would be one line.
+    offsets = np.random.default_rng(0).uniform(-0.02, 0.02, len(ranked)).tolist()
+
+    def heights(rank: int) -> list[float]:
+        trial, offset = ranked[rank], offsets[rank] if rank else 0
+        places = (v.index(trial.config.knobs[name]) / (len(v) - 1) for name, v in knobs.items())
+        time = (trial.time_us - low_us) / (high_us - low_us or 1)
+        return [round(height, 3) for height in (*(place + offset for place in places), time)]
+
+    tenth, count = max(1, len(ranked) // 10), len(ranked)
+    step = -(-count // _MAX_GREY_LINES)
+    bands = (
+        ("the rest" + (f" (1 in {step})" if step > 1 else ""), range(tenth, count, step), _FAINT),
+        ("fastest tenth", range(1, tenth), {"color": "rgba(86,180,233,0.7)", "width": 1}),
+        ("fastest", range(1), {"color": BLUE, "width": 3.5}),
+    )
+    positions = range(len(knobs) + 1)
+    traces: list[dict[str, Any]] = [
         {
-            "label": plain(labels.knob(name)),
-            "values": [
-                values.index(trial.config.knobs[name]) + (len(values) - 1) * offset
-                for trial, offset in zip(slowest_first, offsets, strict=True)
-            ],
-            "range": [-0.08 * (len(values) - 1), 1.08 * (len(values) - 1)],
-            "tickvals": list(range(len(values))),
-            "ticktext": [plain(spell(value)) for value in values],
+            "type": "scatter",
+            "mode": "lines",
+            "name": name,
+            "x": [x for _ in ranks for x in (*positions, None)],
+            "y": [y for rank in ranks for y in (*heights(rank), None)],
+            "line": line,
+            "hoverinfo": "skip",
         }
-        for name, values in varied_knobs(timed).items()
+        for name, ranks, line in bands
+        if ranks
     ]
-    dimensions.append({"label": "time (µs)", "values": times_us, "tickformat": ",.4~r"})
-    # Plotly draws the highest colour value on top, and the fastest lines belong there.
-    line = {
-        "color": [-time_us for time_us in times_us],
-        "cmin": -float(np.median(times_us)),
-        "cmax": -times_us[-1],
-        "colorscale": [(0, "#A9AEB5"), (0.75, "#9DBFD8"), (1, "#0068B8")],
-    }
-    fonts = {"labelfont": {"size": 13}, "tickfont": {"size": 12}}
-    trace = {"type": "parcoords", "dimensions": dimensions, "line": line} | fonts
-    return figure([trace], 380, margin={"l": 56, "r": 56, "t": 56, "b": 24})
+    scales = [[spell(value) for value in values] for values in knobs.values()]
+    scales.append([f"{time_us:,.2f}" for time_us in np.linspace(low_us, high_us, 5)])
+    ticks = [(x, i / (len(s) - 1), text) for x, s in enumerate(scales) for i, text in enumerate(s)]
+    traces.append(
+        {
+            "type": "scatter",
+            "mode": "markers+text",
+            "x": [x for x, _, _ in ticks],
+            "y": [y for _, y, _ in ticks],
+            "text": [plain(text) for _, _, text in ticks],
+            "textposition": [_beside(x == len(knobs), y) for x, y, _ in ticks],
+            "textfont": {"weight": 600, "shadow": "auto"},
+            "marker": {"color": GREY, "size": 5},
+            "showlegend": False,
+            "hoverinfo": "skip",
+        }
+    )
+    names = [*map(labels.knob, knobs), "time (µs)"]
+    xaxis = named_ticks(names, range=[-0.5, len(knobs) + 0.6]) | {"showgrid": True}
+    yaxis = {"visible": False, "range": [-0.12, 1.12]}
+    return figure(traces, 380, xaxis=xaxis, yaxis=yaxis, margin=margins(l=8, r=8, b=40))
+
+
+def _beside(last_axis: bool, height: float) -> str:
+    """Where a value's label crosses the fewest lines."""
+    return "middle right" if last_axis else "top center" if height else "bottom center"
 
 
 def heat_figure(trials: Sequence[Trial], across: str, up: str) -> go.Figure:
@@ -141,7 +175,7 @@ def heat_figure(trials: Sequence[Trial], across: str, up: str) -> go.Figure:
         for name in (across, up)
     )
     height_px = max(260, 100 + 44 * len(grid))
-    return figure([heat], height_px, xaxis=xaxis, yaxis=yaxis, margin={"t": 12, "l": 8, "b": 8})
+    return figure([heat], height_px, xaxis=xaxis, yaxis=yaxis, margin=margins(t=12, l=96, r=96))
 
 
 def resource_figure(timed: Sequence[Trial], result: ProblemResult) -> go.Figure:
@@ -162,7 +196,7 @@ def failure_figure(failures: Sequence[Trial]) -> go.Figure:
     return figure(
         [bars | {"marker": {"color": RED}, "width": 0.6, "hoverinfo": "x"}],
         84 + 30 * len(names),
-        margin={"t": 4, "l": 8, "r": 16, "b": 8},
+        margin=margins(names, t=4),
         xaxis=axis("Trials", showgrid=True, **({"dtick": 1} if counts[0] < 8 else {})),
         yaxis=named_ticks(names, autorange="reversed"),
     )

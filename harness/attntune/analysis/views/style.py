@@ -5,6 +5,7 @@ Backgrounds are clear and text takes the page's colour, so one figure serves lig
 
 import html
 import zlib
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -19,7 +20,7 @@ GRID, CLEAR = "rgba(128,128,128,0.22)", "rgba(0,0,0,0)"
 # Light to dark in one hue, with neither end lost against a white or a black page.
 FAST_TO_SLOW = ((0, "#0B5FA5"), (0.5, "#6FB1DE"), (1, "#D5DCE3"))
 PLOTLY_CONFIG = {"displaylogo": False, "responsive": True, "showSendToCloud": False}
-BAR_ROW_PX = 21
+_BAR_ROW_PX, _LETTER_PX = 22, 6.6
 
 
 @dataclass(frozen=True)
@@ -60,8 +61,14 @@ def lines(*texts: str) -> str:
 
 
 def axis(title: str = "", **settings: object) -> dict[str, Any]:
-    base = {"gridcolor": GRID, "linecolor": GRID, "zeroline": False, "automargin": True}
-    return base | {"title": {"text": plain(title), "standoff": 16}} | settings
+    base = {"gridcolor": GRID, "linecolor": GRID, "zeroline": False, "automargin": False}
+    return base | {"title": {"text": plain(title), "standoff": 14}} | settings
+
+
+def margins(names: Iterable[str] = (), **sides_px: int) -> dict[str, int]:
+    """With room on the left for these names. Margins that Plotly finds itself cost a redraw."""
+    left_px = max([76, *(20 + round(_LETTER_PX * len(name)) for name in names)])
+    return {"l": left_px, "r": 16, "t": 36, "b": 56, "pad": 4} | sides_px
 
 
 def named_ticks(names: list[str], **settings: Any) -> dict[str, Any]:
@@ -82,7 +89,7 @@ def figure(traces: list[dict[str, Any]], height_px: int, **layout: object) -> go
     base = {
         "template": {},
         "height": height_px,
-        "margin": {"l": 8, "r": 16, "t": 36, "b": 8},
+        "margin": margins(),
         "paper_bgcolor": CLEAR,
         "plot_bgcolor": CLEAR,
         "hovermode": "closest",
@@ -130,7 +137,8 @@ def ranked_bars(bars: list[Bar], base: float, title: str) -> go.Figure:
     traces.append({"type": "scatter", "x": [None], "y": [0], "yaxis": "y2", "showlegend": False})
     return figure(
         traces,
-        100 + BAR_ROW_PX * len(bars),
+        100 + _BAR_ROW_PX * len(bars),
+        margin=margins((bar.label for bar in bars), r=64),
         barmode="overlay",
         showlegend=True,
         xaxis=axis(title, showgrid=True),

@@ -1,0 +1,68 @@
+from attntune.analysis.suites import Filters, select
+from attntune.analysis.throughput import points_of
+from attntune.analysis.views import performance
+from attntune.analysis.views.blocks import Note, Stats
+from attntune.analysis.views.overview import overview
+from attntune.gpu.nvml import Clock
+from attntune.store.catalog import Catalog
+from tests.support import samples
+from tests.support.folders import LONG, SHORT, benched, tuned, write
+
+
+def selected(results, **filters):
+    return select(Catalog(results, shipped=False), Filters(**filters))
+
+
+def curves(results, metric="time", **filters):
+    points = points_of(selected(results, **filters))
+    return performance.curve_figure(points, performance.METRICS[metric], "seqlen")
+
+
+def headline(results):
+    blocks = overview(selected(results), samples.EPOCH)
+    return {s.label: s.value for b in blocks if isinstance(b, Stats) for s in b.stats}
+
+
+def test_replays_are_marked_and_stay_out_of_a_measured_headline(tmp_path):
+    write(tmp_path, [tuned(SHORT, 10, 40)], 0, replay_of="recording")
+    assert headline(tmp_path)["Over the untuned default (replayed)"].startswith("4.000")
+    assert [trace.name for trace in curves(tmp_path).data] == ["attntune (replayed)"]
+    write(tmp_path, [tuned(SHORT, 10, 20)], 1)
+    assert headline(tmp_path)["Over the untuned default (measured)"].startswith("2.000")
+
+
+def test_the_overview_owns_up_to_what_flatters_a_speedup(tmp_path):
+    race = benched(SHORT, 10, fa3=None, fa2=30)
+    race = race.model_copy(update={"clock": Clock(1200, ("power cap",))})
+    old = samples.environment(source_hashes={"prefill_wgmma": "old"})
+    write(tmp_path, [race], kind="bench", environment=old)
+    blocks = overview(selected(tmp_path), samples.EPOCH)
+    text = " ".join(block.text for block in blocks if isinstance(block, Note))
+    assert "FA3 not timed" in text and "throttled" in text and "other kernel sources" in text
+
+
+def test_a_peer_keeps_its_colour_whoever_else_is_there(tmp_path):
+    write(tmp_path, [benched(SHORT, 1, fa3=2, cudnn=3, novel=4)], 0, kind="bench", study="a")
+    write(tmp_path, [benched(LONG, 1, novel=2, cudnn=3)], 1, kind="bench", study="b")
+    first, second = (
+        {trace.name: trace.marker.color for trace in curves(tmp_path, studies=[study]).data}
+        for study in "ab"
+    )
+    assert len(set(first.values())) == 4 and second.items() < first.items()
+
+
+def test_gpus_stand_side_by_side_on_one_scale_with_noise_and_units(tmp_path):
+    noisy = samples.measurement(samples.config(), 1).model_copy(
+        update={"timing": samples.timing(10, noise=0.05)}
+    )
+    write(tmp_path, [tuned(SHORT, 10).model_copy(update={"winner": noisy})])
+    write(tmp_path, [tuned(SHORT, 8)], gpu=samples.H200)
+    figure = curves(tmp_path)
+    layout = figure.layout
+    assert [(t.xaxis, t.y[0], t.error_y.array[0]) for t in figure.data] == [
+        ("x", 10, 0.5),
+        ("x2", 8, 0),
+    ]
+    assert layout.yaxis2.matches == "y" and layout.yaxis2.domain == layout.yaxis.domain
+    assert "H200" in layout.annotations[1].text
+    assert "(µs)" in layout.yaxis.title.text and "(tokens)" in layout.xaxis.title.text

@@ -1,0 +1,52 @@
+import html
+
+import pytest
+
+from tests.support import folders
+from tests.support.cli import invoke
+
+
+def report(capsys, results):
+    out = results / "new" / "report.html"
+    status, stdout, stderr = invoke(capsys, "report", "--results", results, "--out", out)
+    assert (status, stdout) == (0, f"Report: {out}\n")
+    return out.read_text().partition("<body>")[2], stderr
+
+
+def test_an_empty_folder_reports_the_shipped_results(capsys, tmp_path):
+    body, stderr = report(capsys, tmp_path)
+    assert "shipped H100 results" in body and "shipped H100 results" in stderr
+    assert "FA3" in body and "Roofline" in body
+
+
+def test_changes_and_damage_are_reported(capsys, tmp_path):
+    folders.write_history(tmp_path)
+    folders.write(tmp_path, [folders.tuned(folders.SHORT, 13.2)], 3)
+    folders.write_damaged_runs(tmp_path)
+    body, stderr = report(capsys, tmp_path)
+    changes = body.partition('id="changes"')[2]
+    assert "+20.00%" in changes and "driver: 590.1 → 580.0" in changes
+    for text in (body, stderr):
+        assert "not valid JSON" in text and "schema version 99" in text
+
+
+def test_markup_stays_text(capsys, tmp_path):
+    folders.write_history(tmp_path, folders.MARKUP, folders.MARKUP)
+    body, _ = report(capsys, tmp_path)
+    assert html.escape(folders.MARKUP) in body and "<img" not in body
+    assert body.count("</script>") == body.count("<script")
+
+
+@pytest.mark.parametrize(
+    ("option", "path", "words"),
+    [
+        ("--out", ".", "is not a file"),
+        ("--out", "file/report.html", "Cannot write"),
+        ("--results", "file", "is not a folder"),
+    ],
+)
+def test_bad_paths(capsys, tmp_path, monkeypatch, option, path, words):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "file").touch()
+    status, _, stderr = invoke(capsys, "report", option, path)
+    assert status == 2 and words in stderr

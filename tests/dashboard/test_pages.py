@@ -1,0 +1,184 @@
+"""Every page through Streamlit's AppTest."""
+
+import json
+import os
+import sys
+from pathlib import Path
+
+import pytest
+from streamlit.testing.v1 import AppTest
+
+from attntune import paths
+from attntune.cli.dashboard import RESULTS_VARIABLE
+from tests.support import folders
+from tests.support.folders import MARKUP, SHORT
+
+PAGES = ("overview", "performance", "search", "history", "dispatch")
+
+
+@pytest.fixture
+def open_page(tmp_path, monkeypatch):
+    monkeypatch.setenv(RESULTS_VARIABLE, str(tmp_path))
+    # AppTest leaves its script as __main__, which a later test's spawned workers would import.
+    monkeypatch.setitem(sys.modules, "__main__", sys.modules["__main__"])
+
+    def opened(name, **query):
+        app = AppTest.from_file(str(paths.DASHBOARD / "app.py"), default_timeout=60)
+        app.switch_page(f"views/{name}.py")
+        app.query_params.update(query)
+        return rerun(app)
+
+    return opened
+
+
+def rerun(app_or_widget):
+    app = app_or_widget.run()
+    assert not app.exception
+    return app
+
+
+def texts(app):
+    return "\n".join(element.value for element in app.text)
+
+
+def metrics(app):
+    return {metric.label: metric.value for metric in app.metric}
+
+
+def figures(app):
+    return [json.loads(chart.proto.spec) for chart in app.get("plotly_chart")]
+
+
+def table(app, column):
+    return next(frame.value for frame in app.dataframe if column in frame.value.columns)
+
+
+@pytest.mark.parametrize("name", PAGES)
+def test_an_empty_folder_shows_the_shipped_results(open_page, name):
+    app = open_page(name)
+    assert "shipped" in texts(app) and figures(app) and not app.warning
+
+
+@pytest.mark.parametrize("name", PAGES[:4])
+def test_nothing_at_all_gets_a_sentence(open_page, name):
+    app = open_page(name, shipped="false")
+    assert "There are no runs" in texts(app) and not figures(app)
+
+
+@pytest.mark.parametrize("name", PAGES)
+def test_damaged_runs_get_a_message_and_the_rest_shows(open_page, tmp_path, name):
+    folders.write_history(tmp_path)
+    folders.write_damaged_runs(tmp_path)
+    app = open_page(name)
+    assert "not valid JSON" in texts(app) and "schema version 99" in texts(app)
+    assert app.warning and figures(app)
+
+
+@pytest.mark.parametrize("name", PAGES)
+def test_only_the_search_page_reads_trials(open_page, tmp_path, monkeypatch, name):
+    folders.write_history(tmp_path)
+    opened, real_open = [], Path.open
+    monkeypatch.setattr(
+        Path, "open", lambda path, *a, **k: opened.append(path.name) or real_open(path, *a, **k)
+    )
+    open_page(name)
+    assert "run.json" in opened
+    assert any(".jsonl" in file for file in opened) == (name == "search")
+
+
+@pytest.mark.parametrize("name", PAGES)
+def test_users_text_reaches_no_markdown_and_no_plotly_markup(open_page, tmp_path, name):
+    gpu = folders.samples.GpuKind(f"NVIDIA {MARKUP}", "9.0", 132)
+    folders.write_history(tmp_path, MARKUP, MARKUP, gpu, MARKUP)
+    app = open_page(name)
+    marked_up = (*app.markdown, *app.caption, *app.header, *app.subheader, *app.warning)
+    assert not any("**y**" in str(element.proto) for element in (*marked_up, *app.metric))
+    assert not any(bit in json.dumps(figures(app)) for bit in ("<b>x", "<img", "$z$", "%{x} "))
+    assert any(MARKUP in frame.value.to_csv() for frame in app.dataframe)
+
+
+def test_overview_filters_go_to_the_url_and_come_from_it(open_page, tmp_path):
+    folders.write_history(tmp_path)
+    app = open_page("overview")
+    assert metrics(app)["Wins / ties / losses"] == "1 / 0 / 1"
+    assert list(table(app, "Result")["Problem"][:2]) == ["wide", "short"]
+    app = rerun(app.multiselect(key="head_dim").select("64"))
+    shared = open_page("overview", **app.query_params)
+    for view in (app, shared):
+        assert metrics(view)["Over the fastest peer"].startswith("2.000")
+    assert "pass these filters" in texts(open_page("overview", study="gone"))
+
+
+def test_performance_switches_its_axes(open_page, tmp_path):
+    folders.write_history(tmp_path)
+    app = open_page("performance", metric="time", against="batch", mask="full")
+    drawn = {trace["name"]: (trace["x"][0], trace["y"][0]) for trace in figures(app)[0]["data"]}
+    assert drawn == {"attntune": (1, 11), "FA3": (1, 22), "cuDNN": (1, 30)}
+    assert "There is no metric 'joules'" in texts(open_page("performance", metric="joules"))
+
+
+def test_search_shows_failures_and_survives_a_half_written_line(open_page, tmp_path):
+    with (folders.write_history(tmp_path).path / "trials.jsonl").open("a") as log:
+        log.write('{"config":{"fam')
+    app = open_page("search")
+    assert "half-written" in texts(app) and metrics(app)["Trials"] == "19"
+    assert list(table(app, "Cause")["Message"]) == ["no such type"]
+    assert len(figures(app)) == 6
+    app = rerun(app.selectbox(key="problem").select("wide"))
+    assert metrics(app)["Trials"] == "18"
+
+
+def test_a_running_tune_shows_while_its_writer_holds_the_folder(open_page, tmp_path):
+    pending = [folders.unfinished(SHORT)]
+    folder = folders.write(tmp_path, pending, 9999, status="running", finished_at=None)
+    with folder.appending() as logs:
+        assert "last written" in texts(open_page("overview"))
+        app = open_page("search")
+        assert metrics(app)["Best so far"] == "none"
+        logs.trials.append(folders.trial(SHORT.label, 5))
+        logs.trials.file.write(b'{"config"')
+        logs.trials.file.flush()
+        assert metrics(rerun(app))["Best so far"] == "5.00 µs" and not app.warning
+    for file in folder.path.iterdir():
+        os.utime(file, (0, 0))
+    assert "stopped without finishing" in texts(rerun(app)) and "last written" not in texts(app)
+
+
+def test_replays_are_marked_and_kept_out_of_the_history(open_page, tmp_path):
+    results = [folders.tuned(SHORT, 10, 12)]
+    folders.write(tmp_path, results, 0, folders.sweep(SHORT.label), replay_of="recording")
+    for name in ("overview", "performance"):
+        suites = table(open_page(name, study="sample"), "Suite")["Suite"]
+        assert set(suites) == {"sample (replayed)"}
+    assert "Winner (replayed)" in metrics(open_page("search", shipped="false"))
+    assert "no measured run" in texts(open_page("history", shipped="false"))
+
+
+def test_history_compares_any_two_runs(open_page, tmp_path):
+    folders.write_history(tmp_path)
+    app = open_page("history")
+    assert list(table(app, "Changed")["Changed"]) == ["config", "config, driver", ""]
+    assert metrics(app)["Slower"] == "0"
+    app = rerun(app.selectbox(key="before").select("day0-H100"))
+    assert metrics(app)["Slower"] == "1" and "driver: 580.0 → 590.1" in texts(app)
+
+
+def test_dispatch_answers_a_typed_shape(open_page, tmp_path):
+    folders.write_history(tmp_path)
+    app = open_page("dispatch", seqlen="1k", heads="2", kv_heads="", head_dim="64", mask="full")
+    assert metrics(app) == {"Match": "tuned", "Confirmed time": "11.00 µs"}
+    app = rerun(app.text_input(key="batch").input("2"))
+    assert f"nearest is {SHORT.label}" in texts(app)
+    assert metrics(app)["Confirmed time"] == "not timed"
+    for key, typed, words in (
+        ("head_dim", "65", "No kernel takes"),
+        ("batch", "-1", "whole number"),
+    ):
+        app = rerun(app.text_input(key=key).input(typed))
+        assert words in texts(app) and len(table(app, "Shape"))
+
+
+def test_a_damaged_table_gets_a_message(open_page, tmp_path):
+    (tmp_path / "dispatch.json").write_text("{")
+    app = open_page("dispatch")
+    assert "not valid JSON" in texts(app) and figures(app)
