@@ -43,7 +43,7 @@ nav a { margin-right: 1rem; color: inherit }
 .half { flex: 1 1 460px; min-width: 0 }
 .stat { flex: 1 1 180px; border: 1px solid var(--line); border-radius: 8px; padding: .7rem 1rem }
 .stat b { display: block; font-size: 28px; font-weight: 500 }
-.scroll { max-height: 440px; overflow: auto; margin: .8rem 0 }
+.scroll { max-height: 440px; overflow: auto; margin: .8rem 0; border: 1px solid var(--line) }
 table { border-collapse: collapse; width: 100%; font-size: 14px }
 th, td { text-align: left; padding: .25rem .6rem; border-bottom: 1px solid var(--line) }
 th { position: sticky; top: 0; background: var(--page) }

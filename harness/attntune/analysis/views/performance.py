@@ -115,7 +115,10 @@ def curve_figure(points: list[Point], metric: Metric, along: str) -> go.Figure:
     if metric.log and top > 300 * min(map(metric.of, points)):
         scale["dtick"] = 1
     yaxis = axis(metric.title, tickformat=",~f", **scale)
-    xaxis = _size_axis(along, [getattr(point.problem, along) for point in points])
+    xaxes = {
+        study: _size_axis(along, [getattr(point.problem, along) for point in group])
+        for study, group in grouped(points, lambda point: _kind(point)[0]).items()
+    }
 
     panels = []
     for (study, op, dtype, mask, head_dim), group in kinds:
@@ -126,7 +129,7 @@ def curve_figure(points: list[Point], metric: Metric, along: str) -> go.Figure:
                 for series in _series([point for point in group if _gpu(point) == gpu])
             ]
             name = f"{title} · {gpu}" if len(gpus) > 1 else title
-            panels.append(Panel(name, traces or [_EMPTY], xaxis, yaxis))
+            panels.append(Panel(name, traces or [_EMPTY], xaxes[study], yaxis))
     columns = len(gpus) if len(gpus) > 1 else 2 if len(panels) == 4 else _COLUMNS
     rows = [panels[first : first + columns] for first in range(0, len(panels), columns)]
     return panel_grid(rows, 200 if len(rows) > 1 else 320, share_y=True)
@@ -216,7 +219,9 @@ def roofline_figure(points: list[Point]) -> go.Figure:
         title = f"{gpu}: {peak} TFLOP/s at {clock} MHz, {bandwidth} GB/s"
         log = {"type": "log", "dtick": "D2", "tickformat": ",~f", "minorloglabels": "complete"}
         xaxis = axis("Arithmetic intensity (FLOP/byte)", **log)
-        panels.append(Panel(title, traces, xaxis, axis("Throughput (TFLOP/s)", **log)))
+        narrow = max(r.peak_tflops for r in roofs) < 8 * min(point.tflops for point in points)
+        yaxis = axis("Throughput (TFLOP/s)", **log | ({"dtick": "D1"} if narrow else {}))
+        panels.append(Panel(title, traces, xaxis, yaxis))
     return panel_grid([panels[i : i + 2] for i in range(0, len(panels), 2)], 340, share_y=True)
 
 

@@ -1,4 +1,4 @@
-"""The figures of one problem's search. Their times are screening times, unless marked confirmed."""
+"""The figures of one problem's search. Their times are screening times."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -12,6 +12,7 @@ from attntune.analysis.suites import grouped
 from attntune.analysis.views.panels import Panel, panel_grid
 from attntune.analysis.views.style import (
     BLUE,
+    CLEAR,
     FAST_TO_SLOW,
     GREY,
     RED,
@@ -59,10 +60,11 @@ def progress_figure(timed: Sequence[Trial], result: ProblemResult) -> go.Figure:
         "hoverinfo": "skip",
     }
     traces = [_dots(timed, lambda trial: trial.at_s), best]
-    if result.default and result.default.timing:
-        level = {"x": [timed[0].at_s, end_s], "y": [result.default.time_us] * 2}
+    default = next((t for t in timed if result.default and t.config == result.default.config), None)
+    if default:
+        level = {"x": [timed[0].at_s, end_s], "y": [default.time_us] * 2}
         line = {"color": GREY, "dash": "dash", "width": 1.5}
-        traces.append(best | level | {"name": "default, confirmed", "line": line})
+        traces.append(best | level | {"name": "default", "line": line})
     return figure(traces, _HEIGHT_PX, xaxis=axis("Time into the run (s)"), yaxis=axis(_TIME))
 
 
@@ -131,21 +133,22 @@ def parallel_figure(timed: Sequence[Trial]) -> go.Figure:
             "y": [y for _, y, _ in ticks],
             "text": [plain(text) for _, _, text in ticks],
             "textposition": [_beside(x == len(knobs), y) for x, y, _ in ticks],
-            "textfont": {"weight": 600, "shadow": "auto"},
-            "marker": {"color": GREY, "size": 5},
+            "textfont": {"size": 13, "weight": 600},
+            "marker": {"color": CLEAR, "size": 16},  # unseen, it keeps the text off the lines
             "showlegend": False,
             "hoverinfo": "skip",
         }
     )
     names = [*map(labels.knob, knobs), "time (µs)"]
     xaxis = named_ticks(names, range=[-0.5, len(knobs) + 0.6]) | {"showgrid": True}
-    yaxis = {"visible": False, "range": [-0.12, 1.12]}
+    yaxis = {"visible": False, "range": [-0.14, 1.14]}
     return figure(traces, 380, xaxis=xaxis, yaxis=yaxis, margin=margins(l=8, r=8, b=40))
 
 
 def _beside(last_axis: bool, height: float) -> str:
     """Where a value's label crosses the fewest lines."""
-    return "middle right" if last_axis else "top center" if height else "bottom center"
+    ends = {0.0: "bottom center", 1.0: "top center"}
+    return "middle right" if last_axis else ends.get(height, "middle left")
 
 
 def heat_figure(trials: Sequence[Trial], across: str, up: str) -> go.Figure:
