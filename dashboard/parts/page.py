@@ -20,7 +20,10 @@ _FILTERS = ("gpu", "study", "op", "dtype", "head_dim", "mask")
 _LIVE_POLL_S, _IDLE_POLL_S, _MAX_TROUBLES = 2, 6, 10
 _STYLE = """<style>
 [data-testid=stMainBlockContainer] { padding: 3rem 3rem 4rem }
-[data-testid=stMetricValue] { font-size: 1.9rem }
+[data-testid=stMetricValue] { font-size: 1.75rem }
+[data-testid=stMetricLabel] * { white-space: normal }
+[data-testid=stColumn]:has([data-testid=stMetric]) { min-width: 14rem }
+[data-testid=stColumn]:has([data-testid=stPlotlyChart]) { min-width: min(27rem, 100%) }
 [data-testid=stText] span { white-space: pre-wrap; overflow-wrap: anywhere }
 </style>"""
 

@@ -35,6 +35,7 @@ from attntune.analysis.views.sources import selection_notes
 from attntune.analysis.views.style import BLUE, Bar, lines, look_of, ranked_bars
 
 _MAX_BARS = 20
+_MAX_HALF_LABELS_PX = 260  # longer labels would leave no room for bars in half a page
 _VERDICTS = {"faster": "win", "tie": "tie", "slower": "loss"}
 
 
@@ -43,6 +44,8 @@ def overview(selection: Selection, now: datetime) -> list[Block]:
     if not suites:
         return [*selection_notes(selection)]
     peers, default = against_peers(*suites), against_default(*suites)
+    left = _ranking("the fastest peer", peers, "No peer has been timed: run `attntune bench`.")
+    right = _ranking("the untuned default", default, "Nothing is tuned: run `attntune tune`.")
     return [
         *selection_notes(selection),
         _headline(suites, now),
@@ -53,14 +56,15 @@ def overview(selection: Selection, now: datetime) -> list[Block]:
         ),
         suite_table(suites, now),
         *_caveats(suites),
-        Beside(
-            _ranking("the fastest peer", peers, "No peer has been timed: run `attntune bench`."),
-            _ranking("the untuned default", default, "Nothing is tuned: run `attntune tune`."),
-        ),
+        *(left + right if any(map(_needs_room, left + right)) else [Beside(left, right)]),
         *_failures(suites),
         Heading("All races", "Peers first, then the default; each worst first."),
         duel_table(peers.duels + default.duels),
     ]
+
+
+def _needs_room(block: Block) -> bool:
+    return isinstance(block, Chart) and block.figure.layout.margin.l > _MAX_HALF_LABELS_PX
 
 
 def _headline(suites: tuple[Suite, ...], now: datetime) -> Stats:
