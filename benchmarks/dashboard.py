@@ -58,12 +58,12 @@ class Generator:
             for batch, power, dim, causal in itertools.islice(sizes, problems)
         ]
         self._problems = {f"p{index:03}": shape for index, shape in enumerate(shapes)}
-        self._knobs = samples.FAMILY.knob_values
+        self._knobs = registry.FAMILIES["prefill_wgmma"].knob_values
         self._winners = {name: samples.config(shape) for name, shape in self._problems.items()}
 
     def _config(self) -> Config:
         knobs = {name: self._random.choice(values) for name, values in self._knobs.items()}
-        return Config(samples.FAMILY.name, knobs)
+        return Config(registry.FAMILIES["prefill_wgmma"].name, knobs)
 
     def _timing(self, problem: Problem, factor: float, count: int = 9) -> Timing:
         time_us = factor * (5 + problem.flops / 6e8) * self._random.uniform(1, 1.02)
@@ -88,13 +88,16 @@ class Generator:
         problem = self._problems[name]
         if self._random.random() < 0.02:
             tried = self._config()
-            if registry.why_illegal(tried, problem.variant) is None:
+            if registry.why_illegal(tried, problem.variant("sm_90")) is None:
                 self._winners[name] = tried
         winner = self._measurement(self._winners[name], self._timing(problem, 1))
         update = {"winner": winner, "clock": Clock(1980, ())}
         if kind == "tune":
             default = self._measurement(samples.config(problem), self._timing(problem, 1.04))
-            update |= {"default": default, "space": {samples.FAMILY.name: self._knobs}}
+            update |= {
+                "default": default,
+                "space": {registry.FAMILIES["prefill_wgmma"].name: self._knobs},
+            }
         else:
             factors = {"fa3": 1.01, "cudnn": 1.2, "fa2": 2}
             timings = {peer: self._timing(problem, factor) for peer, factor in factors.items()}

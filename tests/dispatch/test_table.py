@@ -36,6 +36,14 @@ def test_the_users_table_lies_over_the_one_below():
     assert choose(layered, LONG, H100).match == "exact"
 
 
+@pytest.mark.parametrize(
+    ("replayed", "time_us", "expected"), [(True, 11, A), (True, 9, B), (False, 11, B)]
+)
+def test_only_a_replay_gives_way_to_a_faster_entry_below(replayed, time_us, expected):
+    layered = table([entry(SHORT, B, replayed=replayed, time_us=time_us)], below=TABLE)
+    assert choose(layered, SHORT, H100).config == expected
+
+
 def test_an_unlisted_kind_borrows_from_its_architecture_and_says_so():
     choice = choose(TABLE, SHORT, H200)
     assert (choice.config, choice.borrowed) == (A, True)

@@ -110,6 +110,16 @@ def test_a_pinned_knob_holds_against_a_faster_default(tune):
     assert (result.winner.time_us, result.default.time_us) == (136, 72)
 
 
+def test_a_shipped_studys_narrow_space_does_not_cost_the_table_its_better_entry(tmp_path):
+    study = load_study("quick").only("llama8b-b1-s512")
+    (case,) = study.cases
+    outside = samples.config(case.problem, tile_order="static")
+    table = samples.table_file([samples.entry(case.problem, outside)])
+    paths.table_in(tmp_path).write_text(table.model_dump_json())
+    rig = ScriptedRig(lambda knobs: 90 if knobs.get("tile_order") == "static" else 100)
+    assert winners(Tuner(study, rig, Options(tmp_path, budget_s=9), Progress()).run()) == [outside]
+
+
 def test_finalists_that_fail_give_way_to_the_next_best(tune):
     def flaky(knobs):
         return "wrong" if knobs["key_tile"] in (96, 128) else bowl(knobs)

@@ -7,7 +7,14 @@ from pathlib import Path
 
 from attntune import paths
 from attntune.dispatch.schema import read_table_file
-from attntune.dispatch.table import Choice, DispatchTable, Listing, choose, shipped_table
+from attntune.dispatch.table import (
+    Choice,
+    DispatchTable,
+    Listing,
+    choose,
+    listings_in,
+    shipped_table,
+)
 from attntune.errors import InputError
 from attntune.families import registry
 from attntune.gpu.device import GpuKind
@@ -59,15 +66,9 @@ def open_table(catalog: Catalog, file: Path | None) -> OpenTable:
 
 @functools.lru_cache(maxsize=2)
 def _open(file: FileVersion) -> OpenTable:
-    layers = {path: read_table_file(path) for path in (file.path, _SHIPPED)}
-    listings: dict[tuple[GpuKind, Problem], Listing] = {}
-    for path, layer in layers.items():
-        for part in layer.gpus:
-            for entry in part.entries:
-                listings.setdefault((part.gpu, entry.problem), Listing(path, part.gpu, entry))
-    below = shipped_table() if len(layers) > 1 else None
-    table = DispatchTable(file.path, layers[file.path], below)
-    return OpenTable(table, tuple(listings.values()), file.path.read_bytes())
+    below = None if file.path == _SHIPPED else shipped_table()
+    table = DispatchTable(file.path, read_table_file(file.path), below)
+    return OpenTable(table, tuple(listings_in(table)), file.path.read_bytes())
 
 
 def is_shipped(listing: Listing) -> bool:

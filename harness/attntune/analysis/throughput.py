@@ -13,8 +13,8 @@ _FLOP_PER_CLOCK_PER_SM = {"9.0": 4096}
 
 
 def moved_bytes(problem: Problem) -> int:
-    """The least that any kernel moves: Q, K and V in, and an output of Q's size."""
-    return problem.read_bytes + problem.q_bytes
+    """The least that any kernel moves: Q, K and V in, and the output."""
+    return problem.read_bytes + problem.out_bytes
 
 
 @dataclass(frozen=True)

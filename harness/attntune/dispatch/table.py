@@ -83,13 +83,23 @@ class Choice:
         return "; ".join(filter(None, notes))
 
 
+def _gives_way(entry: Entry, beneath: Entry | None) -> bool:
+    """A replay, whose recording may cover less, must not hide a faster measured config."""
+    if beneath is None or not entry.evidence.replayed or beneath.evidence.replayed:
+        return False
+    return entry.config != beneath.config and beneath.evidence.time_us < entry.evidence.time_us
+
+
 class DispatchTable:
     """Tuned configs for `attention(table=...)`. A loaded table lies over the shipped one."""
 
     def __init__(self, path: Path, contents: TableFile, below: "DispatchTable | None") -> None:
         self.path = path
         own = [Listing(path, part.gpu, entry) for part in contents.gpus for entry in part.entries]
-        self._listings: list[Listing] = own + (below._listings if below else [])
+        beneath = below._listings if below else []
+        measured = {(listing.gpu, listing.entry.problem): listing.entry for listing in beneath}
+        kept = [o for o in own if not _gives_way(o.entry, measured.get((o.gpu, o.entry.problem)))]
+        self._listings: list[Listing] = kept + beneath
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> "DispatchTable":
@@ -113,6 +123,14 @@ def table_in_results(results: Path) -> DispatchTable:
     """The results folder's table, or the shipped one until it has its own."""
     path = paths.table_in(results)
     return DispatchTable.load(path) if path.exists() else shipped_table()
+
+
+def listings_in(table: DispatchTable) -> list[Listing]:
+    """For each GPU and problem, the entry that lookup sees first."""
+    first: dict[tuple[GpuKind, Problem], Listing] = {}
+    for listing in table._listings:
+        first.setdefault((listing.gpu, listing.entry.problem), listing)
+    return list(first.values())
 
 
 def gpus_in(table: DispatchTable) -> list[GpuKind]:

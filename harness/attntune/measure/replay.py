@@ -86,7 +86,8 @@ class ReplayRig(Rig):
         if configs[0] in race:
             raced = tuple(_measurement(race[config]) for config in configs if config in race)
             return Confirmation(raced, recorded.self_gap, recorded.clock)
-        return Confirmation(tuple(_measurement(self._trials[problem][c][0]) for c in configs))
+        trials = self._trials[problem]
+        return Confirmation(tuple(_measurement(trials[c][0]) for c in configs if c in trials))
 
     def confirm_cost_s(self, call_us: float) -> float:
         return 0.0

@@ -47,7 +47,7 @@ def confirm(
 
 def _winner(task: Task, race: tuple[Measurement, ...]) -> Measurement | None:
     """A default that the study rules out only sets the baseline. Ties keep the incumbent."""
-    eligible = [m for m in race if m.timing and task.proposer.allows(m.config)]
+    eligible = [m for m in race if m.timing and task.may_win(m.config)]
     best = min(eligible, key=lambda m: m.time_us, default=None)
     incumbent = next((m for m in eligible if m.config == task.incumbent), None)
     if best and best.timing and incumbent and incumbent.timing:

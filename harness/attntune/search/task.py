@@ -18,7 +18,10 @@ _SIMILAR_WINNERS = 4
 
 
 class Task:
-    def __init__(self, case: Case, space: Space, table: DispatchTable, gpu: GpuKind) -> None:
+    def __init__(
+        self, case: Case, space: Space, table: DispatchTable, gpu: GpuKind, *, binding: bool
+    ) -> None:
+        """A user's restrictions are `binding`. A shipped study's only keep its search short."""
         self.case, self.problem, self.space = case, case.problem, space
         self.proposer = Proposer(space, seed=zlib.crc32(case.name.encode()))
         self.measurements: list[Measurement] = []
@@ -33,9 +36,14 @@ class Task:
                 similar.append(listing.config_for(self.problem))
         # What attention() runs today, unless the study rules it out.
         in_use = similar[0] if similar else space.default
-        self.incumbent = in_use if in_use and self.proposer.allows(in_use) else None
+        self.incumbent = (
+            in_use if in_use and (not binding or self.proposer.allows(in_use)) else None
+        )
         starts = dict.fromkeys((space.default, *similar, *space.starts))
         self.starts: list[Config] = [c for c in starts if c and self.proposer.allows(c)]
+
+    def may_win(self, config: Config) -> bool:
+        return config == self.incumbent or self.proposer.allows(config)
 
     def add(self, measurement: Measurement) -> None:
         self.proposer.claim(measurement.config)

@@ -160,7 +160,8 @@ class Tuner:
     def _tune_wave(self, wave: list[Case], seconds: float, logs: Logs) -> None:
         rig = self._rig
         deadline_s = rig.elapsed_s() + seconds
-        tasks = [Task(c, self._spaces[c.name], self._table, rig.environment.gpu) for c in wave]
+        gpu, binding = rig.environment.gpu, not self._study.shipped
+        tasks = [Task(c, self._spaces[c.name], self._table, gpu, binding=binding) for c in wave]
         for task in tasks:
             for earlier in self._earlier.pop(task.case.name, []):
                 task.add(earlier)
