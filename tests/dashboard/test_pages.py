@@ -171,7 +171,7 @@ def test_dispatch_answers_a_typed_shape(open_page, tmp_path):
     assert f"nearest is {SHORT.label}" in texts(app)
     assert metrics(app)["Confirmed time"] == "not timed"
     for key, typed, words in (
-        ("head_dim", "65", "No kernel takes"),
+        ("head_dim", "300", "No kernel takes"),
         ("batch", "-1", "whole number"),
     ):
         app = rerun(app.text_input(key=key).input(typed))
