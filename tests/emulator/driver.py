@@ -57,16 +57,20 @@ class EmulatedDriver:
 
     def __init__(self):
         self._runtime = _runtime()
+        self._allocated = set()
 
     def cuDeviceGetAttribute(self, attribute, device):
         values = {"MAJOR": 9, "MINOR": 0, "COUNT": SM_COUNT, "SIZE": 1 << 20}
         return OK, values[attribute.rpartition("_")[2]]
 
     def cuMemAlloc(self, size, stream=None):
-        return OK, self._runtime.emu_allocate(size)
+        self._allocated.add(address := self._runtime.emu_allocate(size))
+        return OK, address
 
     def cuMemFree(self, address, stream=None):
-        self._runtime.emu_free(address)
+        if address in self._allocated:  # or it is a real GPU's, which Python happens to collect now
+            self._allocated.remove(address)
+            self._runtime.emu_free(address)
         return (OK,)
 
     def cuMemcpyHtoD(self, destination, source, size):
