@@ -1,36 +1,56 @@
 """What is computed: a problem, its FLOPs and its bytes."""
 
 import math
+from collections import Counter
 from dataclasses import dataclass, replace
 from typing import Literal
 
 from attntune.errors import InputError
 
-Op = Literal["prefill"]
+Op = Literal["prefill", "decode"]
 Dtype = Literal["fp16", "bf16"]
+KvDtype = Literal["e4m3", "int8"]
 Accumulate = Literal["fp32", "fp16"]
+Window = tuple[int, int]
+Shape = tuple[int, int, int, int]
 
 ELEMENT_BYTES = 2
+MAX_DECODE_TOKENS = 16
+PAGE_SIZES = tuple(1 << n for n in range(9))
 # Kernels count rows in 32 bits, with room for masks and tiles that overhang.
 MAX_LENGTH = 1 << 29
 MAX_ROW_BLOCKS = 1 << 30
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Variant:
     """What a cubin is specialized for. Everything else about a problem is a run-time argument."""
 
     arch: str
     op: Op
     dtype: Dtype
+    kv_dtype: KvDtype | None
     head_dim: int
     value_dim: int
     accumulate: Accumulate
     negative_scale: bool
+    variable_lengths: bool
+    page_size: int | None
+    window: bool
+    softcap: bool
+    alibi: bool
+    sinks: bool
+
+
+def length_class(length: int) -> int:
+    """Lengths that the host knows only as hints count as the next power of two."""
+    return length if length <= MAX_DECODE_TOKENS else 1 << (length - 1).bit_length()
 
 
 @dataclass(frozen=True, kw_only=True)
 class Problem:
+    """Where lengths differ within the batch, `seqlen` and `kv_len` are the longest."""
+
     op: Op = "prefill"
     dtype: Dtype
     batch: int
@@ -43,15 +63,26 @@ class Problem:
     causal: bool = False
     scale: float | None = None
     accumulate: Accumulate = "fp32"  # "fp16" allows fp16 sums, and does not demand them
+    window: Window | None = None  # keys to the left and right; -1 is unbounded
+    softcap: float | None = None
+    alibi: bool = False
+    sinks: bool = False
+    kv_dtype: KvDtype | None = None  # None is dtype
+    page_size: int | None = None
+    seqlens: tuple[int, ...] | None = None
+    kv_lens: tuple[int, ...] | None = None
+    # What the host sees of a call whose lengths are on the GPU. The fields above imply them.
+    tokens: int | None = None  # the queries of a ragged batch, in all
+    cached: bool = False  # whether the keys are in a cache, paged or not
 
     def __post_init__(self) -> None:
-        if (
-            min(self.batch, self.seqlen, self.heads, self.kv_heads, self.head_dim, self.value_dim)
-            < 1
-        ):
+        self._validate()
+        self._normalize()
+
+    def _validate(self) -> None:
+        sizes = (self.batch, self.seqlen, self.heads, self.kv_heads, self.head_dim, self.value_dim)
+        if min(sizes) < 1:
             raise InputError("batch, seqlen, head counts and head dims must be at least 1.")
-        if self.head_dim_v == self.head_dim:
-            object.__setattr__(self, "head_dim_v", None)
         if self.accumulate == "fp16" and self.dtype != "fp16":
             raise InputError(f"accumulate = 'fp16' needs fp16 inputs, not {self.dtype}.")
         if self.kv_len < 0:
@@ -62,55 +93,160 @@ class Problem:
             )
         if self.scale is not None and not abs(self.scale) < 1e38:
             raise InputError(f"scale must be a finite float32 number, not {self.scale}.")
+        if self.softcap and not 1e-30 < self.softcap < 1e30:
+            raise InputError(f"softcap must be a positive number or 0, not {self.softcap}.")
+        if self.window is not None and min(self.window) < -1:
+            raise InputError(f"window is {self.window}. A side is 0 or more, or -1 for no limit.")
+        if self.op == "decode" and self.seqlen > MAX_DECODE_TOKENS:
+            raise InputError(
+                f"decode takes up to {MAX_DECODE_TOKENS} query tokens a sequence, not "
+                f"{self.seqlen}. Give the context's length as kv_len, or set op = 'prefill'."
+            )
+        if self.page_size is not None and self.page_size not in PAGE_SIZES:
+            raise InputError(f"page_size must be a power of two up to 256, not {self.page_size}.")
+        for name, longest in (("seqlen", self.seqlen), ("kv_len", self.kv_len)):
+            lengths = getattr(self, f"{name}s")
+            if lengths is not None and len(lengths) != self.batch:
+                raise InputError(f"{name}s has {len(lengths)} lengths for a batch of {self.batch}.")
+            if lengths is not None and (max(lengths) != longest or min(lengths) < 0):
+                raise InputError(f"{name}s must lie from 0 to {name} ({longest}), and reach it.")
+
+    def _normalize(self) -> None:
+        """Two ways to write one problem must compare equal."""
+        left, right = (side if side < MAX_LENGTH else -1 for side in self.window or (-1, -1))
+        causal = self.causal or right == 0
+        bounded = left >= 0 or (right > 0 and not causal)
+        only_keys_vary = self.kv_lens is not None and self.seqlens is None
+        cached = self.op == "decode" or bool(self.page_size or self.kv_dtype) or only_keys_vary
+        for name, value in (
+            ("head_dim_v", None if self.head_dim_v == self.head_dim else self.head_dim_v),
+            ("causal", causal),
+            ("window", (left, 0 if causal else right) if bounded else None),
+            ("softcap", self.softcap or None),
+            ("tokens", sum(self.seqlens) if self.seqlens else self.tokens),
+            ("cached", self.cached or cached),
+        ):
+            object.__setattr__(self, name, value)
 
     def variant(self, arch: str) -> Variant:
-        dims = (self.head_dim, self.value_dim)
-        return Variant(arch, self.op, self.dtype, *dims, self.accumulate, self.softmax_scale < 0)
+        return Variant(
+            arch=arch,
+            op=self.served_as,
+            dtype=self.dtype,
+            kv_dtype=self.kv_dtype,
+            head_dim=self.head_dim,
+            value_dim=self.value_dim,
+            accumulate=self.accumulate,
+            negative_scale=self.softmax_scale < 0,
+            variable_lengths=self.cached or self.ragged,
+            page_size=self.page_size,
+            window=self.window is not None,
+            softcap=self.softcap is not None,
+            alibi=self.alibi,
+            sinks=self.sinks,
+        )
+
+    @property
+    def served_as(self) -> Op:
+        """A call does not name its op: few queries make it a decode."""
+        return "decode" if self.seqlen <= MAX_DECODE_TOKENS else "prefill"
+
+    @property
+    def key(self) -> "Problem":
+        """The problem as the dispatch table knows it: what the host sees, and decides a config."""
+        hinted = self.cached or self.ragged or self.served_as == "decode"
+        if not hinted and self.scale is None and self.softcap is None:
+            return self
+        return replace(
+            self,
+            op=self.served_as,
+            seqlen=length_class(self.seqlen) if self.ragged else self.seqlen,
+            kv_len=length_class(self.kv_len) if hinted else self.kv_len,
+            scale=None,
+            softcap=self.softcap and 1.0,
+            seqlens=None,
+            kv_lens=None,
+        )
+
+    @property
+    def ragged(self) -> bool:
+        return self.tokens is not None
 
     @property
     def value_dim(self) -> int:
         return self.head_dim if self.head_dim_v is None else self.head_dim_v
 
     @property
-    def key(self) -> "Problem":
-        """The problem as the dispatch table knows it: the scale does not decide the config."""
-        return self if self.scale is None else replace(self, scale=None)
+    def group(self) -> int:
+        """Query heads for each KV head."""
+        return self.heads // self.kv_heads
 
     @property
     def softmax_scale(self) -> float:
         return self.head_dim**-0.5 if self.scale is None else self.scale
 
     @property
-    def q_shape(self) -> tuple[int, int, int, int]:
-        return (self.batch, self.seqlen, self.heads, self.head_dim)
+    def query_lengths(self) -> tuple[int, ...]:
+        return self.seqlens or (self.seqlen,) * self.batch
 
     @property
-    def k_shape(self) -> tuple[int, int, int, int]:
-        return (self.batch, self.kv_len, self.kv_heads, self.head_dim)
+    def key_lengths(self) -> tuple[int, ...]:
+        return self.kv_lens or (self.kv_len,) * self.batch
 
     @property
-    def v_shape(self) -> tuple[int, int, int, int]:
-        return (self.batch, self.kv_len, self.kv_heads, self.value_dim)
+    def _length_counts(self) -> Counter[tuple[int, int]]:
+        """How many sequences have each pair of lengths. The batch may be too large to list."""
+        if self.seqlens is None and self.kv_lens is None:
+            return Counter({(self.seqlen, self.kv_len): self.batch})
+        return Counter(zip(self.query_lengths, self.key_lengths, strict=True))
+
+    # Every tensor has four axes here: a ragged one is a batch of one, and pages count as a batch.
 
     @property
-    def out_shape(self) -> tuple[int, int, int, int]:
-        return (self.batch, self.seqlen, self.heads, self.value_dim)
+    def q_shape(self) -> Shape:
+        rows = (self.batch, self.seqlen) if self.tokens is None else (1, self.tokens)
+        return (*rows, self.heads, self.head_dim)
+
+    @property
+    def k_shape(self) -> Shape:
+        counts, rows = self._length_counts.items(), (self.batch, self.kv_len)
+        if size := self.page_size:
+            rows = (sum(n * -(-keys // size) for (_, keys), n in counts), size)
+        elif self.ragged and not self.cached:
+            rows = (1, sum(n * keys for (_, keys), n in counts))
+        return (*rows, self.kv_heads, self.head_dim)
+
+    @property
+    def v_shape(self) -> Shape:
+        return (*self.k_shape[:3], self.value_dim)
+
+    @property
+    def out_shape(self) -> Shape:
+        return (*self.q_shape[:3], self.value_dim)
 
     @property
     def lse_shape(self) -> tuple[int, int, int]:
-        return (self.batch, self.heads, self.seqlen)
+        batch, rows, heads, _ = self.q_shape
+        return (batch, heads, rows)
+
+    @property
+    def sides(self) -> Window:
+        """How many keys a query sees on each side of its own, with MAX_LENGTH for all."""
+        left, right = self.window or (-1, 0 if self.causal else -1)
+        return (MAX_LENGTH if left < 0 else left, MAX_LENGTH if right < 0 else right)
 
     @property
     def pairs(self) -> int:
-        """Unmasked query-key pairs in one head of one sequence."""
-        if not self.causal:
-            return self.seqlen * self.kv_len
-        rows = min(self.seqlen, self.kv_len)
-        return rows * self.kv_len - rows * (rows - 1) // 2
+        """Unmasked query-key pairs in one head, over the batch."""
+        left, right = self.sides
+        return sum(
+            n * (_pairs_below(right + 1, *lengths) - _pairs_below(-left, *lengths))
+            for lengths, n in self._length_counts.items()
+        )
 
     @property
     def flops(self) -> int:
-        return 2 * self.batch * self.heads * self.pairs * (self.head_dim + self.value_dim)
+        return 2 * self.heads * self.pairs * (self.head_dim + self.value_dim)
 
     @property
     def q_bytes(self) -> int:
@@ -121,24 +257,63 @@ class Problem:
         return math.prod(self.out_shape) * ELEMENT_BYTES
 
     @property
+    def kv_element_bytes(self) -> int:
+        return 1 if self.kv_dtype else ELEMENT_BYTES
+
+    @property
     def read_bytes(self) -> int:
-        return self.q_bytes + (math.prod(self.k_shape) + math.prod(self.v_shape)) * ELEMENT_BYTES
+        """The queries, and the keys and values that any of them sees."""
+        seen = sum(
+            n * min(keys, queries + self.sides[0])
+            for (queries, keys), n in self._length_counts.items()
+            if queries
+        )
+        key_bytes = self.kv_heads * (self.head_dim + self.value_dim) * self.kv_element_bytes
+        return self.q_bytes + seen * key_bytes
+
+    @property
+    def moved_bytes(self) -> int:
+        return self.read_bytes + self.out_bytes
 
     @property
     def label(self) -> str:
         length = f"s{self.seqlen}" + (f"-kv{self.kv_len}" if self.kv_len != self.seqlen else "")
-        heads = f"h{self.heads}" + (f"x{self.kv_heads}" if self.kv_heads != self.heads else "")
-        mask = "causal" if self.causal else "full"
-        dims = f"d{self.head_dim}" + (f"x{self.head_dim_v}" if self.head_dim_v else "")
-        dtype = self.dtype + ("-acc16" if self.accumulate == "fp16" else "")
-        return f"{dtype}-b{self.batch}-{length}-{heads}-{dims}-{mask}"
+        words = (
+            "decode" if self.op == "decode" else "",
+            self.dtype + ("-acc16" if self.accumulate == "fp16" else ""),
+            f"kv{self.kv_dtype}" if self.kv_dtype else "",
+            f"b{self.batch}-{length}",
+            f"ragged{self.tokens}" if self.ragged else "",
+            "uneven" if self.kv_lens and not self.ragged else "",
+            f"h{self.heads}" + (f"x{self.kv_heads}" if self.group > 1 else ""),
+            f"d{self.head_dim}" + (f"x{self.head_dim_v}" if self.head_dim_v else ""),
+            "causal" if self.causal else "" if self.window else "full",
+            "w{}:{}".format(*self.window) if self.window else "",
+            *(name for name in ("softcap", "alibi", "sinks") if getattr(self, name)),
+            f"p{self.page_size}" if self.page_size else "",
+        )
+        return "-".join(filter(None, words))
 
     def tflops(self, time_us: float) -> float:
         return self.flops / time_us / 1e6
 
+    def gbs(self, time_us: float) -> float:
+        return self.moved_bytes / time_us / 1e3
+
     def why_too_large(self) -> str | None:
-        if max(self.seqlen, self.kv_len) > MAX_LENGTH:
+        batch, rows, heads, _ = self.q_shape
+        if max(rows, self.kv_len) > MAX_LENGTH:
             return f"lengths are limited to {MAX_LENGTH:,} tokens"
-        if self.batch * self.heads * math.ceil(self.seqlen / 16) > MAX_ROW_BLOCKS:
+        if heads * (batch * math.ceil(rows / 16) + self.ragged * self.batch) > MAX_ROW_BLOCKS:
             return f"a call is limited to {MAX_ROW_BLOCKS:,} blocks of 16 query rows"
         return None
+
+
+def _pairs_below(reach: int, queries: int, keys: int) -> int:
+    """The pairs whose key lies below the query's position plus `reach`."""
+
+    def summed_up_to(end: int) -> int:  # of x clamped from 0 to keys, over all x below end
+        rising = min(max(end, 0), keys)
+        return rising * (rising - 1) // 2 + max(end - keys, 0) * keys
+
+    return summed_up_to(keys + reach) - summed_up_to(keys + reach - queries)

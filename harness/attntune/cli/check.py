@@ -1,6 +1,5 @@
 """`attntune check`."""
 
-from dataclasses import asdict
 from typing import Annotated, Any
 
 import typer
@@ -15,7 +14,7 @@ from attntune.gpu.device import GpuKind
 from attntune.gpu.sources import shipped_tree
 from attntune.gpu.toolchain import why_not_compiled_for
 from attntune.measure.compiler import compile_config
-from attntune.workloads.study import Case, Study
+from attntune.workloads.study import Case, Study, study_keys
 
 _USUAL_ARCH = "sm_90"
 
@@ -64,8 +63,7 @@ def _as_json(study: Study, spaces: list[tuple[Case, Space]]) -> dict[str, Any]:
         "name": study.name,
         "budget_s": study.budget_s,
         "problems": [
-            {"name": case.name, "weight": case.weight}
-            | {key: value for key, value in asdict(case.problem).items() if value is not None}
+            {"name": case.name, "weight": case.weight} | study_keys(case.problem)
             for case in study.cases
         ],
         "spaces": [

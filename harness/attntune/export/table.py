@@ -60,7 +60,7 @@ def _precedence(entry: Entry) -> tuple[bool, datetime]:
 
 
 def _order(problem: Problem) -> tuple[object, ...]:
-    return tuple(value or 0 for value in astuple(problem))
+    return tuple((value is not None, value) for value in astuple(problem))
 
 
 def merged(table: TableFile, runs: Iterable[Run]) -> TableFile:

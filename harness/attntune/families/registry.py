@@ -46,6 +46,14 @@ def why_unsuited(family: Family[Any], variant: Variant) -> str | None:
     if variant.arch not in family.archs:
         return f"{family.name} runs on {', '.join(family.archs)}, not on {variant.arch}"
     reason = family.why_unsuited(variant)
+    if (
+        variant.variable_lengths
+        or variant.window
+        or variant.softcap
+        or variant.alibi
+        or variant.sinks
+    ):
+        reason = "takes only plain dense batches"
     return reason and f"{family.name} {reason}"
 
 

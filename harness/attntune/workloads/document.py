@@ -47,9 +47,11 @@ class Node:
         with self.blamed():
             return parser(self.value)
 
-    def parse_each(self, parser: Callable[[object], T]) -> list[T]:
-        """One value or a list of them, without repeats."""
+    def parse_each(self, parser: Callable[[object], T], *, of_lists: bool = False) -> list[T]:
+        """One value or a list of them, without repeats. With `of_lists`, a value is a list too."""
         items = self.value if isinstance(self.value, list) else [self.value]
+        if of_lists and items and not isinstance(items[0], list):
+            items = [self.value]
         if not items:
             raise self.error("the list is empty. Give at least one value.")
         with self.blamed():

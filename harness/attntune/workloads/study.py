@@ -9,13 +9,13 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 from attntune import paths
 from attntune.errors import InputError, suggestion
 from attntune.gpu.archs import ARCHS
 from attntune.gpu.device import GpuKind
-from attntune.problem import Problem
+from attntune.problem import Dtype, Problem
 from attntune.workloads import values
 from attntune.workloads.document import Node, read_document
 
@@ -36,8 +36,17 @@ _AXES: dict[str, Callable[[object], Any]] = {
     "causal": values.switch,
     "scale": values.number,
     "accumulate": values.accumulate,
+    "window": values.window,
+    "softcap": values.number,
+    "alibi": values.switch,
+    "sinks": values.switch,
+    "kv_dtype": values.kv_dtype,
+    "page_size": values.count,
+    "seqlens": values.lengths,
+    "kv_lens": values.lengths,
 }
-_REQUIRED = ("dtype", "seqlen", "heads", "head_dim")
+_LIST_VALUED = ("window", "seqlens", "kv_lens")
+_REQUIRED = ("dtype", "heads", "head_dim")
 _WORKLOAD_KEYS = ("name", "weight", *_AXES, "families", "space")
 _STUDY_KEYS = ("schema_version", "name", "budget", "workload", "families", "space")
 
@@ -126,6 +135,16 @@ def load_study(file_or_name: str | os.PathLike[str]) -> Study:
     )
 
 
+def study_keys(problem: Problem) -> dict[str, Any]:
+    """The keys of a workload that stands for just this problem."""
+    keys = {key: getattr(problem, key) for key in _AXES}
+    return {
+        key: value
+        for key, value in keys.items()
+        if value is not None and (value is not False or key == "causal")
+    }
+
+
 def _restriction(keys: dict[str, Node]) -> Restriction:
     return Restriction(keys.get("families"), keys.get("space"))
 
@@ -134,7 +153,11 @@ class _Workload:
     def __init__(self, node: Node) -> None:
         self._node = node
         self._keys = keys = node.table(_WORKLOAD_KEYS)
-        self._axes = {key: keys[key].parse_each(_AXES[key]) for key in _AXES if key in keys}
+        self._axes = {
+            key: keys[key].parse_each(parser, of_lists=key in _LIST_VALUED)
+            for key, parser in _AXES.items()
+            if key in keys
+        }
         if missing := [key for key in _REQUIRED if key not in keys]:
             raise node.error(f"{', '.join(missing)} must be given.")
         self.size = math.prod(map(len, self._axes.values()))
@@ -147,17 +170,42 @@ class _Workload:
         varying = [key for key, options in self._axes.items() if len(options) > 1]
         for point in itertools.product(*self._axes.values()):
             given = dict(zip(self._axes, point, strict=True))
-            defaults = {"batch": 1, "kv_len": given["seqlen"], "kv_heads": given["heads"]}
             with self._node.blamed():
-                problem = Problem(**defaults | given)
+                problem = _problem(given)
             tags = (_tag(key, given[key]) for key in varying)
             label = "-".join((name, *tags)) if name else problem.label
             yield Case(label, weight, problem, restrictions)
 
 
-def _tag(key: str, value: object) -> str:
+def _problem(given: dict[str, Any]) -> Problem:
+    """Fills in what a workload leaves out."""
+    keys = {"batch": 1, "kv_heads": given["heads"]}
+    if "seqlens" in given and not given.keys() & {"kv_len", "kv_lens"}:
+        keys["kv_lens"] = given["seqlens"]
+    if given.get("op") == "decode":
+        keys |= {"seqlen": 1, "causal": True}
+        if not given.keys() & {"kv_len", "kv_lens"}:
+            raise InputError("kv_len must be given: it is the length of a decode's context.")
+    for name in ("seqlen", "kv_len"):
+        if lengths := (keys | given).get(f"{name}s"):
+            keys |= {name: max(lengths), "batch": len(lengths)}
+    keys |= given
+    if "seqlen" not in keys:
+        raise InputError("seqlen must be given.")
+    if keys.get("kv_dtype") in get_args(Dtype) and keys.pop("kv_dtype") != keys["dtype"]:
+        raise InputError("a 16-bit kv_dtype must be the same as dtype.")
+    return Problem(**{"kv_len": keys["seqlen"]} | keys)
+
+
+def _tag(key: str, value: Any) -> str:
     if key == "causal":
         return "causal" if value else "full"
+    if isinstance(value, bool):
+        return key if value else f"no-{key}"
+    if key == "window":
+        return "w{}:{}".format(*value)
+    if isinstance(value, tuple):
+        return f"{key}{len(value)}x{max(value)}"
     prefixes = {
         "batch": "b",
         "seqlen": "s",
@@ -166,6 +214,8 @@ def _tag(key: str, value: object) -> str:
         "head_dim": "d",
         "head_dim_v": "dv",
         "accumulate": "acc",
+        "kv_dtype": "kv",
+        "page_size": "p",
     }
     return f"{prefixes.get(key, '' if isinstance(value, str) else key)}{value}"
 

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from typing import TypeVar
 
 from attntune.errors import InputError, suggestion
-from attntune.problem import Accumulate, Dtype, Op
+from attntune.problem import Accumulate, Dtype, KvDtype, Op, Window
 
 T = TypeVar("T")
 
@@ -20,7 +20,12 @@ _ACCUMULATORS: dict[str, Accumulate] = {
     **dict.fromkeys(("fp32", "float32", "f32", "float"), "fp32"),
     **dict.fromkeys(("fp16", "float16", "f16", "half"), "fp16"),
 }
-_OPS: dict[str, Op] = {"prefill": "prefill"}
+_KV_DTYPES: dict[str, Dtype | KvDtype] = {
+    **_DTYPES,
+    **dict.fromkeys(("e4m3", "fp8", "fp8_e4m3", "float8_e4m3fn", "e4m3fn"), "e4m3"),
+    **dict.fromkeys(("int8", "i8"), "int8"),
+}
+_OPS: dict[str, Op] = {"prefill": "prefill", "decode": "decode"}
 SWITCHES = {
     **dict.fromkeys(("true", "yes", "on", "1"), True),
     **dict.fromkeys(("false", "no", "off", "0"), False),
@@ -44,6 +49,10 @@ def dtype(value: object) -> Dtype:
     return _one_of(str(value).strip().removeprefix("torch."), _DTYPES, "a supported type")
 
 
+def kv_dtype(value: object) -> Dtype | KvDtype:
+    return _one_of(str(value).strip().removeprefix("torch."), _KV_DTYPES, "a type for a cache")
+
+
 def accumulate(value: object) -> Accumulate:
     return _one_of(value, _ACCUMULATORS, "a type to accumulate in")
 
@@ -65,6 +74,27 @@ def count(value: object) -> int:
             f'{value!r} is not a whole number from 1 up. Write it like 8192, "8k" or [1, 4].'
         )
     return int(amount)
+
+
+def _is_word(value: object, *words: str) -> bool:
+    return str(value).strip().lower() in words
+
+
+def lengths(value: object) -> tuple[int, ...]:
+    """Those of one batch, which may hold empty sequences."""
+    if not isinstance(value, list) or not value:
+        raise InputError(f"{value!r} is not a list of lengths. Write it like [700, 31, 2048].")
+    return tuple(0 if _is_word(item, "0") else count(item) for item in value)
+
+
+def window(value: object) -> Window:
+    if not isinstance(value, list) or len(value) != 2:
+        raise InputError(
+            f"{value!r} is not a window. Write [left, right] with -1 for no limit: the last 128 "
+            "keys are [127, 0]."
+        )
+    left, right = (int(side) if _is_word(side, "0", "-1") else count(side) for side in value)
+    return (left, right)
 
 
 def number(value: object) -> float:
