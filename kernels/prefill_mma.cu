@@ -6,14 +6,10 @@
 // The capitalized constants come from attntune/families/prefill_mma.py.
 #include "attention/lse.cuh"
 #include "attention/schedule.cuh"
-#include "attention/softmax.cuh"
+#include "attention/scoring.cuh"
 #include "attention/tile_copy.cuh"
 #include "ptx/mma.cuh"
 
-constexpr Dtype kDtype = DTYPE;
-constexpr int kHeadDim = HEAD_DIM;
-constexpr int kValueDim = VALUE_DIM;
-constexpr bool kNegativeScale = NEGATIVE_SCALE;
 constexpr bool kAligned = ALIGNED;
 constexpr int kWarps = WARPS;
 constexpr int kQueryTile = QUERY_TILE;
@@ -22,17 +18,15 @@ constexpr int kStages = STAGES;
 constexpr bool kQueryInRegisters = QUERY_IN_REGISTERS;
 constexpr bool kLazyRescale = LAZY_RESCALE;
 constexpr bool kFp16Accumulate = FP16_ACCUMULATE;
+constexpr bool kPackHeads = PACK_HEADS;
 constexpr int kBlocksPerSm = BLOCKS_PER_SM;
-
-constexpr int round_up(int value, int multiple) {
-  return (value + multiple - 1) / multiple * multiple;
-}
 
 constexpr int kThreads = kWarps * kWarpSize;
 constexpr int kRowsPerWarp = kQueryTile / kWarps;
 constexpr int kSlabs = kRowsPerWarp / kWarpRows;
 constexpr int kDimSteps = round_up(kHeadDim, kFragmentColumns) / kFragmentColumns;
 constexpr int kKeySteps = kKeyTile / kFragmentColumns;
+constexpr TileShape kShape = {kWarps, kRowsPerWarp, kKeyTile, kPackHeads};
 
 static_assert(kRowsPerWarp % kWarpRows == 0, "a warp must own whole slabs");
 static_assert(!(kFp16Accumulate && kLazyRescale), "weights above 1 would overflow fp16 sums");
@@ -78,7 +72,7 @@ DEVICE void multiply(Accumulator<kColumns> (&sums)[kSlabs], A a, B b) {
     for (int s = 0; s < kSlabs; ++s) {
 #pragma unroll
       for (int i = 0; i < 8 * kBlocks; ++i) {
-        sums[s].values[i] += ptx::unpack_fp16(partial[s][i / 8].pairs[i / 2 % 4], i % 2);
+        sums[s].values[i] += ptx::unpack<Dtype::kFp16>(partial[s][i / 8].pairs[i / 2 % 4], i % 2);
       }
     }
   }
@@ -90,12 +84,17 @@ class Loader {
  public:
   DEVICE Loader(const Params& params, Storage& smem, const Tile& tile)
       : smem_(smem),
-        k_(params.k.strided, tile.batch, tile.kv_head, params.kv_len),
-        v_(params.v.strided, tile.batch, tile.kv_head, params.kv_len),
+        k_(params, params.k.strided, tile.batch, tile.kv_head, tile.sequence.keys(params)),
+        v_(params, params.v.strided, tile.batch, tile.kv_head, tile.sequence.keys(params)),
         first_block_(tile.first_block),
         block_(tile.end_block - 1) {
-    HeadRows<kHeadDim, kAligned>(params.q.strided, tile.batch, tile.head, params.q_len)
-        .load<kThreads>(smem.q, tile.row);
+    // With packed heads, each warp loads its own.
+    const int warp = kPackHeads ? threadIdx.x / kWarpSize : 0;
+    const Slab slab = tile.slab<kShape>(params, warp);
+    HeadRows<kHeadDim, kAligned>(params, params.q.strided, tile.batch, slab.head,
+                                 tile.sequence.queries(params))
+        .load<kPackHeads ? kWarpSize : kThreads, kPackHeads ? kRowsPerWarp : kQueryTile>(
+            smem.q, warp * kRowsPerWarp, slab.row);
 #pragma unroll
     for (int stage = 0; stage < kStages; ++stage) {
       load(k_, smem.k[stage], block_ - stage);
@@ -129,26 +128,28 @@ class Loader {
  private:
   template <class Rows, class Buffer>
   DEVICE void load(const Rows& rows, Buffer& buffer, int block) {
-    if (block >= first_block_) rows.template load<kThreads>(buffer, block * kKeyTile);
+    if (block >= first_block_) rows.template load<kThreads, kKeyTile>(buffer, 0, block * kKeyTile);
     ptx::commit_copies();
   }
 
   Storage& smem_;
-  const HeadRows<kHeadDim, kAligned> k_;
-  const HeadRows<kValueDim, kAligned> v_;
+  const HeadRows<kHeadDim, kAligned, (kPageSize > 0)> k_;
+  const HeadRows<kValueDim, kAligned, (kPageSize > 0)> v_;
   const int first_block_;
   int block_, stage_ = 0;
 };
 
 class WarpRows {
  public:
-  DEVICE WarpRows(const Params& params, Storage& smem, int tile_row)
+  DEVICE WarpRows(const Params& params, Storage& smem, const Tile& tile, int warp)
       : params_(params),
         smem_(smem),
-        mask_(Mask::of(params)),
+        mask_(Mask::of(params, tile.sequence)),
+        queries_span_(tile.sequence.queries(params)),
         lane_(threadIdx.x % kWarpSize),
-        offset_(ptx::uniform(threadIdx.x / kWarpSize) * kRowsPerWarp),
-        row_(tile_row + offset_) {
+        offset_(warp * kRowsPerWarp),
+        slab_(tile.slab<kShape>(params, warp)) {
+    scoring_.begin(params, tile.batch, [&](int) { return slab_.head; });
 #pragma unroll
     for (int s = 0; s < kSlabs; ++s) {
       out_[s].clear();
@@ -165,8 +166,8 @@ class WarpRows {
   }
 
   DEVICE bool sees(int key) const {
-    const int last_row = row_ + kRowsPerWarp - 1;
-    return last_row >= 0 && row_ < params_.q_len && key < mask_.end(last_row);
+    return last_row() >= 0 && slab_.row < queries_span_.length &&
+           !mask_.hides(slab_.row, last_row(), key, kKeyTile);
   }
 
   DEVICE void score(int stage) {
@@ -187,11 +188,13 @@ class WarpRows {
   }
 
   DEVICE void add_values(int key, int stage) {
-    const bool masked = key + kKeyTile > mask_.end(row_);
+    const bool cuts_end = mask_.cuts_end(slab_.row, key, kKeyTile);
+    const bool cuts_begin = mask_.cuts_begin(last_row(), key);
     ptx::Fragment weights[kSlabs][kKeySteps];
 #pragma unroll
     for (int s = 0; s < kSlabs; ++s) {
-      if (masked) mask_.apply(scores_[s], row_ + s * kWarpRows, key, lane_);
+      auto row_of = [&](int r) { return slab_.row + s * kWarpRows + row_in_warp(lane_, r); };
+      scoring_.apply(params_, mask_, scores_[s], row_of, key, lane_, cuts_begin, cuts_end);
       softmax_[s].absorb<false>(scores_[s], params_.scale_log2);
 #pragma unroll
       for (int step = 0; step < kKeySteps; ++step)
@@ -208,12 +211,15 @@ class WarpRows {
   }
 
   // Staged through the warp's own rows of Q, so that global writes are whole 16-byte chunks.
-  DEVICE void store(int batch, int head) {
+  DEVICE void store(int batch) {
 #pragma unroll
     for (int s = 0; s < kSlabs; ++s) {
       float normalizer[kLaneRows], lse[kLaneRows];
-      softmax_[s].finish(params_.scale_log2, normalizer, lse);
-      store_lse(params_, batch, head, row_ + s * kWarpRows, lane_, lse);
+#pragma unroll
+      for (int r = 0; r < kLaneRows; ++r) {
+        finish_row(params_, slab_.head, softmax_[s].total(r), normalizer[r], lse[r]);
+      }
+      store_lse(params_, batch, slab_.head, queries_span_, slab_.row + s * kWarpRows, lane_, lse);
       out_[s].scale_rows(normalizer);
 #pragma unroll
       for (int n = 0; n < out_[s].kFragments; ++n) {
@@ -222,11 +228,13 @@ class WarpRows {
       }
     }
     ptx::sync_warp();
-    HeadRows<kValueDim, kAligned>(params_.out.strided, batch, head, params_.q_len)
-        .store<kRowsPerWarp>(smem_.q, offset_, row_, lane_);
+    HeadRows<kValueDim, kAligned>(params_, params_.out.strided, batch, slab_.head, queries_span_)
+        .store<kRowsPerWarp>(smem_.q, offset_, slab_.row, lane_);
   }
 
  private:
+  DEVICE int last_row() const { return slab_.row + kRowsPerWarp - 1; }
+
   DEVICE ptx::Fragment load_query(int slab, int step) const {
     constexpr u32 kSignBits = kNegativeScale ? 0x80008000u : 0;
     ptx::Fragment query =
@@ -239,9 +247,11 @@ class WarpRows {
   const Params& params_;
   Storage& smem_;
   const Mask mask_;
+  const Span queries_span_;
   const int lane_;
   const int offset_;  // of the warp's rows in the tile
-  const int row_;     // and in the sequence
+  const Slab slab_;
+  Scoring scoring_;
 
   ptx::Fragment queries_[kQueryInRegisters ? kSlabs * kDimSteps : 1];
   Accumulator<kKeyTile> scores_[kSlabs];
@@ -252,20 +262,23 @@ class WarpRows {
 extern "C" __global__ void __launch_bounds__(kThreads, kBlocksPerSm)
     prefill_mma(const __grid_constant__ Params params) {
   Storage& smem = ptx::dynamic_shared<Storage>();
-  const Tile tile =
-      Scheduler<kQueryTile, kKeyTile, (kHeadDim + kValueDim) * kElementBytes>(params).current();
+  const Tile tile = Scheduler<kShape>(params).current();
+  if (kVariableLengths && !tile.exists()) return;
   Loader loader(params, smem, tile);
-  WarpRows rows(params, smem, tile.row);
+  WarpRows rows(params, smem, tile, ptx::uniform(threadIdx.x / kWarpSize));
 
   loader.await();
   rows.take_queries();
-  // The blocks that a warp cannot see come first. It only helps to load those.
+  // The blocks that a warp cannot see come first and, in a window, last. It only helps to load
+  // those.
 #pragma unroll 1
   while (!loader.done() && !rows.sees(loader.key())) loader.step([](int) {}, [](int) {});
 #pragma unroll 1
-  while (!loader.done()) {
+  while (!loader.done() && (!kWindow || rows.sees(loader.key()))) {
     loader.step([&](int stage) { rows.score(stage); },
                 [&](int stage) { rows.add_values(loader.key(), stage); });
   }
-  rows.store(tile.batch, tile.head);
+#pragma unroll 1
+  while (kWindow && !loader.done()) loader.step([](int) {}, [](int) {});
+  rows.store(tile.batch);
 }

@@ -1,19 +1,14 @@
 // Forward attention on Hopper: persistent and warp-specialized, with TMA and wgmma.
 //
-// Warpgroup 0 produces. One of its warps schedules tiles and loads K, one loads V and one loads Q,
-// so that no load waits behind another's slot. Each further warpgroup consumes 64 query rows.
+// Warpgroup 0 produces. K, V and Q each have a warp to load them, so that no load waits behind
+// another's slot; K's also schedules the tiles. Each further warpgroup consumes 64 query rows.
 // Key blocks run backwards, from the masked edge of a tile to its first key.
 //
 // The capitalized constants come from attntune/families/prefill_wgmma.py.
-#include "attention/hopper_tile.cuh"
+#include "attention/hopper_loader.cuh"
 #include "attention/lse.cuh"
-#include "attention/pipeline.cuh"
-#include "attention/schedule.cuh"
-#include "attention/softmax.cuh"
+#include "attention/scoring.cuh"
 
-constexpr Dtype kDtype = DTYPE;
-constexpr int kHeadDim = HEAD_DIM;
-constexpr bool kNegativeScale = NEGATIVE_SCALE;
 constexpr int kConsumers = CONSUMERS;
 constexpr int kKeyTile = KEY_TILE;
 constexpr int kStages = STAGES;
@@ -21,6 +16,9 @@ constexpr int kQueryStages = QUERY_STAGES;
 constexpr int kQueryRegisterSteps = QUERY_REGISTER_DIMS / kFragmentColumns;
 constexpr bool kPingPong = PING_PONG;
 constexpr bool kLazyRescale = LAZY_RESCALE;
+constexpr bool kPackHeads = PACK_HEADS;
+constexpr int kQueryBoxRows = QUERY_BOX_ROWS;
+constexpr int kKeyBoxRows = KEY_BOX_ROWS;
 constexpr int kPanelColumns = PANEL_COLUMNS;
 constexpr int kOutBuffers = OUT_BUFFERS;
 constexpr int kBlocksPerSm = BLOCKS_PER_SM;
@@ -30,29 +28,35 @@ constexpr int kConsumerRegisters = CONSUMER_REGISTERS;
 constexpr int kGroupRows = kWarpsPerGroup * kWarpRows;
 constexpr int kConsumerWarps = kConsumers * kWarpsPerGroup;
 constexpr int kThreads = (1 + kConsumers) * kWarpgroupSize;
-constexpr int kDimSteps = kHeadDim / kFragmentColumns;
+constexpr int kDimSteps = ceil_div(kHeadDim, kFragmentColumns);
 constexpr int kKeySteps = kKeyTile / kFragmentColumns;
-constexpr int kOutPanels = kHeadDim / kPanelColumns;
+constexpr int kOutColumns = round_up(kValueDim, kFragmentColumns);
+constexpr int kOutPanels = ceil_div(kValueDim, kPanelColumns);
 constexpr bool kQueryInRegisters = kQueryRegisterSteps == kDimSteps;
 constexpr int kTileSlots = 8;  // enough for K to run all its stages ahead on one-block tiles
+constexpr TileShape kShape = {kConsumerWarps, kWarpRows, kKeyTile, kPackHeads,
+                              kPageSize > 0 ? kKeyBoxRows : 1};
 
 static_assert(kKeyTile % kFragmentColumns == 0 && kKeyTile <= 256, "not a wgmma or TMA shape");
 static_assert(kOutPanels % kOutBuffers == 0, "every tile must start on the first output buffer");
 
-using QueryTile = HopperTile<kGroupRows, kHeadDim, kPanelColumns>;
-using KeyValueTile = HopperTile<kKeyTile, kHeadDim, kPanelColumns>;
+// TMA fills the columns past a head dim with zeros.
+using QueryTile = HopperTile<kGroupRows, round_up(kHeadDim, kPanelColumns), kPanelColumns>;
+using KeyTile = HopperTile<kKeyTile, round_up(kHeadDim, kPanelColumns), kPanelColumns>;
+using ValueTile = HopperTile<kKeyTile, kOutPanels * kPanelColumns, kPanelColumns>;
 using OutPanel = SharedTile<kWarpRows, kPanelColumns, kPanelColumns>;
 
 struct Storage {
   QueryTile q[kConsumers][kQueryStages];
-  KeyValueTile k[kStages];
-  KeyValueTile v[kStages];
+  KeyTile k[kStages];
+  ValueTile v[kStages];
   OutPanel out[kConsumerWarps][kOutBuffers];
   Tile tiles[kTileSlots];
   Pipeline<kTileSlots> tile_pipe;
   Pipeline<kQueryStages> q_pipe[kConsumers];
   Pipeline<kStages> k_pipe;
   Pipeline<kStages> v_pipe;
+  ptx::Mbarrier tile_wanted;
 };
 
 static_assert(sizeof(Storage) == SMEM_BYTES, "Python's shared-memory figure is out of date");
@@ -75,39 +79,57 @@ struct TileFeed {
 
 // ---- Producers, one thread each ----
 
-DEVICE void schedule_and_load_keys(const Params& params, Storage& smem) {
-  Scheduler<kConsumers * kGroupRows, kKeyTile, 2 * kHeadDim * kElementBytes> scheduler(params);
+using KeyLoader = RingLoader<KeyTile, kStages, kKeyBoxRows>;
+using ValueLoader = RingLoader<ValueTile, kStages, kKeyBoxRows>;
+
+// Where lengths vary, finding a tile takes a search and more registers than a loader has to spare.
+// So this then runs in a warp of its own, a little ahead of the keys.
+DEVICE void schedule(const Params& params, Storage& smem) {
+  Scheduler<kShape> scheduler(params);
   Cursor<kTileSlots> tile_at;
-  Cursor<kStages> at;
-  for (;; scheduler.advance()) {
-    const Tile tile = scheduler.current();
+  KeyLoader keys(params, params.k.map, smem.k, smem.k_pipe);
+  for (u32 parity = 0;; scheduler.advance(), parity ^= 1) {
+    const Tile tile = scheduler.current_skipping_spares();
     ptx::Mbarrier& published = smem.tile_pipe.acquire(tile_at);
     smem.tiles[tile_at.stage] = tile;
     published.arrive_if(true);
     tile_at.advance();
     if (!tile.exists()) return;
-
-#pragma unroll 1
-    for (int block = tile.end_block - 1; block >= tile.first_block; --block, at.advance()) {
-      smem.k[at.stage].load(params.k.map, block * kKeyTile, tile.kv_head, tile.batch,
-                            smem.k_pipe.acquire(at));
+    if constexpr (kVariableLengths) {
+      smem.tile_wanted.wait(parity);
+    } else {
+      keys.load(tile, [] {});
     }
+  }
+}
+
+DEVICE void load_keys(const Params& params, Storage& smem) {
+  KeyLoader keys(params, params.k.map, smem.k, smem.k_pipe);
+  for (TileFeed feed{smem}; feed.wait().exists(); feed.pop()) {
+    keys.load(feed.front(), [&] { smem.tile_wanted.arrive_if(true); });
   }
 }
 
 DEVICE void load_values(const Params& params, Storage& smem) {
-  Cursor<kStages> at;
-  for (TileFeed feed{smem}; feed.wait().exists(); feed.pop()) {
-    const Tile tile = feed.front();
-#pragma unroll 1
-    for (int block = tile.end_block - 1; block >= tile.first_block; --block, at.advance()) {
-      smem.v[at.stage].load(params.v.map, block * kKeyTile, tile.kv_head, tile.batch,
-                            smem.v_pipe.acquire(at));
-    }
+  ValueLoader values(params, params.v.map, smem.v, smem.v_pipe);
+  for (TileFeed feed{smem}; feed.wait().exists(); feed.pop()) values.load(feed.front(), [] {});
+}
+
+// Calls visit(row in the buffer, origin) for each box of a consumer's queries.
+template <class Visit>
+DEVICE void for_each_query_box(const Params& params, const Tile& tile, int consumer, Visit visit) {
+  const Span queries = tile.sequence.queries(params);
+#pragma unroll
+  for (int row = 0; row < kGroupRows; row += kQueryBoxRows) {
+    Slab slab = tile.slab<kShape>(params, consumer * kWarpsPerGroup + row / kWarpRows);
+    if (kVariableLengths && slab.row < 0) slab.row = queries.length;
+    visit(row, box_at(params.q_len, queries, slab.row, slab.head, tile.batch));
   }
 }
 
 DEVICE void load_queries(const Params& params, Storage& smem) {
+  static_assert(kQueryBoxRows == kWarpRows || !(kPackHeads || kVariableLengths),
+                "each slab has a head or an overhang of its own");
   Cursor<kQueryStages> at;
   for (TileFeed feed{smem}; feed.wait().exists(); feed.pop(), at.advance()) {
     const Tile tile = feed.front();
@@ -115,13 +137,19 @@ DEVICE void load_queries(const Params& params, Storage& smem) {
     if constexpr (kQueryStages == 1 && !kQueryInRegisters) {
 #pragma unroll 1
       for (int c = 0; c < kConsumers; ++c) {
-        QueryTile::prefetch(params.q.map, tile.row + c * kGroupRows, tile.head, tile.batch);
+        for_each_query_box(params, tile, c, [&](int, ptx::BoxOrigin origin) {
+          QueryTile::prefetch(params.q.map, origin);
+        });
       }
     }
 #pragma unroll 1
     for (int c = 0; c < kConsumers; ++c) {
-      smem.q[c][at.stage].load(params.q.map, tile.row + c * kGroupRows, tile.head, tile.batch,
-                               smem.q_pipe[c].acquire(at));
+      QueryTile& buffer = smem.q[c][at.stage];
+      ptx::Mbarrier& full = smem.q_pipe[c].acquire(at);
+      full.arrive_expecting(QueryTile::kBytes);
+      for_each_query_box(params, tile, c, [&](int row, ptx::BoxOrigin origin) {
+        buffer.load(row, params.q.map, origin, full);
+      });
     }
   }
 }
@@ -142,9 +170,11 @@ class Consumer {
   // Each turn on the tensor cores multiplies one block's scores and the previous block's values,
   // across the borders of tiles too, so the pipeline drains only at the very end.
   DEVICE void run() {
+    // Otherwise the grid is never larger than the tile count.
+    if (kVariableLengths && !ptx::uniform(feed_.wait().exists())) return;
     turn_.open();
     out_.clear();
-    feed_.wait();  // the grid is never larger than the tile count
+    feed_.wait();
     take_queries();
     smem_.k_pipe.wait(k_at_);
     turn_.take();
@@ -211,7 +241,11 @@ class Consumer {
   // Expects the tile's first scores in flight.
   DEVICE void start_tile() {
     const Tile& tile = feed_.front();
-    row_ = ptx::uniform(warp_row(tile));
+    const Slab slab = tile.slab<kShape>(params_, warp_);
+    const bool inside = slab.row >= 0 && slab.row < tile.sequence.queries(params_).length;
+    row_ = ptx::uniform(inside ? slab.row : Mask::kNoRow);
+    sequence_ = tile.sequence.uniform();
+    scoring_.begin(params_, tile.batch, [&](int) { return slab.head; });
     key_ = ptx::uniform(tile.end_block * kKeyTile);
     blocks_left_ = ptx::uniform(tile.end_block - tile.first_block);
     softmax_.reset();
@@ -221,11 +255,6 @@ class Consumer {
     release_keys();
     weigh_scores<true>();
     pack_weights();
-  }
-
-  DEVICE int warp_row(const Tile& tile) const {
-    const int row = tile.row + warp_ * kWarpRows;
-    return row >= 0 && row < params_.q_len ? row : Mask::kNoRow;
   }
 
   DEVICE void take_queries() {
@@ -242,7 +271,7 @@ class Consumer {
   }
 
   template <int kStep = 0>
-  DEVICE void multiply_keys(const QueryTile& q, const KeyValueTile& k) {
+  DEVICE void multiply_keys(const QueryTile& q, const KeyTile& k) {
     using Mma = ptx::Wgmma<kDtype, kKeyTile>;
     constexpr ptx::WgmmaOptions kOptions{.accumulate = kStep > 0, .negate = kNegativeScale};
     if constexpr (kStep < kQueryRegisterSteps) {
@@ -266,7 +295,7 @@ class Consumer {
     ptx::wgmma_fence();
 #pragma unroll
     for (int step = 0; step < kKeySteps; ++step) {
-      ptx::Wgmma<kDtype, kHeadDim>::run<ptx::WgmmaOptions{.transpose_b = true}>(
+      ptx::Wgmma<kDtype, kOutColumns>::run<ptx::WgmmaOptions{.transpose_b = true}>(
           out_.values, weights_[step], smem_.v[v_at_.stage].row_slice(step));
     }
     ptx::wgmma_commit();
@@ -297,16 +326,22 @@ class Consumer {
   // A warp that sees none of the block skips the softmax, which is what limits small head dims.
   template <bool kFirst>
   DEVICE void weigh_scores() {
-    const Mask mask = Mask::of(params_);
-    const bool masked = key_ + kKeyTile > mask.end(row_);
-    if (masked && key_ >= mask.end(row_ + kWarpRows - 1)) {
+    const Mask mask = Mask::of(params_, sequence_);
+    const int last_row = row_ + kWarpRows - 1;
+    const bool cuts_end = mask.cuts_end(row_, key_, kKeyTile);
+    const bool cuts_begin = mask.cuts_begin(last_row, key_);
+    auto row_of = [&](int r) { return row_ + row_in_warp(lane_, r); };
+    if (!cuts_end && !cuts_begin) {
+      scoring_.apply(params_, mask, scores_, row_of, key_, lane_, false, false);
+    } else if (!mask.hides(row_, last_row, key_, kKeyTile)) {
+      scoring_.apply(params_, mask, scores_, row_of, key_, lane_, cuts_begin, cuts_end);
+    } else {
       scores_.clear();
       ptx::pin(scores_.values);  // or the zeros are hoisted into a second set of registers
       softmax_.must_rescale = false;
-    } else {
-      if (masked) mask.apply(scores_, row_, key_, lane_);
-      softmax_.absorb<kFirst>(scores_, params_.scale_log2);
+      return;
     }
+    softmax_.absorb<kFirst>(scores_, params_.scale_log2);
     ptx::pin(scores_.values);
   }
 
@@ -318,9 +353,14 @@ class Consumer {
   // Each warp stores its own rows, so no warp waits for another.
   DEVICE void store_tile() {
     if (row_ == Mask::kNoRow) return;
-    const int head = feed_.front().head, batch = feed_.front().batch;
+    const Tile& tile = feed_.front();
+    const int head = tile.slab<kShape>(params_, warp_).head, batch = tile.batch;
+    const Span queries = tile.sequence.queries(params_);
+    ptx::BoxOrigin origin = box_at(params_.q_len, queries, row_, head, batch);
     float normalizer[kLaneRows], lse[kLaneRows];
-    softmax_.finish(params_.scale_log2, normalizer, lse);
+#pragma unroll
+    for (int r = 0; r < kLaneRows; ++r)
+      finish_row(params_, head, softmax_.total(r), normalizer[r], lse[r]);
     out_.scale_rows(normalizer);
 
 #pragma unroll
@@ -330,16 +370,17 @@ class Consumer {
       ptx::sync_warp();
 #pragma unroll
       for (int i = 0; i < OutPanel::kFragmentsPerPanel; ++i) {
-        ptx::store_matrix(buffer.fragment_address(0, i, lane_),
-                          out_.fragment<kDtype>(panel * OutPanel::kFragmentsPerPanel + i));
+        const int index = panel * OutPanel::kFragmentsPerPanel + i;
+        if (index >= out_.kFragments) break;
+        ptx::store_matrix(buffer.fragment_address(0, i, lane_), out_.fragment<kDtype>(index));
       }
       ptx::fence_async_proxy();
       ptx::sync_warp();
-      ptx::tma_store_if(lane_ == 0, params_.out.map, {panel * kPanelColumns, row_, head, batch},
-                        &buffer);
+      origin.column = panel * kPanelColumns;
+      ptx::tma_store_if<kMapRank>(lane_ == 0, params_.out.map, origin, &buffer);
     }
 
-    store_lse(params_, batch, head, row_, lane_, lse);
+    store_lse(params_, batch, head, queries, row_, lane_, lse);
   }
 
   const Params& params_;
@@ -353,16 +394,19 @@ class Consumer {
   int row_;  // the warp's first row, or Mask::kNoRow
   int key_;  // the first key of the block in scores_
   int blocks_left_;
+  Sequence sequence_;
+  Scoring scoring_;
 
   ptx::Fragment queries_[kQueryRegisterSteps > 0 ? kQueryRegisterSteps : 1];
   Accumulator<kKeyTile> scores_;
   ptx::Fragment weights_[kKeySteps];
-  Accumulator<kHeadDim> out_;
+  Accumulator<kOutColumns> out_;
   OnlineSoftmax<kDtype, kLazyRescale> softmax_;
 };
 
 DEVICE void init_barriers(Storage& smem) {
-  smem.tile_pipe.init(kConsumerWarps + 2);  // the V and Q loaders read tiles too
+  smem.tile_pipe.init(kConsumerWarps + 2 + kVariableLengths);  // the loaders read tiles too
+  if constexpr (kVariableLengths) smem.tile_wanted.init(1);
   for (auto& pipe : smem.q_pipe) pipe.init(kWarpsPerGroup);
   smem.k_pipe.init(kConsumerWarps);
   smem.v_pipe.init(kConsumerWarps);
@@ -386,9 +430,10 @@ extern "C" __global__ void __launch_bounds__(kThreads, kBlocksPerSm)
   if (warp < kWarpsPerGroup) {
     ptx::shrink_registers<kProducerRegisters>();
     if (ptx::elect_one()) {
-      if (warp == 0) schedule_and_load_keys(params, smem);
+      if (warp == 0) schedule(params, smem);
       if (warp == 1) load_values(params, smem);
       if (warp == 2) load_queries(params, smem);
+      if (warp == 3 && kVariableLengths) load_keys(params, smem);
     }
   } else {
     ptx::grow_registers<kConsumerRegisters>();

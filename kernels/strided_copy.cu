@@ -1,8 +1,10 @@
-// Copies a 4-D tensor of 16-bit values between any two layouts, for views that TMA cannot use.
+// Copies a 4-D tensor between any two layouts, for views that the kernels cannot use in place.
+
+using Element = ELEMENT;
 
 struct CopyParams {
-  const unsigned short* source;
-  unsigned short* destination;
+  const Element* source;
+  Element* destination;
   long long shape[4], source_strides[4], destination_strides[4];
 };
 

@@ -22,7 +22,15 @@ def why_no_gpu():
     return None
 
 
+def _emulated_too(item):
+    """`EMULATE_ALL=1` gives the emulator the contract's larger cases too, which takes a while."""
+    wanted = os.environ.get("EMULATE_ALL") and item.path.parent.name == "contract"
+    return wanted and not item.get_closest_marker("large")
+
+
 def pytest_runtest_setup(item):
+    if _emulated_too(item):
+        return
     if (item.get_closest_marker("gpu") or item.get_closest_marker("hopper")) and why_no_gpu():
         pytest.skip(why_no_gpu())
     if item.get_closest_marker("hopper") and open_device(0).kind.arch != "sm_90":

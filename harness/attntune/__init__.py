@@ -5,11 +5,12 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from attntune.dispatch.table import DispatchTable
-    from attntune.runtime.attention import attention
+    from attntune.runtime.attention import attention, paged_attention
+    from attntune.runtime.merge import merge_states
     from attntune.search.api import tune
     from attntune.store.frames import load_results
 
-__all__ = ["DispatchTable", "attention", "load_results", "tune"]
+__all__ = ["DispatchTable", "attention", "load_results", "merge_states", "paged_attention", "tune"]
 __version__ = "0.1.0"
 
 # Imported on first use, so that calling attention() never loads Optuna or pandas.
@@ -17,6 +18,8 @@ _HOMES = {
     "DispatchTable": "attntune.dispatch.table",
     "attention": "attntune.runtime.attention",
     "load_results": "attntune.store.frames",
+    "merge_states": "attntune.runtime.merge",
+    "paged_attention": "attntune.runtime.attention",
     "tune": "attntune.search.api",
 }
 

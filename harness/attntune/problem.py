@@ -15,6 +15,7 @@ Window = tuple[int, int]
 Shape = tuple[int, int, int, int]
 
 ELEMENT_BYTES = 2
+MAX_HEAD_DIM = 256
 MAX_DECODE_TOKENS = 16
 PAGE_SIZES = tuple(1 << n for n in range(9))
 # Kernels count rows in 32 bits, with room for masks and tiles that overhang.
@@ -34,12 +35,15 @@ class Variant:
     value_dim: int
     accumulate: Accumulate
     negative_scale: bool
-    variable_lengths: bool
+    variable_lengths: bool  # they are read on the GPU, or a window gives each tile its own
     page_size: int | None
     window: bool
     softcap: bool
     alibi: bool
     sinks: bool
+    # These two decide only which knobs are worth having.
+    grouped: bool
+    query_rows: int  # of one KV head of one sequence, rounded up to 8, 16 or at most 32
 
 
 def length_class(length: int) -> int:
@@ -138,12 +142,14 @@ class Problem:
             value_dim=self.value_dim,
             accumulate=self.accumulate,
             negative_scale=self.softmax_scale < 0,
-            variable_lengths=self.cached or self.ragged,
+            variable_lengths=self.cached or self.ragged or self.window is not None,
             page_size=self.page_size,
             window=self.window is not None,
             softcap=self.softcap is not None,
             alibi=self.alibi,
             sinks=self.sinks,
+            grouped=self.group > 1,
+            query_rows=next((n for n in (8, 16) if self.seqlen * self.group <= n), 32),
         )
 
     @property
@@ -236,6 +242,11 @@ class Problem:
         return (MAX_LENGTH if left < 0 else left, MAX_LENGTH if right < 0 else right)
 
     @property
+    def keys_seen(self) -> int:
+        """By one query, at most."""
+        return min(self.kv_len, sum(self.sides) + 1)
+
+    @property
     def pairs(self) -> int:
         """Unmasked query-key pairs in one head, over the batch."""
         left, right = self.sides
@@ -259,6 +270,14 @@ class Problem:
     @property
     def kv_element_bytes(self) -> int:
         return 1 if self.kv_dtype else ELEMENT_BYTES
+
+    @property
+    def k_bytes(self) -> int:
+        return math.prod(self.k_shape) * self.kv_element_bytes
+
+    @property
+    def v_bytes(self) -> int:
+        return math.prod(self.v_shape) * self.kv_element_bytes
 
     @property
     def read_bytes(self) -> int:

@@ -1,10 +1,11 @@
-// A warp's 16 rows of an MMA result, as both mma.sync and wgmma spread them over its lanes.
+// A warp's rows of an MMA result, as both mma.sync and wgmma spread them over its lanes.
 #pragma once
 #include "ptx/math.cuh"
 #include "ptx/matrix.cuh"
 #include "ptx/warp.cuh"
 
 constexpr int kWarpRows = 16;
+constexpr int kOctetRows = 8;
 constexpr int kLaneRows = 2;
 constexpr int kLanesPerRow = 4;
 constexpr int kFragmentColumns = 16;
@@ -12,19 +13,42 @@ constexpr int kFragmentColumns = 16;
 // Row r (0 or 1) of a lane, counted from the warp's first row.
 DEVICE int row_in_warp(int lane, int r) { return lane / kLanesPerRow + 8 * r; }
 
-DEVICE float row_max(float value) {
-  value = fmaxf(value, ptx::shuffle_xor(value, 1));
-  return fmaxf(value, ptx::shuffle_xor(value, 2));
-}
+// The lanes that share a row: those whose numbers differ only in the bits from kLowest to kHighest.
+template <int kLowest, int kHighest>
+struct LaneSet {
+  static DEVICE float max(float value) {
+#pragma unroll
+    for (int bit = kLowest; bit <= kHighest; bit *= 2)
+      value = fmaxf(value, ptx::shuffle_xor(value, bit));
+    return value;
+  }
 
-DEVICE float row_sum(float value) {
-  value += ptx::shuffle_xor(value, 1);
-  return value + ptx::shuffle_xor(value, 2);
-}
+  static DEVICE float sum(float value) {
+#pragma unroll
+    for (int bit = kLowest; bit <= kHighest; bit *= 2) value += ptx::shuffle_xor(value, bit);
+    return value;
+  }
+};
 
-template <int kColumns>
+// 16 query rows on the M side.
+struct RowLanes : LaneSet<1, 2> {
+  static constexpr int kColumnsPerValue = 2;
+  static constexpr int row_of(int i) { return i / 2 % 2; }
+  static constexpr int column_of(int i) { return i / 4 * 8 + i % 2; }
+  static DEVICE int first_column(int lane) { return lane % kLanesPerRow * 2; }
+};
+
+// Eight query rows on the N side. A lane has rows 2 * (lane % 4) and the next.
+struct OctetLanes : LaneSet<4, 16> {
+  static constexpr int kColumnsPerValue = 4;
+  static constexpr int row_of(int i) { return i % 2; }
+  static constexpr int column_of(int i) { return i / 2 * 8; }
+  static DEVICE int first_column(int lane) { return lane / 4; }
+};
+
+template <int kColumns, class Lanes = RowLanes>
 struct Accumulator {
-  static constexpr int kCount = kColumns / 2;
+  static constexpr int kCount = kColumns / Lanes::kColumnsPerValue;
   static constexpr int kFragments = kColumns / kFragmentColumns;
 
   float values[kCount];
@@ -33,10 +57,10 @@ struct Accumulator {
   template <class Visit>
   DEVICE void for_each(Visit visit) {
 #pragma unroll
-    for (int i = 0; i < kCount; ++i) visit(values[i], i / 2 % 2, i / 4 * 8 + i % 2);
+    for (int i = 0; i < kCount; ++i) visit(values[i], Lanes::row_of(i), Lanes::column_of(i));
   }
 
-  static DEVICE int first_column(int lane) { return lane % kLanesPerRow * 2; }
+  static DEVICE int first_column(int lane) { return Lanes::first_column(lane); }
 
   DEVICE void clear() {
     for_each([](float& value, int, int) { value = 0.f; });
@@ -47,12 +71,17 @@ struct Accumulator {
   }
 
   // Columns 16 * index onwards as an A operand. The layouts agree, so no shuffle is needed.
-  template <Dtype kDtype>
+  template <Dtype kType>
   DEVICE ptx::Fragment fragment(int index) const {
     const float* v = values + 8 * index;
-    return {ptx::pack<kDtype>(v[0], v[1]), ptx::pack<kDtype>(v[2], v[3]),
-            ptx::pack<kDtype>(v[4], v[5]), ptx::pack<kDtype>(v[6], v[7])};
+    return {ptx::pack<kType>(v[0], v[1]), ptx::pack<kType>(v[2], v[3]),
+            ptx::pack<kType>(v[4], v[5]), ptx::pack<kType>(v[6], v[7])};
   }
 };
+
+template <int kColumns>
+using OctetAccumulator = Accumulator<kColumns, OctetLanes>;
+
+constexpr float kLn2 = 0.69314718056f, kLog2e = 1.44269504089f;
 
 DEVICE float minus_infinity() { return __int_as_float(0xff800000); }

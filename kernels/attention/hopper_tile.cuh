@@ -1,25 +1,42 @@
 // A shared tile that TMA fills, a box for each panel, and that wgmma reads.
 #pragma once
+#include "attention/sequence.cuh"
 #include "attention/shared_tile.cuh"
 #include "ptx/tma.cuh"
 #include "ptx/wgmma.cuh"
+
+// TMA clips a box at the tensor's end alone. So where lengths vary, a map starts `rows` rows before
+// its tensor, and a fifth index moves it on by whole rows until its end is that of the sequence or
+// page. Loads then give zeros past that end, and stores leave the next sequence alone.
+constexpr int kMapRank = kVariableLengths ? 5 : 4;
+
+// For a tensor of `rows` rows. Where lengths vary, `row` must not be negative.
+DEVICE ptx::BoxOrigin box_at(int rows, Span span, int row, int head, int batch) {
+  if constexpr (!kVariableLengths) return {0, row, head, batch};
+  return {0, rows - span.length + row, head, batch, span.start + span.length};
+}
 
 template <int kRows, int kColumns, int kPanelColumns>
 struct HopperTile : SharedTile<kRows, kColumns, kPanelColumns> {
   using Layout = SharedTile<kRows, kColumns, kPanelColumns>;
 
-  DEVICE void load(const ptx::TensorMap& map, int row, int head, int batch, ptx::Mbarrier& full) {
-    full.arrive_expecting(Layout::kPanels * Layout::kPanelBytes);
+  static constexpr int kBytes = Layout::kPanels * Layout::kPanelBytes;
+
+  // As many rows as the map's box has. `full` must expect the whole tile's bytes.
+  DEVICE void load(int first_row, const ptx::TensorMap& map, ptx::BoxOrigin at,
+                   ptx::Mbarrier& full) {
 #pragma unroll
     for (int p = 0; p < Layout::kPanels; ++p) {
-      ptx::tma_load(this->panels[p], map, {p * kPanelColumns, row, head, batch}, full);
+      at.column = p * kPanelColumns;
+      ptx::tma_load<kMapRank>(this->panels[p] + first_row * Layout::kRowBytes, map, at, full);
     }
   }
 
-  static DEVICE void prefetch(const ptx::TensorMap& map, int row, int head, int batch) {
+  static DEVICE void prefetch(const ptx::TensorMap& map, ptx::BoxOrigin at) {
 #pragma unroll
     for (int p = 0; p < Layout::kPanels; ++p) {
-      ptx::tma_prefetch_to_l2(map, {p * kPanelColumns, row, head, batch});
+      at.column = p * kPanelColumns;
+      ptx::tma_prefetch_to_l2<kMapRank>(map, at);
     }
   }
 

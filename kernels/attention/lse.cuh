@@ -1,15 +1,35 @@
-// Writes a warp's 16 rows of the LSE, if the caller wants it.
+// The end of a row: its head's sink joins the denominator, and its LSE is written.
 #pragma once
-#include "attention/accumulator.cuh"
-#include "attention/params.cuh"
+#include "attention/sequence.cuh"
+#include "attention/softmax.cuh"
 
-DEVICE void store_lse(const Params& params, int batch, int head, int first_row, int lane,
-                      const float (&lse)[kLaneRows]) {
+DEVICE void finish_row(const Params& params, int head, RowTotal total, float& normalizer,
+                       float& lse) {
+  normalizer = total.normalizer();
+  lse = total.lse(params.scale_log2);
+  if constexpr (kSinks) {
+    const float sink = params.sinks_are_fp32
+                           ? static_cast<const float*>(params.sinks)[head]
+                           : ptx::unpack<kDtype>(static_cast<const u16*>(params.sinks)[head], 0);
+    const float lead = sink == minus_infinity() ? sink : (sink - lse) * kLog2e;
+    normalizer *= ptx::reciprocal(1.f + ptx::exp2(lead));
+    lse = fmaf(ptx::log2(1.f + ptx::exp2(-fabsf(lead))), kLn2, fmaxf(lse, sink));
+  }
+}
+
+DEVICE float* lse_of_head(const Params& params, int batch, int head) {
+  if (kVariableLengths && params.cu_seqlens_q) batch = 0;
+  return params.lse + static_cast<i64>(batch * params.heads + head) * params.q_len;
+}
+
+// A warp's 16 rows, if the caller wants them.
+DEVICE void store_lse(const Params& params, int batch, int head, Span queries, int first_row,
+                      int lane, const float (&lse)[kLaneRows]) {
   if (params.lse == nullptr || lane % kLanesPerRow != 0) return;
-  float* head_lse = params.lse + static_cast<i64>(batch * params.heads + head) * params.q_len;
+  float* own_lse = lse_of_head(params, batch, head) + queries.start;
 #pragma unroll
   for (int r = 0; r < kLaneRows; ++r) {
     const int row = first_row + row_in_warp(lane, r);
-    if (row >= 0 && row < params.q_len) head_lse[row] = lse[r];
+    if (row >= 0 && row < queries.length) own_lse[row] = lse[r];
   }
 }

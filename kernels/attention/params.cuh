@@ -1,10 +1,12 @@
 // The one argument of an attention kernel. attntune/families/params.py mirrors this layout.
 #pragma once
+#include "attention/variant.cuh"
 #include "ptx/tma.cuh"
 
 enum class TileOrder : int { kStatic, kDynamic };
 
-// Strides count elements. That of the last dimension is 1.
+// Strides count elements. That of the last dimension is 1. A ragged tensor has a batch stride of 0,
+// and in a paged one the batch stride leads from page to page.
 struct StridedTensor {
   u16* values;
   i64 batch_stride, row_stride, head_stride;
@@ -16,15 +18,44 @@ union Operand {
   StridedTensor strided;
 };
 
+// Divides numbers below 2^31 in two instructions. A real division takes over a hundred cycles, and
+// several of them in a row would stand between the start of a kernel and its first load.
+struct Divisor {
+  u32 value, multiplier, shift;
+
+  DEVICE u32 quotient(u32 number) const { return static_cast<u64>(number) * multiplier >> shift; }
+  DEVICE u32 remainder(u32 number) const { return number - quotient(number) * value; }
+};
+
 struct Params {
   Operand q, k, v, out;
-  float* lse;    // [batch, heads, q_len], or null
-  u32* counter;  // zero before and after every launch; only TileOrder::kDynamic uses it
-  int batch, heads, kv_heads, q_len, kv_len;
+  float* lse;    // [batch, heads, q_len], or [heads, q_len] if ragged; or null
+  u32* counter;  // as many as the plan asks for, all zero before and after every launch
+  int batch, heads, kv_heads;
+  int q_len, kv_len;  // the rows that the tensors, or the page table, have room for
   int causal;
-  float scale_log2;  // |scale| * log2(e), above zero; a negative scale is a compile-time matter
+  float scale_log2;  // from a score to an exponent of 2, above zero
   TileOrder tile_order;
   int l2_group_bytes;
+
+  Divisor group;  // heads / kv_heads
+  int window_left, window_right;
+  const int *cu_seqlens_q, *cu_seqlens_k, *kv_lens, *page_table;  // each may be null
+  const void* sinks;                                              // [heads]
+  const float* alibi_slopes;                                      // [heads] or [batch, heads]
+  const float *k_scales, *v_scales;                               // [batch, kv_heads], or null
+  void* workspace;
+  i64 page_table_stride;
+  int pages;
+  int max_q_len, max_kv_len;  // the caller's hints
+  int alibi_batch_stride;
+  int sinks_are_fp32;
+  float softcap_gain;      // |scale| / softcap
+  float k_scale, v_scale;  // for all heads
+
+  // See attention/split.cuh.
+  Divisor by_kv_heads, parts, tasks, split_rounds;
+  int splits, split_budget;
 };
 
 static_assert(sizeof(Params) == PARAMS_BYTES, "Params differs from its Python mirror");

@@ -2,71 +2,172 @@
 #pragma once
 #include "attention/mask.cuh"
 
-// Some query rows of one head, and the key blocks that they see.
+// A tile is `warps` slabs of query rows. They follow one another in one head or, with `pack_heads`,
+// go through the heads of a group first, which then share their loads of K and V.
+struct TileShape {
+  int warps, slab_rows, keys;
+  bool pack_heads;
+  int key_alignment = 1;  // of a tile's first key
+
+  constexpr int rows() const { return warps * slab_rows; }
+};
+
+struct Slab {
+  int head, row;  // the row may lie outside the sequence, on either side
+};
+
+// Some slabs, and the key blocks that they see.
 struct alignas(16) Tile {
   int batch, head, kv_head;
-  int row;  // negative where the first tile of a causal sequence overhangs its start
+  // Its first row or, with packed heads, slab. Negative where the first tile of a causal sequence
+  // overhangs its start.
+  int first;
   int first_block, end_block;
+  Sequence sequence;
 
   // Every real tile has a block, so a zeroed one marks the end of the work.
   DEVICE bool exists() const { return end_block > 0; }
+
+  template <TileShape kShape>
+  DEVICE Slab slab(const Params& params, int warp) const {
+    if constexpr (!kShape.pack_heads) return {head, first + warp * kShape.slab_rows};
+    if (first + warp < 0) return {head, -kShape.slab_rows};
+    const u32 index = first + warp;
+    return {head + static_cast<int>(params.group.remainder(index)),
+            static_cast<int>(params.group.quotient(index) * kShape.slab_rows)};
+  }
 };
 
 // Heads are taken in groups whose keys and values fit in `l2_group_bytes`, and the longest tiles
 // of a group come first. A smaller group, if any, leads: the launch then ends on a full group's
 // short tiles, which even out the blocks' finishing times.
-template <int kRows, int kKeys, int kKvBytesPerKey>
+//
+// A ragged batch counts as one long sequence, with a few more slots than it can have tiles. That
+// bound needs no prefix sum, so a slot's sequence is one binary search away; a spare slot is
+// skipped. attntune/families/params.py counts the slots in the same way.
+template <TileShape kShape>
 class Scheduler {
  public:
   DEVICE explicit Scheduler(const Params& params) : params_(params), index_(blockIdx.x) {
-    const u32 fitting = params.l2_group_bytes / kKvBytesPerKey / max(params.kv_len, 1u);
-    const u32 kv_heads = min(max(fitting, 1u), params.batch * params.kv_heads);
+    constexpr int kBytesPerKey = (kHeadDim + kValueDim) * sizeof(u16);
+    const u32 keys = kVariableLengths ? params.max_kv_len : params.kv_len;
+    const u32 fitting = params.l2_group_bytes / kBytesPerKey / max(keys, 1u);
+    const u32 kv_heads = min(max(fitting, 1u), sequences() * params.kv_heads);
     group_heads_ = kv_heads * heads_per_kv_head();
   }
 
+  // A tile that does not exist for a spare slot, or past the end.
   DEVICE Tile current() const {
-    if (index_ >= tile_count()) return {};
-    const u32 from_end = tile_count() - 1 - index_;
-    const u32 group_tiles = group_heads_ * tiles_per_head();
-    const u32 first_head = from_end / group_tiles * group_heads_;
-    const u32 heads = min(group_heads_, params_.batch * params_.heads - first_head);
-    const u32 in_group = from_end % group_tiles;
-    const u32 flat_head = first_head + in_group % heads;
+    if (index_ >= slot_count()) return {};
+    const u32 from_end = slot_count() - 1 - index_;
+    const u32 group_slots = group_heads_ * slots_per_head();
+    const u32 first_head = from_end / group_slots * group_heads_;
+    const u32 group_size = min(group_heads_, sequences() * heads() - first_head);
+    const u32 in_group = from_end % group_slots;
+    const u32 flat_head = first_head + in_group % group_size;
 
     Tile tile;
-    tile.batch = flat_head / params_.heads;
-    tile.head = flat_head % params_.heads;
+    tile.batch = flat_head / heads();
+    tile.head = flat_head % heads();
     tile.kv_head = tile.head / heads_per_kv_head();
-    tile.row = in_group / heads * kRows - overhang();
-    const int end_key = Mask::of(params_).end(tile.row + kRows - 1);
-    // Rows without keys get one block past the tensor's end, which loads as zeros and is masked.
-    tile.first_block = end_key > 0 ? 0 : params_.kv_len / kKeys + 1;
-    tile.end_block = end_key > 0 ? (end_key + kKeys - 1) / kKeys : tile.first_block + 1;
+    tile.head *= packed_heads();
+    u32 slot = in_group / group_size;
+    if (ragged()) {
+      tile.batch = owner_of(slot);
+      slot -= first_slot(tile.batch);
+    }
+    tile.sequence = Sequence::of(params_, tile.batch);
+    const int q_len = tile.sequence.queries(params_).length;
+    if (kVariableLengths && slot >= tiles_for(q_len)) return {};
+    tile.first = slot * (kShape.pack_heads ? kShape.warps : kShape.rows()) - overhang(q_len);
+    find_blocks(tile);
     return tile;
+  }
+
+  // For persistent kernels.
+  DEVICE Tile current_skipping_spares() {
+    for (;; advance()) {
+      const Tile tile = current();
+      if (!kVariableLengths || tile.exists() || index_ >= slot_count()) return tile;
+    }
   }
 
   // Call this once for each tile, as late as possible: a tile claimed early may wait behind a
   // long one while other blocks are idle.
   DEVICE void advance() {
     if (params_.tile_order == TileOrder::kDynamic) {
-      // There are as many claims as tiles, so the last one wraps the counter back to zero.
-      index_ = gridDim.x + atomicInc(params_.counter, tile_count() - 1);
+      // There are as many claims as slots, so the last one wraps the counter back to zero.
+      index_ = gridDim.x + atomicInc(params_.counter, slot_count() - 1);
     } else {
       index_ += gridDim.x;
     }
   }
 
  private:
+  DEVICE bool ragged() const { return kVariableLengths && params_.cu_seqlens_q; }
+  DEVICE int sequences() const { return ragged() ? 1 : params_.batch; }
+
+  // From here on, the heads that a tile packs count as one.
+  DEVICE u32 packed_heads() const { return kShape.pack_heads ? params_.group.value : 1; }
+  DEVICE int heads() const { return kShape.pack_heads ? params_.kv_heads : params_.heads; }
   DEVICE u32 heads_per_kv_head() const {
-    return static_cast<u32>(params_.heads) / params_.kv_heads;
+    return kShape.pack_heads ? 1 : static_cast<u32>(params_.heads) / params_.kv_heads;
   }
-  DEVICE u32 tiles_per_head() const { return static_cast<u32>(params_.q_len + kRows - 1) / kRows; }
-  DEVICE u32 tile_count() const { return params_.batch * params_.heads * tiles_per_head(); }
+
+  DEVICE u32 slabs_for(u32 q_len) const {
+    return (q_len + kShape.slab_rows - 1) / kShape.slab_rows * packed_heads();
+  }
+  DEVICE u32 tiles_for(int q_len) const {
+    if constexpr (kShape.pack_heads) return (slabs_for(q_len) + kShape.warps - 1) / kShape.warps;
+    return static_cast<u32>(q_len + kShape.rows() - 1) / kShape.rows();
+  }
+
+  // Each earlier sequence may end in a partly filled slab, and in a partly filled tile.
+  DEVICE u32 slots_before(u32 batch, u32 row) const {
+    return (row / kShape.slab_rows + batch) * packed_heads() / kShape.warps + batch;
+  }
+  DEVICE u32 first_slot(int batch) const {
+    return slots_before(batch, params_.cu_seqlens_q[batch]);
+  }
+  DEVICE u32 slots_per_head() const {
+    return ragged() ? slots_before(params_.batch, params_.q_len) : tiles_for(params_.q_len);
+  }
+  DEVICE u32 slot_count() const { return sequences() * heads() * slots_per_head(); }
+
+  DEVICE int owner_of(u32 slot) const {
+    int low = 0;
+#pragma unroll 1
+    for (int high = params_.batch; high - low > 1;) {
+      const int middle = low + (high - low) / 2;
+      if (first_slot(middle) <= slot) {
+        low = middle;
+      } else {
+        high = middle;
+      }
+    }
+    return low;
+  }
 
   // Under a causal mask the partly filled tile should be the first, which sees the fewest keys.
   // Whole warps overhang, because a TMA store cannot start at a negative row.
-  DEVICE int overhang() const {
-    return params_.causal ? (tiles_per_head() * kRows - params_.q_len) / kWarpRows * kWarpRows : 0;
+  DEVICE int overhang(int q_len) const {
+    if (!params_.causal) return 0;
+    if constexpr (kShape.pack_heads) return tiles_for(q_len) * kShape.warps - slabs_for(q_len);
+    return (tiles_for(q_len) * kShape.rows() - q_len) / kWarpRows * kWarpRows;
+  }
+
+  DEVICE void find_blocks(Tile& tile) const {
+    if constexpr (kWindow) {
+      const int first_row = tile.slab<kShape>(params_, 0).row;
+      tile.sequence.drop_keys_before<kShape.key_alignment>(
+          Mask::of(params_, tile.sequence).begin(first_row));
+    }
+    const Mask mask = Mask::of(params_, tile.sequence);
+    const int last_row = tile.slab<kShape>(params_, kShape.warps - 1).row + kShape.slab_rows - 1;
+    const int end_key = mask.end(last_row);
+    // Rows without keys get one block past the sequence's end, which loads as zeros and is masked.
+    tile.first_block = end_key > 0 ? 0 : mask.kv_len / kShape.keys + 1;
+    tile.end_block = end_key > 0 ? (end_key + kShape.keys - 1) / kShape.keys : tile.first_block + 1;
   }
 
   const Params& params_;

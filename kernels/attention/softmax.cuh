@@ -1,11 +1,25 @@
-// The online softmax over a warp's 16 rows, one block of keys at a time.
+// The online softmax over a warp's rows, one block of keys at a time.
 #pragma once
 #include "attention/accumulator.cuh"
+
+// While a row has seen no key, subtracting its maximum would give NaN.
+DEVICE float finite_or_zero(float top) { return top == minus_infinity() ? 0.f : top; }
+
+// A row's weights, summed against a reference score. A row without keys gets a normalizer of 0 and
+// an LSE of minus infinity.
+struct RowTotal {
+  float reference, sum;
+
+  DEVICE float normalizer() const { return sum == 0.f ? 0.f : ptx::reciprocal(sum); }
+  DEVICE float lse(float scale_log2) const {
+    return fmaf(reference, scale_log2, ptx::log2(sum)) * kLn2;
+  }
+};
 
 // Weights are 2^((score - reference) * scale_log2). The reference is the running row maximum or,
 // with kLazy, an earlier maximum that stands until a score passes its ceiling, which spares most
 // blocks the shuffles and the rescaling of the output.
-template <Dtype kDtype, bool kLazy>
+template <Dtype kWeightType, bool kLazy, class Lanes = RowLanes>
 class OnlineSoftmax {
  public:
   // Factors for the output accumulated so far. They hold only while `must_rescale` is set.
@@ -23,7 +37,7 @@ class OnlineSoftmax {
 
   // Turns scores into weights in place. Masked scores are minus infinity.
   template <bool kFirst, int kKeys>
-  DEVICE void absorb(Accumulator<kKeys>& scores, float scale_log2) {
+  DEVICE void absorb(Accumulator<kKeys, Lanes>& scores, float scale_log2) {
     float offset[kLaneRows] = {-reference_[0] * scale_log2, -reference_[1] * scale_log2};
     must_rescale = false;
     if (kFirst || !kLazy || may_pass_ceiling(scores)) {
@@ -35,37 +49,27 @@ class OnlineSoftmax {
     });
   }
 
-  // A row without keys gets a normalizer of 0 and an LSE of minus infinity.
-  DEVICE void finish(float scale_log2, float (&normalizer)[kLaneRows],
-                     float (&lse)[kLaneRows]) const {
-#pragma unroll
-    for (int r = 0; r < kLaneRows; ++r) {
-      const float sum = row_sum(sum_[r]);
-      normalizer[r] = sum == 0.f ? 0.f : ptx::reciprocal(sum);
-      lse[r] = fmaf(reference_[r], scale_log2, ptx::log2(sum)) * kLn2;
-    }
-  }
+  DEVICE RowTotal total(int r) const { return {reference_[r], Lanes::sum(sum_[r])}; }
 
  private:
-  static constexpr float kLn2 = 0.69314718056f;
   // In log2. A ceiling lies kHeadroom above its reference, or at 0 if that is higher and weights of
   // 2^kWidestHeadroom, which still fit the type, cover it.
   static constexpr float kHeadroom = 8.f;
-  static constexpr float kWidestHeadroom = kDtype == Dtype::kBf16 ? 32.f : 15.f;
+  static constexpr float kWidestHeadroom = kWeightType == Dtype::kBf16 ? 32.f : 15.f;
   static constexpr float kLargestFusedOffset = 1024.f;
   static constexpr int kNoCeiling = -0x7fffffff - 1;
 
   // Positive floats order as their bits do, and Hopper takes the maximum of three integers in one
   // instruction. That needs a ceiling of 0 or more; a row with kNoCeiling always says yes.
   template <int kKeys>
-  DEVICE bool may_pass_ceiling(Accumulator<kKeys>& scores) const {
+  DEVICE bool may_pass_ceiling(Accumulator<kKeys, Lanes>& scores) const {
     int top[kLaneRows] = {kNoCeiling, kNoCeiling};
     scores.for_each([&](float& score, int r, int) { top[r] = max(top[r], __float_as_int(score)); });
     return ptx::any_lane(top[0] >= ceiling_[0] || top[1] >= ceiling_[1]);
   }
 
   template <bool kFirst, int kKeys>
-  DEVICE void raise_reference(Accumulator<kKeys>& scores, float scale_log2,
+  DEVICE void raise_reference(Accumulator<kKeys, Lanes>& scores, float scale_log2,
                               float (&offset)[kLaneRows]) {
     float top[kLaneRows] = {reference_[0], reference_[1]};
     scores.for_each([&](float& score, int r, int) { top[r] = fmaxf(top[r], score); });
@@ -73,9 +77,8 @@ class OnlineSoftmax {
     float finite_top[kLaneRows];
 #pragma unroll
     for (int r = 0; r < kLaneRows; ++r) {
-      top[r] = row_max(top[r]);
-      // While a row has seen no key, subtracting its maximum would give NaN.
-      finite_top[r] = top[r] == minus_infinity() ? 0.f : top[r];
+      top[r] = Lanes::max(top[r]);
+      finite_top[r] = finite_or_zero(top[r]);
       if constexpr (!kFirst) {
         rescale[r] = ptx::exp2((reference_[r] - finite_top[r]) * scale_log2);
         sum_[r] *= rescale[r];
@@ -98,6 +101,6 @@ class OnlineSoftmax {
   }
 
   float reference_[kLaneRows];
-  float sum_[kLaneRows];    // this lane's share; the lanes of a row meet in finish()
+  float sum_[kLaneRows];    // this lane's share; the lanes of a row meet in total()
   int ceiling_[kLaneRows];  // the bits of the largest score that the reference still covers
 };

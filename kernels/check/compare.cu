@@ -36,13 +36,15 @@ __device__ void compare_block(const CompareParams& params, Index block, int bloc
   const Shape& shape = params.shape;
   const Index flat_head = block / blocks_per_head;
   const int lane = threadIdx.x % kLanes, first_row = block % blocks_per_head * kBlockRows;
-  const int rows = min(kBlockRows, shape.q_len - first_row);
-  const Index first = shape.q_row(flat_head / shape.heads, first_row, flat_head % shape.heads);
+  const int b = flat_head / shape.heads, head = flat_head % shape.heads;
+  const int rows = min(kBlockRows, shape.sequences[b].q_len - first_row);
+  if (rows <= 0) return;
+  const Index first = shape.q_row(b, first_row, head);
 
   float error = 0.f, magnitude = 0.f, error_squares = 0.f, squares = 0.f, lse_error = 0.f;
 #pragma unroll 4
   for (int i = lane; i < rows * kValueDim; i += kLanes) {
-    const Index at = (first + shape.q_row(0, i / kValueDim, 0)) * kValueDim + i % kValueDim;
+    const Index at = (first + i / kValueDim * shape.heads) * kValueDim + i % kValueDim;
     const float expected = params.reference_out[at];
     const float difference = distance(widen(params.out[at]), expected);
     error = fmaxf(error, difference);
@@ -51,7 +53,7 @@ __device__ void compare_block(const CompareParams& params, Index block, int bloc
     squares += expected * expected;
   }
   if (params.lse && lane < rows) {
-    const Index at = flat_head * shape.q_len + first_row + lane;
+    const Index at = shape.lse_index(b, first_row + lane, head);
     const float expected = params.reference_lse[at];
     const float size = expected == -infinity() ? 1.f : fmaxf(fabsf(expected), 1.f);
     lse_error = distance(params.lse[at], expected) / size;
@@ -72,7 +74,7 @@ __device__ void compare_block(const CompareParams& params, Index block, int bloc
 }
 
 extern "C" __global__ void compare(const __grid_constant__ CompareParams params) {
-  const int blocks_per_head = (params.shape.q_len + kBlockRows - 1) / kBlockRows;
+  const int blocks_per_head = (params.shape.longest_q + kBlockRows - 1) / kBlockRows;
   const Index blocks =
       static_cast<Index>(params.shape.batch) * params.shape.heads * blocks_per_head;
   for (Index block = thread_index() / kLanes; block < blocks; block += thread_count() / kLanes) {

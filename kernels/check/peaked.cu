@@ -6,26 +6,35 @@
 
 struct PeakedParams {
   Half* q;
-  const Half* k;
+  const Stored* k;
   Shape shape;
   float gain;
 };
 
 constexpr int kTileMultiple = 16;
 
-__device__ int chosen_key(const Shape& shape, int row, unsigned long long random) {
-  const int visible = shape.visible_keys(row);
-  const int edge = (random >> 8) % (visible + 1) / kTileMultiple * kTileMultiple;
-  const int keys[] = {0, shape.kv_len - 1, visible - 1, visible, edge, edge, edge - 1, edge - 1};
-  return min(max(keys[random % 8], 0), shape.kv_len - 1);
+__device__ int chosen_key(const Shape& shape, int b, int row, unsigned long long random) {
+  const int first = shape.first_key(b, row), end = shape.end_key(b, row);
+  const int last = shape.sequences[b].kv_len - 1;
+  const int edge = (first + (random >> 8) % (end - first + 1)) / kTileMultiple * kTileMultiple;
+  const int keys[] = {first, first - 1, last, end - 1, end, edge, edge, edge - 1, edge - 1};
+  return min(max(keys[random % 9], 0), last);
 }
 
+// A warp takes a token at a time.
 extern "C" __global__ void peaked(const PeakedParams params) {
   const Shape shape = params.shape;
-  for (Index i = thread_index(); i < shape.q_row(shape.batch, 0, 0) * kDim; i += thread_count()) {
-    const Index vector = i / kDim, token = vector / shape.heads;
-    const int key = chosen_key(shape, token % shape.q_len, scramble(vector + 1));
-    const Index source = shape.kv_row(token / shape.q_len, key, vector % shape.heads);
-    params.q[i] = narrow(params.gain * widen(params.k[source * kDim + i % kDim]));
+  const Index tokens = static_cast<Index>(shape.batch) * shape.longest_q;
+  for (Index token = thread_index() / kLanes; token < tokens; token += thread_count() / kLanes) {
+    const int b = token / shape.longest_q, row = token % shape.longest_q;
+    if (row >= shape.sequences[b].q_len) continue;
+    for (int head = 0; head < shape.heads; ++head) {
+      const Index vector = shape.q_row(b, row, head);
+      const int key = chosen_key(shape, b, row, scramble(vector + 1));
+      for (int dim = threadIdx.x % kLanes; dim < kDim; dim += kLanes) {
+        const float k = key < 0 ? 0.f : fetch(params.k[shape.kv_row(b, key, head) * kDim + dim]);
+        params.q[vector * kDim + dim] = narrow(params.gain * k);
+      }
+    }
   }
 }

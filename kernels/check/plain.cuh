@@ -8,18 +8,40 @@ using Index = long long;
 constexpr int kDim = HEAD_DIM, kValueDim = VALUE_DIM;
 constexpr int kLanes = 32;
 
+// The host works these out, so nothing here reads cu_seqlens or kv_lens.
+struct Sequence {
+  Index first_query, first_key, first_lse;
+  int q_len, kv_len;
+};
+
 struct Shape {
-  int batch, heads, kv_heads, q_len, kv_len, causal;
+  const Sequence* sequences;
+  const int* page_table;  // or null
+  int batch, heads, kv_heads, longest_q, lse_stride, page_size, table_width;
+  int left, right;  // the keys that a query sees on each side of its own
 
   // These count vectors, not values.
   __device__ Index q_row(Index b, Index row, int head) const {
-    return (b * q_len + row) * heads + head;
+    return (sequences[b].first_query + row) * heads + head;
   }
-  __device__ Index kv_row(Index b, Index key, int head) const {
-    return (b * kv_len + key) * kv_heads + head / (heads / kv_heads);
+  __device__ Index kv_row(Index b, int key, int head) const {
+    Index token = sequences[b].first_key + key;
+    if (page_table) {
+      token = static_cast<Index>(page_table[b * table_width + key / page_size]) * page_size +
+              key % page_size;
+    }
+    return token * kv_heads + head / (heads / kv_heads);
   }
-  __device__ int visible_keys(int row) const {
-    return causal ? min(max(row + kv_len - q_len + 1, 0), kv_len) : kv_len;
+  __device__ Index lse_index(Index b, int row, Index head) const {
+    return sequences[b].first_lse + head * lse_stride + row;
+  }
+
+  __device__ int position(Index b, int row) const {
+    return row + sequences[b].kv_len - sequences[b].q_len;
+  }
+  __device__ int first_key(Index b, int row) const { return max(position(b, row) - left, 0); }
+  __device__ int end_key(Index b, int row) const {
+    return min(max(position(b, row) + right + 1, 0), sequences[b].kv_len);
   }
 };
 
@@ -41,6 +63,29 @@ __device__ inline Half narrow(float value) {
   if (fabsf(value) < 0x1p-14f) return sign | static_cast<unsigned>(rintf(fabsf(value) * 0x1p24f));
   const unsigned rebiased = (bits & 0x7fffffffu) - (112u << 23);
   return sign | min((rebiased + 0xfffu + (rebiased >> 13 & 1)) >> 13, 0x7c00u);
+}
+
+// An element of K or V. CACHE is 0 for the type of Q, 1 for e4m3 and 2 for int8.
+#if CACHE
+using Stored = unsigned char;
+#else
+using Stored = Half;
+#endif
+constexpr float kCacheScale = CACHE_SCALE;
+
+__device__ inline float fetch(Stored bits) {
+  if (CACHE == 0) return widen(bits);
+  if (CACHE == 2) return static_cast<signed char>(bits) * kCacheScale;
+  return __uint_as_float((bits & 0x80u) << 24 | (bits & 0x7fu) << 20) * 0x1p120f * kCacheScale;
+}
+
+// To nearest, for values within the type's range.
+__device__ inline Stored store(float value) {
+  if (CACHE == 0) return narrow(value);
+  value /= kCacheScale;
+  if (CACHE == 2) return min(max(static_cast<int>(rintf(value)), -127), 127);
+  const unsigned bits = __float_as_uint(value * 0x1p-120f);
+  return bits >> 24 & 0x80u | ((bits & 0x7fffffffu) + 0x80000u) >> 20;
 }
 
 __device__ inline float sum_over_lanes(float value) {

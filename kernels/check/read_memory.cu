@@ -1,8 +1,9 @@
-// Only reads, as fast as the memory allows. Its speed is the bandwidth that a run records.
+// Only reads, as fast as the memory allows. Its speed is the bandwidth that a run records, and its
+// time on a problem's bytes is that problem's memory floor.
 
 struct ReadParams {
   const uint4* words;
-  long long count;  // a multiple of kInFlight * the grid's threads
+  long long count;
   unsigned* sink;
 };
 
@@ -15,7 +16,9 @@ extern "C" __global__ void read_memory(const ReadParams params) {
        i += kInFlight * threads) {
     uint4 words[kInFlight];
 #pragma unroll
-    for (int j = 0; j < kInFlight; ++j) words[j] = params.words[i + j * threads];
+    for (int j = 0; j < kInFlight; ++j) {
+      words[j] = i + j * threads < params.count ? params.words[i + j * threads] : uint4{};
+    }
 #pragma unroll
     for (int j = 0; j < kInFlight; ++j) mixed ^= words[j].x ^ words[j].y ^ words[j].z ^ words[j].w;
   }

@@ -5,11 +5,13 @@
 #include "check/plain.cuh"
 
 struct ReferenceParams {
-  const Half *q, *k, *v;
+  const Half* q;
+  const Stored *k, *v;
   float *out, *lse;
   Half* rounded_out;
+  const float *sinks, *slopes;  // one for each head, or null
   Shape shape;
-  float scale;
+  float scale, softcap;
 };
 
 constexpr int kWarps = 4, kRows = REFERENCE_ROWS, kRowsPerWarp = kRows / kWarps;
@@ -21,6 +23,7 @@ struct alignas(16) Staging {
   float q[kRows][kPaddedDim];
   float keys_or_values[kLanes][kWidestDim + 4];  // the 4 spreads the lanes' keys over the banks
   float probabilities[kRows][kLanes];
+  Index kv_rows[kLanes];  // -1 past the end
 };
 static_assert(sizeof(Staging) == SMEM_BYTES, "Python's shared-memory figure is out of date");
 
@@ -36,7 +39,8 @@ struct Rows {
 
   __device__ void stage_queries() const {
     for (int i = threadIdx.x; i < kRows * kPaddedDim; i += blockDim.x) {
-      const int row = min(first_row + i / kPaddedDim, params.shape.q_len - 1), dim = i % kPaddedDim;
+      const int row = min(first_row + i / kPaddedDim, params.shape.sequences[batch].q_len - 1),
+                dim = i % kPaddedDim;
       const float q =
           dim < kDim ? widen(params.q[params.shape.q_row(batch, row, head) * kDim + dim]) : 0.f;
       smem.q[i / kPaddedDim][dim] = params.rounded_out ? rounded(q * params.scale) : q;
@@ -44,16 +48,19 @@ struct Rows {
   }
 
   template <int kWidth>
-  __device__ void stage(const Half* tensor, int first_key) const {
+  __device__ void stage(const Stored* tensor, int first_key) const {
     constexpr int kPadded = (kWidth + 3) / 4 * 4;
-    const Half* first = tensor + params.shape.kv_row(batch, first_key, head) * kWidth;
-    const Index stride = params.shape.kv_heads * kWidth;
+    if (threadIdx.x < kLanes) {
+      const bool exists = first_key + lane < params.shape.sequences[batch].kv_len;
+      smem.kv_rows[lane] = exists ? params.shape.kv_row(batch, first_key + lane, head) : -1;
+    }
     __syncthreads();
 #pragma unroll 8
     for (int i = threadIdx.x; i < kLanes * kPadded; i += kWarps * kLanes) {
       const int key = i / kPadded, dim = i % kPadded;
-      const bool exists = first_key + key < params.shape.kv_len && dim < kWidth;
-      smem.keys_or_values[key][dim] = exists ? widen(first[key * stride + dim]) : 0.f;
+      const Index row = smem.kv_rows[key];
+      const bool exists = row >= 0 && dim < kWidth;
+      smem.keys_or_values[key][dim] = exists ? fetch(tensor[row * kWidth + dim]) : 0.f;
     }
     __syncthreads();
   }
@@ -70,8 +77,12 @@ struct Rows {
       }
     }
     for (int r = 0; r < kRowsPerWarp; ++r) {
-      const bool visible = first_key + lane < params.shape.visible_keys(first_row + warp_row + r);
-      const float score = params.rounded_out ? rounded(scores[r]) : scores[r] * params.scale;
+      const Shape& shape = params.shape;
+      const int key = first_key + lane, row = first_row + warp_row + r;
+      const bool visible = key >= shape.first_key(batch, row) && key < shape.end_key(batch, row);
+      float score = params.rounded_out ? rounded(scores[r]) : scores[r] * params.scale;
+      if (params.softcap) score = rounded(params.softcap * tanhf(score / params.softcap));
+      if (params.slopes) score -= params.slopes[head] * fabsf(shape.position(batch, row) - key);
       scores[r] = visible ? score : -infinity();
     }
   }
@@ -81,19 +92,26 @@ extern "C" __global__ void __launch_bounds__(kWarps* kLanes)
     reference(const __grid_constant__ ReferenceParams params) {
   extern __shared__ Staging staging[];
   const Shape& shape = params.shape;
-  const int blocks_per_head = (shape.q_len + kRows - 1) / kRows;
+  const int blocks_per_head = (shape.longest_q + kRows - 1) / kRows;
   const int flat_head = blockIdx.x / blocks_per_head, lane = threadIdx.x % kLanes;
   const int first_row = blockIdx.x % blocks_per_head * kRows;
   const int warp_row = threadIdx.x / kLanes * kRowsPerWarp;
   const Rows rows{params,   staging[0], flat_head / shape.heads, flat_head % shape.heads, first_row,
                   warp_row, lane};
-  const int keys = shape.visible_keys(first_row + kRows - 1);
+  const int q_len = shape.sequences[rows.batch].q_len;
+  if (first_row >= q_len) return;
+  const int begin = shape.first_key(rows.batch, first_row);
+  const int end = shape.end_key(rows.batch, first_row + kRows - 1);
   rows.stage_queries();
 
   // First pass: each row's maximum and denominator.
   float scores[kRowsPerWarp], top[kRowsPerWarp], total[kRowsPerWarp] = {};
   for (int r = 0; r < kRowsPerWarp; ++r) top[r] = -3.4e38f;
-  for (int first_key = 0; first_key < keys; first_key += kLanes) {
+  for (int r = 0; r < kRowsPerWarp && params.sinks && lane == 0; ++r) {
+    top[r] = params.sinks[rows.head];
+    total[r] = 1.f;
+  }
+  for (int first_key = begin; first_key < end; first_key += kLanes) {
     rows.score(first_key, scores);
     for (int r = 0; r < kRowsPerWarp; ++r) {
       const float new_top = fmaxf(top[r], scores[r]);
@@ -109,7 +127,7 @@ extern "C" __global__ void __launch_bounds__(kWarps* kLanes)
 
   // Second pass: probabilities times values.
   float out[kRowsPerWarp][kDimsPerLane] = {};
-  for (int first_key = 0; first_key < keys; first_key += kLanes) {
+  for (int first_key = begin; first_key < end; first_key += kLanes) {
     rows.score(first_key, scores);
     for (int r = 0; r < kRowsPerWarp; ++r) {
       const float probability = total[r] == 0.f ? 0.f : expf(scores[r] - top[r]) / total[r];
@@ -130,7 +148,7 @@ extern "C" __global__ void __launch_bounds__(kWarps* kLanes)
 #pragma unroll
   for (int r = 0; r < kRowsPerWarp; ++r) {
     const int row = first_row + warp_row + r;
-    if (row >= shape.q_len) continue;
+    if (row >= q_len) continue;
 #pragma unroll
     for (int i = 0; i < kDimsPerLane; ++i) {
       if (lane + i * kLanes >= kValueDim) continue;
@@ -142,7 +160,7 @@ extern "C" __global__ void __launch_bounds__(kWarps* kLanes)
       }
     }
     if (lane == 0 && !params.rounded_out) {
-      params.lse[static_cast<Index>(flat_head) * shape.q_len + row] = top[r] + logf(total[r]);
+      params.lse[shape.lse_index(rows.batch, row, rows.head)] = top[r] + logf(total[r]);
     }
   }
 }

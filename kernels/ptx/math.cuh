@@ -19,6 +19,15 @@ DEVICE float reciprocal(float x) {
   return x;
 }
 
+DEVICE float tanh(float x) {
+  if constexpr (kArch >= 75) {
+    asm("tanh.approx.f32 %0, %0;" : "+f"(x));
+    return x;
+  } else {
+    return tanhf(x);
+  }
+}
+
 // cvt puts its first source in the high half.
 template <Dtype kDtype>
 DEVICE u32 pack(float low, float high) {
@@ -35,10 +44,26 @@ DEVICE u32 pack(float low, float high) {
   return pair;
 }
 
-DEVICE float unpack_fp16(u32 pair, int half) {
+template <Dtype kDtype>
+DEVICE float unpack(u32 pair, int half) {
+  if constexpr (kDtype == Dtype::kBf16)
+    return __int_as_float(half ? pair & 0xffff0000u : pair << 16);
   float value;
   asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(static_cast<u16>(pair >> 16 * half)));
   return value;
+}
+
+// On pairs.
+DEVICE u32 fma_fp16(u32 a, u32 b, u32 c) {
+  asm("fma.rn.f16x2 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(c));
+  return a;
+}
+
+// Two bytes to a pair of fp16, from Ada on.
+DEVICE u32 widen_e4m3(u16 bytes) {
+  u32 pair;
+  asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(pair) : "h"(bytes));
+  return pair;
 }
 
 }  // namespace ptx

@@ -67,6 +67,22 @@ DEVICE void store_matrix(void* row, const Fragment& f) {
   }
 }
 
+// One such matrix, in registers. From Turing on.
+DEVICE u32 transpose_matrix(u32 pair) {
+  asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(pair));
+  return pair;
+}
+
+// A plain load would be hoisted out of its loop, into the registers that it is meant to spare.
+DEVICE uint4 load_shared(const uint4* source) {
+  uint4 words;
+  asm volatile("ld.volatile.shared.v4.u32 {%0, %1, %2, %3}, [%4];"
+               : "=r"(words.x), "=r"(words.y), "=r"(words.z), "=r"(words.w)
+               : "r"(shared_address(source))
+               : "memory");
+  return words;
+}
+
 // Stops the compiler from moving reads and writes of these registers past this point. It does not
 // know that wgmma is asynchronous, so every fence and wait needs this.
 template <int kCount>

@@ -47,30 +47,36 @@ __device__ __noinline__ inline Products multiply_by_quarters(Fragment a, Fragmen
   return own;
 }
 
+// Eight of the columns, in four fp32 accumulators. From Turing on.
+template <Dtype kDtype>
+DEVICE void mma_octet(float* d, const Fragment& a, u32 b0, u32 b1) {
+  static_assert(kArch >= 80 || kDtype == Dtype::kFp16, "bf16 needs Ampere");
+  if constexpr (kDtype == Dtype::kBf16) {
+    MMA_K16("bf16", d, a, b0, b1);
+  } else if constexpr (kArch >= 80) {
+    MMA_K16("f16", d, a, b0, b1);
+  } else {
+#pragma unroll
+    for (int k = 0; k < 2; ++k) {
+      asm("mma.sync.aligned.m16n8k8.row.col.f32.f16.f16.f32"
+          " {%0, %1, %2, %3}, {%4, %5}, {%6}, {%0, %1, %2, %3};"
+          : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])
+          : "r"(a.pairs[2 * k]), "r"(a.pairs[2 * k + 1]), "r"(k ? b1 : b0));
+    }
+  }
+}
+
 // Eight fp32 accumulators.
 template <Dtype kDtype>
 DEVICE void mma(float* d, const Fragment& a, const Fragment& b) {
-  static_assert(kArch >= 80 || kDtype == Dtype::kFp16, "bf16 needs Ampere");
   if constexpr (kArch < 75) {
+    static_assert(kArch >= 75 || kDtype == Dtype::kFp16, "bf16 needs Ampere");
     const Products products = multiply_by_quarters(a, b);
 #pragma unroll
     for (int i = 0; i < 8; ++i) d[i] += products.values[i];
-  }
+  } else {
 #pragma unroll
-  for (int n = 0; n < 2; ++n, d += 4) {
-    if constexpr (kDtype == Dtype::kBf16) {
-      MMA_K16("bf16", d, a, b.pairs[2 * n], b.pairs[2 * n + 1]);
-    } else if constexpr (kArch >= 80) {
-      MMA_K16("f16", d, a, b.pairs[2 * n], b.pairs[2 * n + 1]);
-    } else if constexpr (kArch >= 75) {
-#pragma unroll
-      for (int k = 0; k < 2; ++k) {
-        asm("mma.sync.aligned.m16n8k8.row.col.f32.f16.f16.f32"
-            " {%0, %1, %2, %3}, {%4, %5}, {%6}, {%0, %1, %2, %3};"
-            : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])
-            : "r"(a.pairs[2 * k]), "r"(a.pairs[2 * k + 1]), "r"(b.pairs[2 * n + k]));
-      }
-    }
+    for (int n = 0; n < 2; ++n) mma_octet<kDtype>(d + 4 * n, a, b.pairs[2 * n], b.pairs[2 * n + 1]);
   }
 }
 

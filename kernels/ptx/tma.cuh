@@ -8,41 +8,64 @@ struct alignas(64) TensorMap {
   u64 opaque[16];
 };
 
-// A box's corner, innermost dimension first.
+// A box's corner, innermost dimension first. Only maps of rank 5 have the last.
 struct BoxOrigin {
-  int column, row, head, batch;
+  int column, row, head, batch, end;
 };
+
+#define TMA_ORIGIN(at) "r"(at.column), "r"(at.row), "r"(at.head), "r"(at.batch), "r"(at.end)
 
 DEVICE void prefetch_tensor_map(const TensorMap& map) {
   asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory");
 }
 
 // Elements outside the tensor arrive as zeros, and count towards the barrier's bytes.
+template <int kRank>
 DEVICE void tma_load(void* destination, const TensorMap& map, BoxOrigin at, Mbarrier& barrier) {
-  asm volatile(
-      "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
-      " [%0], [%1, {%2, %3, %4, %5}], [%6];" ::"r"(shared_address(destination)),
-      "l"(&map), "r"(at.column), "r"(at.row), "r"(at.head), "r"(at.batch),
-      "r"(shared_address(&barrier))
-      : "memory");
+#define TMA_LOAD(RANK, LAST)                                                                      \
+  asm volatile("cp.async.bulk.tensor." RANK                                                       \
+               ".shared::cluster.global.mbarrier::complete_tx::bytes"                             \
+               " [%0], [%1, {%2, %3, %4, %5" LAST "}], [%7];" ::"r"(shared_address(destination)), \
+               "l"(&map), TMA_ORIGIN(at), "r"(shared_address(&barrier))                           \
+               : "memory")
+  if constexpr (kRank == 4) {
+    TMA_LOAD("4d", "");
+  } else {
+    TMA_LOAD("5d", ", %6");
+  }
 }
 
+template <int kRank>
 DEVICE void tma_prefetch_to_l2(const TensorMap& map, BoxOrigin at) {
-  asm volatile("cp.async.bulk.prefetch.tensor.4d.L2.global [%0, {%1, %2, %3, %4}];" ::"l"(&map),
-               "r"(at.column), "r"(at.row), "r"(at.head), "r"(at.batch)
-               : "memory");
+#define TMA_PREFETCH(RANK, LAST)                                                            \
+  asm volatile("cp.async.bulk.prefetch.tensor." RANK ".L2.global [%0, {%1, %2, %3, %4" LAST \
+               "}];" ::"l"(&map),                                                           \
+               TMA_ORIGIN(at)                                                               \
+               : "memory")
+  if constexpr (kRank == 4) {
+    TMA_PREFETCH("4d", "");
+  } else {
+    TMA_PREFETCH("5d", ", %5");
+  }
 }
 
 // Elements past the tensor's end are dropped, but the origin must not be negative.
 // Every lane commits a group, so that every lane can call tma_wait_for_store_reads.
+template <int kRank>
 DEVICE void tma_store_if(bool condition, const TensorMap& map, BoxOrigin at, const void* source) {
-  asm volatile(
-      "{.reg .pred p; setp.ne.u32 p, %6, 0;"
-      " @p cp.async.bulk.tensor.4d.global.shared::cta.bulk_group [%0, {%1, %2, %3, %4}], [%5];"
-      " cp.async.bulk.commit_group;}" ::"l"(&map),
-      "r"(at.column), "r"(at.row), "r"(at.head), "r"(at.batch), "r"(shared_address(source)),
-      "r"(static_cast<u32>(condition))
-      : "memory");
+#define TMA_STORE(RANK, LAST)                                                                     \
+  asm volatile(                                                                                   \
+      "{.reg .pred p; setp.ne.u32 p, %7, 0;"                                                      \
+      " @p cp.async.bulk.tensor." RANK ".global.shared::cta.bulk_group [%0, {%1, %2, %3, %4" LAST \
+      "}], [%6];"                                                                                 \
+      " cp.async.bulk.commit_group;}" ::"l"(&map),                                                \
+      TMA_ORIGIN(at), "r"(shared_address(source)), "r"(static_cast<u32>(condition))               \
+      : "memory")
+  if constexpr (kRank == 4) {
+    TMA_STORE("4d", "");
+  } else {
+    TMA_STORE("5d", ", %5");
+  }
 }
 
 // Returns when all but this thread's last kPending stores have read their source.

@@ -14,6 +14,19 @@ DEVICE float shuffle_xor(float value, int lane_mask) {
   return __shfl_xor_sync(kAllLanes, value, lane_mask);
 }
 
+DEVICE u32 shuffle(u32 value, int lane) { return __shfl_sync(kAllLanes, value, lane); }
+
+// These two need Ampere.
+DEVICE u32 sum_of_lanes(u32 value) {
+  asm volatile("redux.sync.add.u32 %0, %0, 0xffffffff;" : "+r"(value));
+  return value;
+}
+
+DEVICE u32 max_of_lanes(u32 value) {
+  asm volatile("redux.sync.max.u32 %0, %0, 0xffffffff;" : "+r"(value));
+  return value;
+}
+
 DEVICE bool any_lane(bool condition) { return __any_sync(kAllLanes, condition); }
 
 DEVICE void sync_warp() { __syncwarp(); }

@@ -3,8 +3,14 @@ import functools
 import pytest
 
 from tests.support.pinned import Pinned
+from tests.support.served import Served
 
 
 @pytest.fixture
 def pin(device, monkeypatch):
     return functools.partial(Pinned, device, monkeypatch)
+
+
+@pytest.fixture
+def serve(device, monkeypatch):
+    return functools.partial(Served, device, monkeypatch)

@@ -3,6 +3,7 @@
 import functools
 import hashlib
 import os
+import re
 import subprocess
 import tempfile
 from pathlib import Path
@@ -50,7 +51,12 @@ def build_for_cpu(tree, spec):
                 (scratch / name).parent.mkdir(parents=True, exist_ok=True)
                 (scratch / name).write_text(text)
         main = scratch / "main.cpp"
-        main.write_text(f'#include "cuda.hpp"\n#include "{spec.file}"\nEMU_ENTRY({spec.entry})\n')
+        lines = ['#include "cuda.hpp"', f'#include "{spec.file}"', f"EMU_ENTRY({spec.entry})"]
+        # An `extern __shared__` array becomes an ordinary one, which the blocks use in turn.
+        shared = re.findall(
+            r"extern __shared__ (\w+ \w+)\[\];", tree.files_of(spec.file)[spec.file]
+        )
+        main.write_text("\n".join((*lines, *(f"{array}[1];" for array in shared))))
         return ["-O1", f"-I{scratch}", *(f"-D{name}={value}" for name, value in spec.defines), main]
 
     return Build(os.fsencode(_library((tree.hash_of(spec.file), spec), arguments_for)), "")

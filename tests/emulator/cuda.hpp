@@ -7,6 +7,8 @@
 #define __forceinline__ inline
 #define __launch_bounds__(...)
 #define __grid_constant__
+#define __cluster_dims__(...)
+#define __shared__
 #define threadIdx emu::thread_index
 #define blockIdx emu::block_index
 #define blockDim emu::block_size
@@ -14,6 +16,18 @@
 
 struct alignas(16) uint4 {
   unsigned x, y, z, w;
+};
+
+struct alignas(8) uint2 {
+  unsigned x, y;
+};
+
+struct alignas(16) float4 {
+  float x, y, z, w;
+};
+
+struct alignas(8) float2 {
+  float x, y;
 };
 
 // As in CUDA, mixing signed and unsigned gives unsigned.
@@ -33,6 +47,25 @@ inline float fabsf(float x) { return __builtin_fabsf(x); }
 inline float fmaf(float a, float b, float c) { return static_cast<double>(a) * b + c; }
 inline float __int_as_float(int bits) { return __builtin_bit_cast(float, bits); }
 inline int __float_as_int(float value) { return __builtin_bit_cast(int, value); }
+inline float __uint_as_float(unsigned bits) { return __builtin_bit_cast(float, bits); }
+inline unsigned __float_as_uint(float value) { return __builtin_bit_cast(unsigned, value); }
+inline float expf(float x) { return __builtin_expf(x); }
+inline float logf(float x) { return __builtin_logf(x); }
+inline float tanhf(float x) { return __builtin_tanhf(x); }
+inline float sqrtf(float x) { return __builtin_sqrtf(x); }
+inline float rintf(float x) { return __builtin_rintf(x); }
+inline float cospif(float x) { return __builtin_cos(3.141592653589793 * x); }
+
+inline unsigned __byte_perm(unsigned low, unsigned high, unsigned selector) {
+  const emu::u64 bytes = static_cast<emu::u64>(high) << 32 | low;
+  unsigned word = 0;
+  for (int i = 0; i < 4; ++i) word |= (bytes >> (selector >> 4 * i & 7) * 8 & 0xff) << 8 * i;
+  return word;
+}
+
+inline float __shfl_xor_sync(unsigned, float value, int lane_mask) {
+  return __uint_as_float(emu::shuffle(__float_as_uint(value), threadIdx.x % 32 ^ lane_mask));
+}
 
 inline void __syncthreads() { emu::barrier(0, blockDim.x, true); }
 
@@ -42,6 +75,13 @@ inline unsigned atomicInc(unsigned* counter, unsigned last) {
   *counter = old >= last ? 0 : old + 1;
   return old;
 }
+
+inline void atomicMax(emu::u64* target, emu::u64 value) { *target = max(*target, value); }
+
+#ifndef CLUSTER
+#define CLUSTER 1
+#endif
+extern "C" unsigned emu_cluster() { return CLUSTER; }
 
 // Defines the function that the emulator calls for each thread.
 #define EMU_ENTRY(kernel)                                   \

@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import importlib
 import os
 import struct
 from types import SimpleNamespace
@@ -20,7 +21,7 @@ def _runtime():
     runtime = ctypes.CDLL(runtime_library(), os.RTLD_GLOBAL)
     runtime.emu_allocate.argtypes, runtime.emu_allocate.restype = [ctypes.c_size_t], ctypes.c_uint64
     runtime.emu_free.argtypes = [ctypes.c_uint64]
-    runtime.emu_launch.argtypes = [ctypes.c_void_p] * 2 + [ctypes.c_uint] * 3
+    runtime.emu_launch.argtypes = [ctypes.c_void_p] * 2 + [ctypes.c_uint] * 4
     runtime.emu_launch.restype = ctypes.c_char_p
     return runtime
 
@@ -59,6 +60,12 @@ class EmulatedDriver:
         self._runtime = _runtime()
         self._allocated = set()
 
+    def __getattr__(self, name):
+        """The real structs, which need no driver."""
+        if not name.startswith("CUlaunch"):
+            raise AttributeError(name)
+        return getattr(importlib.import_module("cuda.bindings.driver"), name)
+
     def cuDeviceGetAttribute(self, attribute, device):
         values = {"MAJOR": 9, "MINOR": 0, "COUNT": SM_COUNT, "SIZE": 1 << 20}
         return OK, values[attribute.rpartition("_")[2]]
@@ -87,7 +94,7 @@ class EmulatedDriver:
         return OK, ctypes.CDLL(os.fsdecode(path))
 
     def cuModuleGetFunction(self, module, name):
-        return OK, module.emu_entry
+        return OK, module
 
     def cuFuncSetAttribute(self, function, attribute, smem_bytes):
         return (OK if smem_bytes <= _SMEM_LIMIT_BYTES else INVALID_VALUE,)
@@ -96,13 +103,20 @@ class EmulatedDriver:
         self, function, blocks, _y, _z, threads, _ty, _tz, smem, stream, pointers, _
     ):
         parameters = ctypes.c_void_p.from_address(pointers)
-        if failure := self._runtime.emu_launch(function, parameters, blocks, threads, smem):
+        if failure := self._runtime.emu_launch(
+            function.emu_entry, parameters, blocks, threads, smem, function.emu_cluster()
+        ):
             raise CudaError(failure.decode())
         return (OK,)
 
-    def cuTensorMapEncodeTiled(self, _type, _rank, address, sizes, strides, box, *modes):
+    def cuLaunchKernelEx(self, config, function, pointers, extra):
+        sizes = (getattr(config, f"{of}Dim{axis}") for of in ("grid", "block") for axis in "XYZ")
+        return self.cuLaunchKernel(function, *sizes, config.sharedMemBytes, 0, pointers, extra)
+
+    def cuTensorMapEncodeTiled(self, _type, rank, address, sizes, strides, box, *modes):
         valid = (
             address > 0
+            and rank == len(sizes) == len(box) == len(strides) + 1
             and all(value % 16 == 0 for value in (address, *strides))
             and all(0 <= stride < 1 << 40 for stride in strides)
             and all(0 < size <= 1 << 32 for size in sizes)
@@ -111,6 +125,6 @@ class EmulatedDriver:
         )
         if not valid:
             return INVALID_VALUE, None
-        words = struct.pack("10Q", address, *sizes, *strides, *box[:2])
+        words = struct.pack("13Q", address, rank, *[*sizes, 1][:5], *[*strides, 0][:4], *box[:2])
         encoded = ctypes.create_string_buffer(words, 128)
         return OK, SimpleNamespace(getPtr=lambda: ctypes.addressof(encoded))

@@ -5,7 +5,7 @@ from unittest import mock
 
 from attntune.gpu import cache, driver, memory
 from attntune.gpu.device import open_device
-from attntune.runtime import attention
+from attntune.runtime import forward
 from attntune.runtime.counters import counter_pool
 from attntune.runtime.kernels import loaded_kernel
 from tests.emulator.build import build_for_cpu
@@ -13,7 +13,7 @@ from tests.emulator.driver import EmulatedDriver
 
 
 def _forget_the_gpu():
-    attention._calls.clear()
+    forward._calls.clear()
     for cached in (counter_pool, loaded_kernel, open_device, driver.api):
         cached.cache_clear()
 

@@ -1,5 +1,6 @@
 """NumPy arrays on the GPU, with their strides, and without any tensor library."""
 
+import ml_dtypes
 import numpy as np
 
 import attntune
@@ -8,7 +9,8 @@ from attntune.gpu.driver import api, checked
 from attntune.gpu.memory import Array, Buffer, View
 from tests.support.oracle import DTYPES
 
-_NUMPY = DTYPES | {"fp32": np.dtype(np.float32)}
+_OTHERS = {"fp32": np.float32, "e4m3": ml_dtypes.float8_e4m3fn, "int8": np.int8, "int32": np.int32}
+_NUMPY = DTYPES | {name: np.dtype(kind) for name, kind in _OTHERS.items()}
 
 
 def synchronize():

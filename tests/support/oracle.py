@@ -16,7 +16,18 @@ def gaussian_qkv(problem):
     return [gaussian(shape, problem.dtype, seed) for seed, shape in enumerate(shapes)]
 
 
-def attend(q, k, v, causal=False, scale=None, rounded=False):
+def attend(
+    q,
+    k,
+    v,
+    causal=False,
+    scale=None,
+    rounded=False,
+    window=None,
+    softcap=None,
+    sinks=None,
+    alibi_slopes=None,
+):
     """In float64; `rounded` rounds each step to the inputs' type, as plain attention would."""
     dtype = q.dtype
 
@@ -30,9 +41,21 @@ def attend(q, k, v, causal=False, scale=None, rounded=False):
     with np.errstate(all="ignore"):
         keys = k.swapaxes(2, 3)
         scores = step(step(q * scale) @ keys) if rounded else (q @ keys) * scale
-        if causal:
-            hidden = np.arange(kv_len) > np.arange(q_len)[:, None] + kv_len - q_len
-            scores[:, :, hidden] = -np.inf
+        ahead = np.arange(kv_len) - (np.arange(q_len)[:, None] + kv_len - q_len)
+        if softcap:
+            scores = step(softcap * np.tanh(scores / softcap))
+        if alibi_slopes is not None:
+            scores -= alibi_slopes[..., None, None] * np.abs(ahead)
+        left, right = (np.inf if side < 0 else side for side in window or (-1, -1))
+        scores[:, :, (ahead < -left) | (ahead > (0 if causal else right))] = -np.inf
+        if sinks is not None:  # one more key, whose value is 0
+            column = np.broadcast_to(
+                sinks.astype(np.float64)[:, None, None], (*scores.shape[:3], 1)
+            )
+            scores, v = (
+                np.concatenate((scores, column), 3),
+                np.pad(v, [(0, 0), (0, 0), (0, 1), (0, 0)]),
+            )
         top = scores.max(axis=3, keepdims=True, initial=-np.inf)
         weights = np.exp(scores - np.where(np.isneginf(top), 0, top))
         total = weights.sum(axis=3, keepdims=True)
@@ -40,11 +63,11 @@ def attend(q, k, v, causal=False, scale=None, rounded=False):
         return out.transpose(0, 2, 1, 3), (top + np.log(total))[..., 0]
 
 
-def assert_right(out, lse, q, k, v, causal=False, scale=None, accumulate="fp32"):
+def assert_right(out, lse, q, k, v, causal=False, scale=None, accumulate="fp32", **features):
     slack = 5 if accumulate == "fp16" else 1
     name = next(name for name, dtype in DTYPES.items() if dtype == q.dtype)
-    expected, expected_lse = attend(q, k, v, causal, scale)
-    plain, _ = attend(q, k, v, causal, scale, rounded=True)
+    expected, expected_lse = attend(q, k, v, causal, scale, **features)
+    plain, _ = attend(q, k, v, causal, scale, rounded=True, **features)
     error = out.astype(np.float64) - expected
     assert np.isfinite(error).all()
 

@@ -13,7 +13,7 @@ def _number(arch):
     return int(arch.removeprefix("sm_").removesuffix("a"))
 
 
-def _pose_as(device, arch, monkeypatch):
+def pose_as(device, arch, monkeypatch):
     """Makes the GPU run an older arch's code, compiled to PTX."""
     real, build = device.kind, cache.build
     if arch == real.arch:
@@ -35,7 +35,7 @@ class Pinned:
     """A problem, Gaussian inputs for it, and the options that make attention() run one config."""
 
     def __init__(self, device, monkeypatch, name, **shape):
-        _pose_as(device, SPREAD[name].arch or device.kind.arch, monkeypatch)
+        pose_as(device, SPREAD[name].arch or device.kind.arch, monkeypatch)
         arch = device.kind.arch
         self.problem, config = problem, _ = problem_and_config(name, arch, **shape)
         variant, family = problem.variant(arch), registry.FAMILIES[config.family]

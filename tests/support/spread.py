@@ -12,8 +12,9 @@ class Entry(NamedTuple):
     gpu_only: bool = False  # on the emulator it would repeat another entry
 
 
-def wgmma(dtype, head_dim, gpu_only=False, **knobs):
-    return Entry({"dtype": dtype, "head_dim": head_dim}, knobs, "sm_90", gpu_only)
+def wgmma(dtype, head_dim, gpu_only=False, head_dim_v=None, **knobs):
+    problem = {"dtype": dtype, "head_dim": head_dim, "head_dim_v": head_dim_v}
+    return Entry(problem, knobs, "sm_90", gpu_only)
 
 
 def mma(dtype, head_dim, arch=None, head_dim_v=None, accumulate="fp32", **knobs):
@@ -42,6 +43,10 @@ SPREAD = {
         "fp16", 128, gpu_only=True, key_tile=176, query_source="smem", lazy_rescale=False
     ),
     "d256-half-query": wgmma("fp16", 256, query_source="half", ping_pong=False),
+    "d40x104": wgmma("bf16", 40, head_dim_v=104),
+    "d192x128": wgmma("bf16", 192, gpu_only=True, head_dim_v=128),
+    "d8": wgmma("fp16", 8, gpu_only=True),
+    "d248": wgmma("bf16", 248, gpu_only=True),
     "mma-d64": mma("bf16", 64),
     "mma-d40-eager": mma("fp16", 40, query_tile=64, key_tile=48, stages=3, lazy_rescale=False),
     "mma-d192x128": mma(
@@ -67,6 +72,96 @@ SPREAD = {
     "sm80-d128": mma("bf16", 128, "sm_80"),
     "sm89-d256": mma("bf16", 256, "sm_89"),
     "sm89-fp16-sums": mma("fp16", 128, "sm_89", accumulate="fp16"),
+}
+
+
+def served(family, arch=None, gpu_only=False, knobs=(), **problem):
+    """Keys are in a cache if the problem has pages or says so, and else in a ragged tensor."""
+    problem = {"dtype": "bf16", "head_dim": 64, "heads": 6, "kv_heads": 2} | problem
+    arch = "sm_90" if family == "prefill_wgmma" or "cluster" in knobs else arch
+    return Entry(problem, dict(knobs) | {"family": family}, arch, gpu_only)
+
+
+EVERYTHING = {"window": (70, 9), "softcap": 3.0, "alibi": True, "sinks": True}
+UNPACKED = {"pack_heads": False}
+
+# Variable lengths, and the features.
+SERVED = {
+    "wgmma-ragged": served("prefill_wgmma", knobs=UNPACKED),
+    "wgmma-paged": served("prefill_wgmma", page_size=16, knobs={"query_tile": 128, "key_tile": 80}),
+    "wgmma-everything": served("prefill_wgmma", dtype="fp16", page_size=32, **EVERYTHING),
+    "wgmma-page8": served("prefill_wgmma", gpu_only=True, page_size=8, head_dim=96),
+    "wgmma-page256": served("prefill_wgmma", gpu_only=True, page_size=256, head_dim=128),
+    "wgmma-contiguous": served("prefill_wgmma", gpu_only=True, cached=True, head_dim=256),
+    "wgmma-ragged-window": served(
+        "prefill_wgmma",
+        gpu_only=True,
+        window=(33, -1),
+        head_dim=192,
+        head_dim_v=128,
+        knobs={"tile_order": "static", "l2_group_mb": 0},
+    ),
+    "mma-ragged": served("prefill_mma", head_dim=20, knobs=UNPACKED),
+    "mma-everything": served("prefill_mma", page_size=2, **EVERYTHING),
+    "mma-paged": served("prefill_mma", gpu_only=True, page_size=64, head_dim=128),
+    "sm70-everything": served(
+        "prefill_mma", "sm_70", True, dtype="fp16", page_size=16, **EVERYTHING
+    ),
+    "sm75-ragged": served("prefill_mma", "sm_75", True, dtype="fp16"),
+    "decode-paged": served(
+        "decode",
+        page_size=16,
+        knobs={"cluster": 1, "key_tile": 32, "split_rounds": 1, "split_warps": 16},
+    ),
+    "decode-cluster": served(
+        "decode",
+        cached=True,
+        dtype="fp16",
+        head_dim=72,
+        head_dim_v=40,
+        knobs={
+            "cluster": 2,
+            "warps": 2,
+            "key_tile": 16,
+            "split_rounds": 1,
+            "dependent_launch": True,
+        },
+    ),
+    "decode-everything": served(
+        "decode",
+        page_size=4,
+        kv_dtype="e4m3",
+        scale=-0.2,
+        **EVERYTHING,
+        knobs={
+            "cluster": 1,
+            "warps": 2,
+            "key_tile": 16,
+            "query_rows": 16,
+            "query_source": "smem",
+            "split_rounds": 1,
+        },
+    ),
+    "decode-int8": served(
+        "decode", gpu_only=True, page_size=1, kv_dtype="int8", dtype="fp16", head_dim=128
+    ),
+    "decode-d256": served(
+        "decode",
+        gpu_only=True,
+        page_size=256,
+        head_dim=256,
+        knobs={"cluster": 8, "split_warps": 32},
+    ),
+    "decode-d96-window": served(
+        "decode", gpu_only=True, page_size=64, head_dim=96, window=(127, 0), sinks=True
+    ),
+    "decode-ragged": served(
+        "decode", gpu_only=True, knobs={"cluster": 4, "query_rows": 32, "key_tile": 16}
+    ),
+    "sm80-decode-e4m3": served(
+        "decode", "sm_80", True, page_size=16, kv_dtype="e4m3", head_dim=128
+    ),
+    "sm89-decode": served("decode", "sm_89", True, page_size=16, head_dim=128),
 }
 
 

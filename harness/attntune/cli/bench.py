@@ -35,19 +35,29 @@ def bench(
     only: Annotated[
         str | None, typer.Option(metavar="PATTERN", help="Just the problems named so; * matches.")
     ] = None,
+    without: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="PATTERN", help="Leave out a way to call a peer, such as flashinfer-fa3."
+        ),
+    ] = None,
     device: Annotated[int | None, typer.Option(metavar="N", help="Which GPU.")] = None,
     table: TableOption = None,
     results: ResultsOption = paths.DEFAULT_RESULTS,
     as_json: JsonOption = False,
 ) -> None:
-    """Time the table's choices through attention(), beside cuDNN and FlashAttention."""
+    """Time the table's choices through the public calls, beside the installed peers."""
     loaded = load_checked_study(study)
     if only is not None:
         loaded = loaded.only(only)
     knobs = None if config is None else _parse_knobs(config)
     family = knobs.pop("family", None) if knobs else None
     plan = BenchPlan(
-        open_table(table, results), knobs, _read_tree(against) if against else None, family
+        open_table(table, results),
+        knobs,
+        _read_tree(against) if against else None,
+        family,
+        tuple(without or ()),
     )
     gpu = open_device(best_ordinal(registry.ARCHS) if device is None else device)
     environment, started_at, began = environment_of(gpu, shipped_tree()), now(), time.monotonic()
@@ -113,10 +123,14 @@ def _show_run(run: Run, against: Path | None) -> None:
     extra = [">Other (us)", ">Speed-up", "Ours is"] if against else [f">{p} (us)" for p in peers]
     if peers:
         extra.append(">Speed-up")
+    floors = (">GB/s", ">Floor (us)", ">x floor") if any(r.floor for r in run.problems) else ()
     show(heading(run))
     show_table(
-        ("Problem", "Config", *TIMING_HEADERS, *extra),
-        ([*winner_cells(result), *_rival_cells(result)] for result in run.problems),
+        ("Problem", "Config", *TIMING_HEADERS, *floors, *extra),
+        (
+            [*winner_cells(r), *_floor_cells(r)[: len(floors)], *_rival_cells(r, peers)]
+            for r in run.problems
+        ),
     )
     show_troubles(run.problems)
     _show_notes(run)
@@ -127,12 +141,24 @@ def _show_run(run: Run, against: Path | None) -> None:
         )
 
 
-def _rival_cells(result: ProblemResult) -> list[str]:
+def _floor_cells(result: ProblemResult) -> list[str]:
+    if not (result.winner and result.floor):
+        return ["-"] * 3
+    ours_us, floor_us = result.winner.time_us, result.floor.time_us
+    return [
+        f"{result.problem.gbs(ours_us):,.0f}",
+        microseconds(floor_us),
+        f"{ours_us / floor_us:.2f}",
+    ]
+
+
+def _rival_cells(result: ProblemResult, peers: list[str]) -> list[str]:
     ratio = speedup(result)
     ours, theirs = (m and m.timing for m in (result.winner, result.against))
     if ours and theirs:
         return [microseconds(theirs.time_us), f"{ratio:.3f}", compare(ours, theirs, TREE_MARGIN)]
-    times = [microseconds(peer.timing.time_us) if peer.timing else "-" for peer in result.peers]
+    timed = {peer.name: microseconds(peer.timing.time_us) for peer in result.peers if peer.timing}
+    times = [timed.get(name, "-") for name in peers]
     return [*times, f"{ratio:.3f}"] if ratio else times
 
 

@@ -18,7 +18,7 @@ from attntune.gpu import nvml, nvrtc
 from attntune.gpu.device import device_count, open_device
 from attntune.gpu.driver import NoHardwareError
 from attntune.gpu.toolchain import require_compatible
-from attntune.measure.peers import find_peers
+from attntune.measure.peers.finder import find_peers
 from attntune.runtime.tables import TABLE_VARIABLE, resolve_table
 
 Finding = tuple[str, str, str]  # part, state, details
@@ -33,7 +33,7 @@ def doctor(results: ResultsOption = paths.DEFAULT_RESULTS) -> None:
     peers = [
         (
             peer.name,
-            _OK if peer.forward else _MISSING,
+            _OK if peer.ways else _MISSING,
             peer.version or f"optional: {peer.why_missing}",
         )
         for peer in find_peers()

@@ -18,12 +18,15 @@ from attntune.gpu.sources import shipped_tree
 from attntune.problem import Problem
 
 MAX_DISTANCE = 3.0
-_MUST_MATCH = ("op", "head_dim", "head_dim_v", "causal", "accumulate")
+_MUST_MATCH = ("op", "head_dim", "head_dim_v", "causal", "accumulate", "kv_dtype", "ragged")
+_SHOULD_MATCH = ("dtype", "cached", "page_size", "softcap", "alibi", "sinks")
 
 
 def distance(a: Problem, b: Problem) -> float:
-    """Doublings between two problems, weighted by how much each moves the best config."""
+    """Doublings between two keys, weighted by how much each moves the best config."""
     if any(getattr(a, key) != getattr(b, key) for key in _MUST_MATCH):
+        return math.inf
+    if (a.window is None) != (b.window is None):
         return math.inf
 
     def doublings(x: float, y: float) -> float:
@@ -31,10 +34,11 @@ def distance(a: Problem, b: Problem) -> float:
 
     return (
         doublings(a.seqlen, b.seqlen)
-        + doublings(a.kv_len, b.kv_len)
+        + doublings(a.keys_seen, b.keys_seen)
+        + doublings(a.tokens or 1, b.tokens or 1) / 2
         + doublings(a.batch * a.heads, b.batch * b.heads) / 2
         + doublings(a.heads / a.kv_heads, b.heads / b.kv_heads) / 4
-        + (a.dtype != b.dtype) / 4
+        + sum(getattr(a, key) != getattr(b, key) for key in _SHOULD_MATCH) / 4
     )
 
 
@@ -142,13 +146,14 @@ def similar_listings(table: DispatchTable, problem: Problem, gpu: GpuKind) -> It
 
     The sort is stable, so the user's entry comes before a shipped one that is equally near.
     """
+    key = problem.key
     near = [
         (listing.gpu != gpu, away, listing)
         for listing in table._listings
         if listing.gpu.arch == gpu.arch
-        and (away := distance(problem, listing.entry.problem)) <= MAX_DISTANCE
+        and (away := distance(key, listing.entry.problem)) <= MAX_DISTANCE
     ]
-    near.sort(key=lambda item: (*item[:2], item[2].entry.problem != problem.key))
+    near.sort(key=lambda item: (*item[:2], item[2].entry.problem != key))
     return (listing for _, _, listing in near)
 
 

@@ -1,44 +1,53 @@
 """A launch as plain data: the kernels' parameter struct, and the plan for filling it."""
 
 import ctypes
-import math
 from dataclasses import dataclass
 
+from attntune.families.grids import SplitRule, TileRule
 from attntune.gpu.tensor_map import ALIGNMENT_BYTES, TENSOR_MAP_BYTES, Box
-from attntune.problem import Problem, Variant
+from attntune.problem import Variant
 
 CUDA_DTYPES = {"fp16": "Dtype::kFp16", "bf16": "Dtype::kBf16"}
-TILE_ORDERS = ("static", "dynamic")  # as enum class TileOrder
 
-_Operand = ctypes.c_byte * TENSOR_MAP_BYTES
+
+def _fields(kind: type, names: str) -> list[tuple[str, type]]:
+    return [(name, kind) for name in names.split()]
+
+
+class Divisor(ctypes.Structure):
+    _fields_ = _fields(ctypes.c_uint32, "value multiplier shift")
+
+    @staticmethod
+    def of(value: int) -> "Divisor":
+        shift = 31 + (value - 1).bit_length()
+        return Divisor(value, -(-(1 << shift) // value), shift)
 
 
 class Params(ctypes.Structure):
     """Mirrors kernels/attention/params.cuh."""
 
     _fields_ = (
-        *((name, _Operand) for name in ("q", "k", "v", "out")),
-        ("lse", ctypes.c_uint64),
-        ("counter", ctypes.c_uint64),
-        *((name, ctypes.c_int) for name in ("batch", "heads", "kv_heads", "q_len", "kv_len")),
-        ("causal", ctypes.c_int),
-        ("scale_log2", ctypes.c_float),
-        ("tile_order", ctypes.c_int),
-        ("l2_group_bytes", ctypes.c_int),
-        ("padding", ctypes.c_byte * 12),
+        *_fields(ctypes.c_byte * TENSOR_MAP_BYTES, "q k v out"),
+        *_fields(ctypes.c_uint64, "lse counter"),
+        *_fields(ctypes.c_int, "batch heads kv_heads q_len kv_len causal"),
+        *_fields(ctypes.c_float, "scale_log2"),
+        *_fields(ctypes.c_int, "tile_order l2_group_bytes"),
+        *_fields(Divisor, "group"),
+        *_fields(ctypes.c_int, "window_left window_right"),
+        *_fields(ctypes.c_uint64, "cu_seqlens_q cu_seqlens_k kv_lens page_table"),
+        *_fields(ctypes.c_uint64, "sinks alibi_slopes k_scales v_scales workspace"),
+        *_fields(ctypes.c_int64, "page_table_stride"),
+        *_fields(ctypes.c_int, "pages max_q_len max_kv_len alibi_batch_stride sinks_are_fp32"),
+        *_fields(ctypes.c_float, "softcap_gain k_scale v_scale"),
+        *_fields(Divisor, "by_kv_heads parts tasks split_rounds"),
+        *_fields(ctypes.c_int, "splits split_budget"),
+        *_fields(ctypes.c_byte * 16, "padding"),
     )
 
-
-def common_defines(variant: Variant, plan: "LaunchPlan", **own: int) -> tuple[tuple[str, str], ...]:
-    """The defines that every family's kernel takes, and then its own."""
-    numbers = {
-        "ARCH": int(variant.arch.removeprefix("sm_")),
-        "HEAD_DIM": variant.head_dim,
-        "NEGATIVE_SCALE": variant.negative_scale,
-        "SMEM_BYTES": plan.smem_bytes,
-        "PARAMS_BYTES": ctypes.sizeof(Params),
-    } | own
-    return (("DTYPE", CUDA_DTYPES[variant.dtype]), *((k, str(int(v))) for k, v in numbers.items()))
+    def set(self, **integers: int) -> None:
+        for name, value in integers.items():
+            is_divisor = isinstance(getattr(self, name), Divisor)
+            setattr(self, name, Divisor.of(value) if is_divisor else value)
 
 
 @dataclass(frozen=True)
@@ -52,18 +61,35 @@ class Boxes:
 class LaunchPlan:
     threads: int
     smem_bytes: int
-    query_tile: int
-    l2_group_bytes: int
-    resident_blocks_per_sm: int | None = None  # if persistent; else there is a block for each tile
-    tile_order: str = "static"
+    rule: TileRule | SplitRule
     boxes: Boxes | None = None  # if it takes tensor maps; else it takes addresses and strides
     alignment_bytes: int = ALIGNMENT_BYTES  # of the rows that it can use in place
+    dependent_launch: bool = False
 
-    @property
-    def needs_counter(self) -> bool:
-        return self.tile_order == "dynamic"
 
-    def blocks(self, problem: Problem, sm_count: int) -> int:
-        tiles = problem.batch * problem.heads * math.ceil(problem.seqlen / self.query_tile)
-        resident = self.resident_blocks_per_sm
-        return tiles if resident is None else min(tiles, sm_count * resident)
+def variant_defines(variant: Variant) -> dict[str, str]:
+    """What kernels/attention/variant.cuh reads."""
+    numbers = {
+        "ARCH": int(variant.arch.removeprefix("sm_")),
+        "HEAD_DIM": variant.head_dim,
+        "VALUE_DIM": variant.value_dim,
+        "NEGATIVE_SCALE": variant.negative_scale,
+        "VARIABLE_LENGTHS": variant.variable_lengths,
+        "PAGE_SIZE": variant.page_size or 0,
+        "WINDOW": variant.window,
+        "SOFTCAP": variant.softcap,
+        "ALIBI": variant.alibi,
+        "SINKS": variant.sinks,
+    }
+    return {"DTYPE": CUDA_DTYPES[variant.dtype]} | {k: str(int(v)) for k, v in numbers.items()}
+
+
+def common_defines(
+    variant: Variant, plan: LaunchPlan, **own: int | str
+) -> tuple[tuple[str, str], ...]:
+    """The defines that every family's kernel takes, and then its own."""
+    rest = {"SMEM_BYTES": plan.smem_bytes, "PARAMS_BYTES": ctypes.sizeof(Params)} | own
+    spelled = {
+        name: value if isinstance(value, str) else str(int(value)) for name, value in rest.items()
+    }
+    return tuple((variant_defines(variant) | spelled).items())

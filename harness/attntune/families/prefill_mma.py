@@ -3,20 +3,20 @@
 from dataclasses import dataclass
 
 from attntune.families.base import Family, knob
+from attntune.families.grids import TileRule, packing_pays, round_up
 from attntune.families.params import LaunchPlan, common_defines
-from attntune.gpu.archs import ARCHS, MAX_REGISTERS_PER_THREAD, REGISTERS_PER_SM
+from attntune.gpu.archs import ARCHS, MAX_REGISTERS_PER_THREAD, WARP_THREADS
 from attntune.gpu.sources import KernelSpec
 from attntune.gpu.tensor_map import ALIGNMENT_BYTES
-from attntune.problem import ELEMENT_BYTES, Problem, Variant
+from attntune.problem import ELEMENT_BYTES, MAX_HEAD_DIM, Problem, Variant
 
-MAX_HEAD_DIM = 256
-
-_WARP_THREADS, _SLAB_ROWS = 32, 16
+_SLAB_ROWS = 16
 _MAX_BLOCKS_PER_SM = 4
 # Registers beside the matrices: the fewest that ever suffice, and enough that ptxas has room.
 _FEWEST_SPARE_REGISTERS, _AMPLE_SPARE_REGISTERS = 60, 68
 # Plain loads wait in registers, and Volta's shuffles need more again.
 _STAGING_REGISTERS = 24
+_VARIABLE_LENGTH_REGISTERS = 16
 _REGISTERS_BEFORE_HOPPER = {"sm_70": 80, "sm_75": _STAGING_REGISTERS} | dict.fromkeys(
     ("sm_80", "sm_86", "sm_87", "sm_89"), 8
 )
@@ -43,10 +43,7 @@ class Knobs:
     lazy_rescale: bool = knob(False, True)
     fp16_accumulate: bool = knob(False, True)
     l2_group_mb: int = knob(0, 16)
-
-
-def _round_up(value: int, multiple: int) -> int:
-    return -(-value // multiple) * multiple
+    pack_heads: bool = knob(False, True)
 
 
 @dataclass(frozen=True)
@@ -61,7 +58,7 @@ class _Layout:
 
     @property
     def smem_bytes(self) -> int:
-        dims = [_round_up(dim, 32) for dim in (self.variant.head_dim, self.variant.value_dim)]
+        dims = [round_up(dim, 32) for dim in (self.variant.head_dim, self.variant.value_dim)]
         knobs = self.knobs
         return ELEMENT_BYTES * (
             knobs.query_tile * max(dims) + knobs.stages * knobs.key_tile * sum(dims)
@@ -71,7 +68,7 @@ class _Layout:
     def matrix_registers(self) -> int:
         """Scores, output and softmax state for each slab, and perhaps queries and fp16 sums."""
         knobs, variant = self.knobs, self.variant
-        dim, value_dim = (_round_up(dim, 16) for dim in (variant.head_dim, variant.value_dim))
+        dim, value_dim = (round_up(dim, 16) for dim in (variant.head_dim, variant.value_dim))
         packed = dim * (knobs.query_source == "registers") + value_dim * knobs.fp16_accumulate
         slabs = knobs.query_tile // knobs.warps // _SLAB_ROWS
         return slabs * ((knobs.key_tile + value_dim) // 2 + packed // 4 + 6)
@@ -80,18 +77,13 @@ class _Layout:
     def wanted_registers(self) -> int:
         unaligned = 0 if self.aligned else _STAGING_REGISTERS
         older = _REGISTERS_BEFORE_HOPPER.get(self.variant.arch, 0)
-        return self.matrix_registers + _AMPLE_SPARE_REGISTERS + unaligned + older
+        variable = _VARIABLE_LENGTH_REGISTERS * self.variant.variable_lengths
+        return self.matrix_registers + _AMPLE_SPARE_REGISTERS + unaligned + older + variable
 
     @property
     def blocks_per_sm(self) -> int:
-        """As many as shared memory and registers hold. ptxas keeps to their share of the latter."""
-        by_registers = REGISTERS_PER_SM // (
-            self.knobs.warps * _WARP_THREADS * self.wanted_registers
-        )
-        arch = ARCHS[self.variant.arch]
-        most = min(by_registers, _MAX_BLOCKS_PER_SM)
-        return max(
-            (n for n in range(1, most + 1) if arch.smem_per_block(n) >= self.smem_bytes), default=1
+        return ARCHS[self.variant.arch].resident_blocks(
+            self.knobs.warps, self.wanted_registers, self.smem_bytes, _MAX_BLOCKS_PER_SM
         )
 
 
@@ -103,6 +95,8 @@ class PrefillMma(Family[Knobs]):
     def why_unsuited(self, variant: Variant) -> str | None:
         if (widest := max(variant.head_dim, variant.value_dim)) > MAX_HEAD_DIM:
             return f"takes head dims up to {MAX_HEAD_DIM}, not {widest}"
+        if variant.kv_dtype:
+            return "takes only 16-bit keys and values"
         if variant.dtype == "bf16" and not ARCHS[variant.arch].has_bf16:
             return f"takes only fp16 on {variant.arch}, which has no bf16 tensor cores"
         return None
@@ -111,6 +105,8 @@ class PrefillMma(Family[Knobs]):
         layout = _Layout(knobs, variant)
         if knobs.query_tile % (knobs.warps * _SLAB_ROWS):
             return f"needs a query_tile that gives each warp a multiple of {_SLAB_ROWS} rows"
+        if knobs.pack_heads and not variant.grouped:
+            return "pack_heads needs more query heads than KV heads"
         if knobs.fp16_accumulate:
             if variant.accumulate != "fp16" or variant.arch == "sm_70":
                 return "fp16_accumulate needs accumulate = 'fp16', and Turing or newer"
@@ -135,6 +131,7 @@ class PrefillMma(Family[Knobs]):
                 lazy_rescale=not fp16_sums,
                 fp16_accumulate=fp16_sums,
                 l2_group_mb=16 if problem.causal else 0,
+                pack_heads=packing_pays(variant),
             )
             for fp16_sums in dict.fromkeys((fp16_pays, False))
             for query_tile, key_tile, stages, query_source in _DEFAULT_SHAPES
@@ -150,7 +147,6 @@ class PrefillMma(Family[Knobs]):
         defines = common_defines(
             variant,
             self.plan(knobs, variant),
-            VALUE_DIM=variant.value_dim,
             ALIGNED=layout.aligned,
             WARPS=knobs.warps,
             QUERY_TILE=knobs.query_tile,
@@ -159,6 +155,7 @@ class PrefillMma(Family[Knobs]):
             QUERY_IN_REGISTERS=knobs.query_source == "registers",
             LAZY_RESCALE=knobs.lazy_rescale,
             FP16_ACCUMULATE=knobs.fp16_accumulate,
+            PACK_HEADS=knobs.pack_heads,
             BLOCKS_PER_SM=layout.blocks_per_sm,
         )
         return KernelSpec(self.file, variant.arch, defines)
@@ -166,10 +163,14 @@ class PrefillMma(Family[Knobs]):
     def plan(self, knobs: Knobs, variant: Variant) -> LaunchPlan:
         layout = _Layout(knobs, variant)
         return LaunchPlan(
-            threads=knobs.warps * _WARP_THREADS,
+            threads=knobs.warps * WARP_THREADS,
             smem_bytes=layout.smem_bytes,
-            query_tile=knobs.query_tile,
-            l2_group_bytes=knobs.l2_group_mb << 20,
+            rule=TileRule(
+                warps=knobs.warps,
+                slab_rows=knobs.query_tile // knobs.warps,
+                pack_heads=knobs.pack_heads,
+                l2_group_bytes=knobs.l2_group_mb << 20,
+            ),
             alignment_bytes=ALIGNMENT_BYTES if layout.aligned else ELEMENT_BYTES,
         )
 
@@ -179,6 +180,7 @@ class PrefillMma(Family[Knobs]):
             "Qreg" if knobs.query_source == "registers" else "Qsmem",
             "lazy" if knobs.lazy_rescale else "",
             "acc16" if knobs.fp16_accumulate else "",
+            "packed" if knobs.pack_heads else "",
             f"L2/{knobs.l2_group_mb}",
         )
         return " ".join(filter(None, words))

@@ -1,23 +1,34 @@
 """Forward attention on Hopper: the host's side of kernels/prefill_wgmma.cu."""
 
+import math
 from dataclasses import dataclass
 
 from attntune.families.base import Family, knob
-from attntune.families.params import TILE_ORDERS, Boxes, LaunchPlan, common_defines
+from attntune.families.grids import TILE_ORDERS, TileRule, ceil_div, packing_pays, round_up
+from attntune.families.params import Boxes, LaunchPlan, common_defines
 from attntune.families.wgmma_shapes import HEADER, wgmma_header
 from attntune.gpu.archs import ARCHS
 from attntune.gpu.sources import KernelSpec
 from attntune.gpu.tensor_map import Box
-from attntune.problem import ELEMENT_BYTES, Problem, Variant
-
-HEAD_DIMS = (64, 96, 128, 256)
+from attntune.problem import ELEMENT_BYTES, MAX_HEAD_DIM, Problem, Variant
 
 _GROUP_ROWS, _WARP_ROWS, _GROUP_THREADS = 64, 16, 128
 _BARRIER_BYTES = 1024  # barriers and tile slots, padded to the tiles' alignment
 # (producer, consumer) registers by the number of consumers. They must add up to no more than the
 # block was launched with, or setmaxnreg waits for ever.
 _REGISTER_SPLIT = {1: (24, 232), 2: (24, 240), 3: (32, 160), 4: (32, 112)}
+# Where lengths vary, the producer also searches the batch and reads the page table.
+_VARIABLE_REGISTER_SPLIT = _REGISTER_SPLIT | {1: (40, 216), 2: (40, 232)}
 _BOOKKEEPING_REGISTERS = 28  # the fewest that any config has needed beside its matrices
+_SMALLEST_PAGE = 8  # a box of fewer rows would start inside a swizzle pattern
+# (query tile, key tile, query stages, query source). A default is the first that is legal.
+_DEFAULT_SHAPES = (
+    (192, 128, 2, "smem"),
+    (128, 128, 1, "registers"),
+    (128, 128, 1, "smem"),
+    (128, 96, 1, "smem"),
+    (128, 64, 1, "smem"),
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -31,14 +42,15 @@ class Knobs:
     lazy_rescale: bool = knob(False, True)
     tile_order: str = knob(*TILE_ORDERS)
     l2_group_mb: int = knob(0, 8, 16, 32)
+    pack_heads: bool = knob(False, True)
 
 
 @dataclass(frozen=True)
 class _Layout:
-    """The sizes that follow from the knobs and the head dim."""
+    """The sizes that follow from the knobs and the variant."""
 
     knobs: Knobs
-    head_dim: int
+    variant: Variant
 
     @property
     def consumers(self) -> int:
@@ -46,16 +58,37 @@ class _Layout:
 
     @property
     def panel_columns(self) -> int:
-        return 64 if self.head_dim % 64 == 0 else 32
+        dims = (self.variant.head_dim, self.variant.value_dim)
+        return 64 if all(round_up(dim, 32) % 64 == 0 for dim in dims) else 32
+
+    @property
+    def out_columns(self) -> int:
+        return round_up(self.variant.value_dim, 16)
 
     @property
     def query_register_dims(self) -> int:
-        return self.head_dim * {"smem": 0, "half": 1, "registers": 2}[self.knobs.query_source] // 2
+        halves = {"smem": 0, "half": 1, "registers": 2}[self.knobs.query_source]
+        return 16 * (ceil_div(self.variant.head_dim, 16) * halves // 2)
 
     @property
     def matrix_registers(self) -> int:
         """Scores and output in fp32, weights and queries packed in pairs."""
-        return (3 * self.knobs.key_tile + 2 * self.head_dim + self.query_register_dims) // 4
+        return (3 * self.knobs.key_tile + 2 * self.out_columns + self.query_register_dims) // 4
+
+    @property
+    def register_split(self) -> tuple[int, int]:
+        splits = _VARIABLE_REGISTER_SPLIT if self.variant.variable_lengths else _REGISTER_SPLIT
+        return splits[self.consumers]
+
+    @property
+    def boxes(self) -> Boxes:
+        """A box of K or V lies within a page. A window may begin at any box."""
+        variant, key_rows = self.variant, self.knobs.key_tile
+        if variant.page_size:
+            key_rows = math.gcd(variant.page_size, 16 if variant.window else key_rows)
+        by_warp = self.knobs.pack_heads or variant.variable_lengths
+        rows = (_WARP_ROWS if by_warp else _GROUP_ROWS, key_rows, _WARP_ROWS)
+        return Boxes(*(Box(count, self.panel_columns) for count in rows))
 
     @property
     def blocks_per_sm(self) -> int:
@@ -69,7 +102,7 @@ class _Layout:
     @property
     def out_buffers(self) -> int:
         """As many of the output's panels as fit; each one missing makes a store wait."""
-        panels = self.head_dim // self.panel_columns
+        panels = ceil_div(self.variant.value_dim, self.panel_columns)
         fitting = (
             count
             for count in range(1, panels + 1)
@@ -82,10 +115,13 @@ class _Layout:
         return self._smem_bytes(self.out_buffers)
 
     def _smem_bytes(self, out_buffers: int) -> int:
-        knobs = self.knobs
-        rows = knobs.query_stages * knobs.query_tile + 2 * knobs.stages * knobs.key_tile
-        out = out_buffers * knobs.query_tile * self.panel_columns
-        return (rows * self.head_dim + out) * ELEMENT_BYTES + _BARRIER_BYTES
+        knobs, panel = self.knobs, self.panel_columns
+        dim, value_dim = (
+            round_up(d, panel) for d in (self.variant.head_dim, self.variant.value_dim)
+        )
+        by_query = knobs.query_tile * (knobs.query_stages * dim + out_buffers * panel)
+        by_key = knobs.stages * knobs.key_tile * (dim + value_dim)
+        return (by_query + by_key) * ELEMENT_BYTES + _BARRIER_BYTES
 
 
 class PrefillWgmma(Family[Knobs]):
@@ -94,14 +130,19 @@ class PrefillWgmma(Family[Knobs]):
     knobs_type = Knobs
 
     def why_unsuited(self, variant: Variant) -> str | None:
-        if variant.head_dim not in HEAD_DIMS:
-            return f"takes head dims {', '.join(map(str, HEAD_DIMS))}, not {variant.head_dim}"
-        if variant.value_dim != variant.head_dim:
-            return "needs V to have the head dim of Q and K"
+        for dim in (variant.head_dim, variant.value_dim):
+            if dim % 8 or dim > MAX_HEAD_DIM:
+                return f"takes head dims in steps of 8 up to {MAX_HEAD_DIM}, not {dim}"
+        if variant.kv_dtype:
+            return "takes only 16-bit keys and values"
+        if variant.page_size and variant.page_size < _SMALLEST_PAGE:
+            return f"takes pages of {_SMALLEST_PAGE} keys or more"
         return None
 
     def why_illegal(self, knobs: Knobs, variant: Variant) -> str | None:
-        layout = _Layout(knobs, variant.head_dim)
+        layout = _Layout(knobs, variant)
+        if knobs.pack_heads and not variant.grouped:
+            return "pack_heads needs more query heads than KV heads"
         if knobs.ping_pong and layout.consumers == 1:
             return "ping_pong needs a query_tile of at least 128"
         if layout.smem_bytes > layout.smem_limit_bytes:
@@ -110,32 +151,32 @@ class PrefillWgmma(Family[Knobs]):
                 f"{layout.smem_limit_bytes}"
             )
         needed = layout.matrix_registers + _BOOKKEEPING_REGISTERS
-        if needed > (available := _REGISTER_SPLIT[layout.consumers][1]):
+        if needed > (available := layout.register_split[1]):
             return f"needs at least {needed} registers, and a thread can have {available}"
         return None
 
     def default_knobs(self, problem: Problem, arch: str) -> Knobs:
-        query_tile, key_tile, query_stages, query_source = {
-            64: (192, 128, 2, "smem"),
-            96: (128, 128, 1, "registers"),
-            128: (128, 128, 1, "registers"),
-            256: (128, 64, 1, "smem"),
-        }[problem.head_dim]
-        return Knobs(
-            query_tile=query_tile,
-            key_tile=key_tile,
-            stages=2,
-            query_stages=query_stages,
-            query_source=query_source,
-            ping_pong=True,
-            lazy_rescale=True,
-            tile_order="dynamic",
-            l2_group_mb=16 if problem.causal else 0,
+        variant = problem.variant(arch)
+        candidates = (
+            Knobs(
+                query_tile=query_tile,
+                key_tile=key_tile,
+                stages=2,
+                query_stages=query_stages,
+                query_source=query_source,
+                ping_pong=True,
+                lazy_rescale=True,
+                tile_order="dynamic",
+                l2_group_mb=16 if problem.causal else 0,
+                pack_heads=packing_pays(variant),
+            )
+            for query_tile, key_tile, query_stages, query_source in _DEFAULT_SHAPES
         )
+        return next(knobs for knobs in candidates if not self.why_illegal(knobs, variant))
 
     def spec(self, knobs: Knobs, variant: Variant) -> KernelSpec:
-        layout = _Layout(knobs, variant.head_dim)
-        producer_registers, consumer_registers = _REGISTER_SPLIT[layout.consumers]
+        layout = _Layout(knobs, variant)
+        producer_registers, consumer_registers = layout.register_split
         defines = common_defines(
             variant,
             self.plan(knobs, variant),
@@ -146,26 +187,32 @@ class PrefillWgmma(Family[Knobs]):
             QUERY_REGISTER_DIMS=layout.query_register_dims,
             PING_PONG=knobs.ping_pong,
             LAZY_RESCALE=knobs.lazy_rescale,
+            PACK_HEADS=knobs.pack_heads,
+            QUERY_BOX_ROWS=layout.boxes.q.rows,
+            KEY_BOX_ROWS=layout.boxes.kv.rows,
             PANEL_COLUMNS=layout.panel_columns,
             OUT_BUFFERS=layout.out_buffers,
             BLOCKS_PER_SM=layout.blocks_per_sm,
             PRODUCER_REGISTERS=producer_registers,
             CONSUMER_REGISTERS=consumer_registers,
         )
-        shapes = wgmma_header(variant.dtype, (knobs.key_tile, variant.head_dim))
+        shapes = wgmma_header(variant.dtype, (knobs.key_tile, layout.out_columns))
         return KernelSpec(self.file, "sm_90a", defines, ((HEADER, shapes),))
 
     def plan(self, knobs: Knobs, variant: Variant) -> LaunchPlan:
-        layout = _Layout(knobs, variant.head_dim)
-        rows = (_GROUP_ROWS, knobs.key_tile, _WARP_ROWS)
+        layout = _Layout(knobs, variant)
         return LaunchPlan(
             threads=(1 + layout.consumers) * _GROUP_THREADS,
             smem_bytes=layout.smem_bytes,
-            query_tile=knobs.query_tile,
-            l2_group_bytes=knobs.l2_group_mb << 20,
-            resident_blocks_per_sm=layout.blocks_per_sm,
-            tile_order=knobs.tile_order,
-            boxes=Boxes(*(Box(count, layout.panel_columns) for count in rows)),
+            rule=TileRule(
+                warps=knobs.query_tile // _WARP_ROWS,
+                slab_rows=_WARP_ROWS,
+                pack_heads=knobs.pack_heads,
+                l2_group_bytes=knobs.l2_group_mb << 20,
+                resident_blocks_per_sm=layout.blocks_per_sm,
+                tile_order=knobs.tile_order,
+            ),
+            boxes=layout.boxes,
         )
 
     def summary(self, knobs: Knobs) -> str:
@@ -175,6 +222,7 @@ class PrefillWgmma(Family[Knobs]):
             {"smem": "Qsmem", "half": "Qhalf", "registers": "Qreg"}[knobs.query_source],
             "pp" if knobs.ping_pong else "",
             "lazy" if knobs.lazy_rescale else "",
+            "packed" if knobs.pack_heads else "",
             f"{knobs.tile_order}/{knobs.l2_group_mb}",
         )
         return " ".join(filter(None, words))

@@ -5,6 +5,7 @@ from typing import Any
 
 from attntune.errors import InputError, NoGpuError, suggestion
 from attntune.families.base import Config, Family
+from attntune.families.decode import Decode
 from attntune.families.params import LaunchPlan
 from attntune.families.prefill_mma import PrefillMma
 from attntune.families.prefill_wgmma import PrefillWgmma
@@ -15,7 +16,7 @@ from attntune.problem import Problem, Variant
 
 # In order of preference: the first that suits a problem gives its default.
 FAMILIES: dict[str, Family[Any]] = {
-    family.name: family for family in (PrefillWgmma(), PrefillMma())
+    family.name: family for family in (Decode(), PrefillWgmma(), PrefillMma())
 }
 ARCHS = tuple(arch for arch in archs.ARCHS if any(arch in f.archs for f in FAMILIES.values()))
 
@@ -46,14 +47,6 @@ def why_unsuited(family: Family[Any], variant: Variant) -> str | None:
     if variant.arch not in family.archs:
         return f"{family.name} runs on {', '.join(family.archs)}, not on {variant.arch}"
     reason = family.why_unsuited(variant)
-    if (
-        variant.variable_lengths
-        or variant.window
-        or variant.softcap
-        or variant.alibi
-        or variant.sinks
-    ):
-        reason = "takes only plain dense batches"
     return reason and f"{family.name} {reason}"
 
 
@@ -90,11 +83,13 @@ def recipe(config: Config, variant: Variant) -> Recipe:
 
 
 def summary(config: Config) -> str:
-    """A few words; every knob by name for a stored config whose family has changed since."""
+    """A few words. A switch added since a config was stored was off; other changes show in full."""
     family = FAMILIES.get(config.family)
-    if family is None or config.knobs.keys() != family.knob_values.keys():
+    declared = family.knob_values if family else {}
+    knobs = {name: False for name, values in declared.items() if values[0] is False} | config.knobs
+    if family is None or knobs.keys() != declared.keys():
         return str(config)
-    return family.summary(family.knobs_type(**config.knobs))
+    return family.summary(family.knobs_type(**knobs))
 
 
 def source_hashes(tree: KernelTree) -> dict[str, str]:

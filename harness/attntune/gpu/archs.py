@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+WARP_THREADS = 32
 REGISTERS_PER_SM = 64 * 1024
 MAX_REGISTERS_PER_THREAD = 255
 
@@ -12,10 +13,18 @@ class Arch:
     reserved_smem_kib: int  # by the driver, in every block
     models: tuple[str, ...]
     has_bf16: bool = True
+    has_clusters: bool = False  # and programmatic dependent launch
     slow_fp32_sums: bool = False  # consumer cards sum in fp16 at twice the rate
 
     def smem_per_block(self, blocks_per_sm: int = 1) -> int:
         return 1024 * (self.sm_smem_kib // blocks_per_sm - self.reserved_smem_kib)
+
+    def resident_blocks(self, warps: int, registers: int, smem_bytes: int, most: int) -> int:
+        """As many as shared memory and registers hold. ptxas keeps to their share of the latter."""
+        most = min(most, REGISTERS_PER_SM // (warps * WARP_THREADS * registers))
+        return max(
+            (n for n in range(1, most + 1) if self.smem_per_block(n) >= smem_bytes), default=1
+        )
 
 
 ARCHS = {
@@ -25,7 +34,7 @@ ARCHS = {
     "sm_86": Arch(100, 1, ("A10", "A10G", "A40", "A6000", "3080", "3090"), slow_fp32_sums=True),
     "sm_87": Arch(164, 1, ("Orin",)),
     "sm_89": Arch(100, 1, ("L4", "L40", "L40S", "4080", "4090"), slow_fp32_sums=True),
-    "sm_90": Arch(228, 1, ("H100", "H200", "H800", "H20", "GH200")),
-    "sm_100": Arch(228, 1, ("B200", "GB200")),
-    "sm_120": Arch(100, 1, ("5080", "5090"), slow_fp32_sums=True),
+    "sm_90": Arch(228, 1, ("H100", "H200", "H800", "H20", "GH200"), has_clusters=True),
+    "sm_100": Arch(228, 1, ("B200", "GB200"), has_clusters=True),
+    "sm_120": Arch(100, 1, ("5080", "5090"), has_clusters=True, slow_fp32_sums=True),
 }

@@ -1,7 +1,7 @@
 """Loaded kernels, and the one parameter struct that each of them takes."""
 
 import ctypes
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 from attntune.gpu.driver import api, checked
 
@@ -27,16 +27,32 @@ class Arguments(Generic[Struct]):
         return arguments
 
 
+def _launch_dependent(function: Any, *arguments: int) -> Any:
+    """cuLaunchKernel, for a kernel that may start before the stream's previous one has ended."""
+    cuda = api()
+    overlap = cuda.CUlaunchAttribute()
+    overlap.id = cuda.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+    overlap.value.programmaticStreamSerializationAllowed = 1
+    config = cuda.CUlaunchConfig()
+    config.gridDimX, config.gridDimY, config.gridDimZ = arguments[:3]
+    config.blockDimX, config.blockDimY, config.blockDimZ = arguments[3:6]
+    config.sharedMemBytes, config.hStream, pointers, extra = arguments[6:]
+    config.attrs, config.numAttrs = [overlap], 1
+    return cuda.cuLaunchKernelEx(config, function, pointers, extra)
+
+
 class Kernel:
     """A cubin's entry point in the current context. It stays loaded, as graphs may refer to it."""
 
-    def __init__(self, cubin: bytes, entry: str, threads: int, smem_bytes: int = 0) -> None:
+    def __init__(
+        self, cubin: bytes, entry: str, threads: int, smem_bytes: int = 0, dependent: bool = False
+    ) -> None:
         cuda = api()
         self._module = checked(cuda.cuModuleLoadData(cubin))
         self._function = checked(cuda.cuModuleGetFunction(self._module, entry.encode()))
         self._threads = threads
         self._smem_bytes = smem_bytes
-        self._launch = cuda.cuLaunchKernel
+        self._launch = _launch_dependent if dependent else cuda.cuLaunchKernel
         limit = cuda.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
         checked(cuda.cuFuncSetAttribute(self._function, limit, smem_bytes))
 

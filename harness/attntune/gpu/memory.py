@@ -9,7 +9,14 @@ from typing import Any, NamedTuple
 from attntune.gpu.device import Device
 from attntune.gpu.driver import api, checked
 
-_TYPESTRS = {"fp16": "<f2", "bf16": "<V2", "fp32": "<f4"}
+_TYPESTRS = {
+    "fp16": "<f2",
+    "bf16": "<V2",
+    "fp32": "<f4",
+    "e4m3": "|V1",
+    "int8": "|i1",
+    "int32": "<i4",
+}
 
 
 # A View without its address, as a plain tuple: those are quicker to build and to hash.
@@ -25,6 +32,19 @@ class View(NamedTuple):
     dtype: str
     device: int
 
+    def is_dense(self, from_axis: int = 0) -> bool:
+        axes = list(zip(self.shape, self.strides, dense_strides(self.shape), strict=True))
+        return all(size == 1 or stride == dense for size, stride, dense in axes[from_axis:])
+
+    def may_overlap_itself(self) -> bool:
+        """Conservative: each axis must step over everything that the finer axes reach."""
+        reach = 0
+        for stride, size in sorted(zip(map(abs, self.strides), self.shape, strict=True)):
+            if size > 1 and stride <= reach and 0 not in self.shape:
+                return True
+            reach += stride * (size - 1)
+        return False
+
 
 def dense_strides(shape: tuple[int, ...]) -> tuple[int, ...]:
     return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
@@ -32,6 +52,15 @@ def dense_strides(shape: tuple[int, ...]) -> tuple[int, ...]:
 
 def element_bytes(dtype: str) -> int:
     return int(_TYPESTRS[dtype][2:])
+
+
+def byte_span(view: View) -> tuple[int, int]:
+    """Where the tensor begins and ends, counted from its address."""
+    if 0 in view.shape:
+        return (0, 0)
+    reaches = [stride * (size - 1) for stride, size in zip(view.strides, view.shape, strict=True)]
+    low, high = sum(r for r in reaches if r < 0), sum(r for r in reaches if r > 0)
+    return (low * element_bytes(view.dtype), (high + 1) * element_bytes(view.dtype))
 
 
 def device_of(address: int) -> int | None:
@@ -72,6 +101,11 @@ class Buffer:
 
     def fill(self, byte: int, stream: int) -> None:
         checked(api().cuMemsetD8Async(self.address, byte, self.size_bytes, stream))
+
+    def write(self, data: bytes) -> None:
+        """Has finished when it returns, so every stream sees it."""
+        checked(api().cuMemcpyHtoD(self.address, data, len(data)))
+        checked(api().cuCtxSynchronize())
 
     def read(self) -> bytes:
         """Does not wait for non-blocking streams: synchronize the writer first."""

@@ -5,12 +5,12 @@ from dataclasses import dataclass
 
 from attntune.errors import CudaError
 from attntune.gpu.driver import api, checked
-from attntune.gpu.memory import View
+from attntune.gpu.memory import View, element_bytes
 from attntune.problem import ELEMENT_BYTES
 
 TENSOR_MAP_BYTES = 128
 ALIGNMENT_BYTES = 16
-_MAX_STRIDE_BYTES = 1 << 40
+_MAX_STRIDE_BYTES, _MAX_ROW_BYTES = 1 << 40, 1 << 32
 
 
 @dataclass(frozen=True)
@@ -24,37 +24,45 @@ class Box:
 def is_mappable(view: View, alignment_bytes: int = ALIGNMENT_BYTES) -> bool:
     """Whether a kernel can use it in place. The stride of an axis of size 1 does not matter."""
     strides = (
-        stride * ELEMENT_BYTES
+        stride * element_bytes(view.dtype)
         for size, stride in zip(view.shape[:-1], view.strides[:-1], strict=True)
         if size > 1
     )
     return (
         view.strides[-1] == 1
         and view.address % alignment_bytes == 0
+        and (view.shape[1] == 1 or view.strides[1] * element_bytes(view.dtype) < _MAX_ROW_BYTES)
         and all(0 <= s < _MAX_STRIDE_BYTES and s % alignment_bytes == 0 for s in strides)
     )
 
 
-def encode(destination: int, view: View, box: Box) -> None:
+def encode(destination: int, view: View, box: Box, clipped: bool) -> int:
     """Writes a descriptor to host memory. Its first 8 bytes are the tensor's address.
 
     Launches overwrite those bytes themselves, as `tensormap.replace` does on the GPU, because four
     calls into the driver would be a large part of their host time.
+
+    A `clipped` map has the fifth axis that kernels/attention/hopper_tile.cuh explains. Returns how
+    many bytes before the tensor a launch must then make it start.
     """
     cuda = api()
     dim = view.shape[3]
     axes = (1, 2, 0)  # innermost first: rows, heads, batch
     strides = [view.strides[axis] if view.shape[axis] > 1 else dim for axis in axes]
+    sizes = [dim, *(view.shape[axis] for axis in axes)]
+    if clipped:
+        sizes, strides = [*sizes, view.shape[1] + 1], [*strides, strides[0]]
+    sides = [box.columns, box.rows] + [1] * (len(sizes) - 2)
     row_bytes = box.columns * ELEMENT_BYTES
     encoded = checked(
         cuda.cuTensorMapEncodeTiled(
             cuda.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_UINT16,
-            4,
+            len(sizes),
             view.address,
-            [cuda.cuuint64_t(size) for size in (dim, *(view.shape[axis] for axis in axes))],
+            [cuda.cuuint64_t(size) for size in sizes],
             [cuda.cuuint64_t(stride * ELEMENT_BYTES) for stride in strides],
-            [cuda.cuuint32_t(side) for side in (box.columns, box.rows, 1, 1)],
-            [cuda.cuuint32_t(1)] * 4,
+            [cuda.cuuint32_t(side) for side in sides],
+            [cuda.cuuint32_t(1)] * len(sizes),
             cuda.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
             getattr(cuda.CUtensorMapSwizzle, f"CU_TENSOR_MAP_SWIZZLE_{row_bytes}B"),
             cuda.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
@@ -64,3 +72,4 @@ def encode(destination: int, view: View, box: Box) -> None:
     ctypes.memmove(destination, encoded.getPtr(), TENSOR_MAP_BYTES)
     if ctypes.c_uint64.from_address(destination).value != view.address:
         raise CudaError("This driver lays tensor maps out in an unknown way. Upgrade attntune.")
+    return view.shape[1] * strides[0] * ELEMENT_BYTES if clipped else 0

@@ -1,6 +1,7 @@
 """How fast this card reads its memory, for judging problems that are bound by it."""
 
 import ctypes
+import math
 
 from attntune.gpu.device import Device
 from attntune.gpu.kernel import Arguments
@@ -19,23 +20,37 @@ class _ReadParams(ctypes.Structure):
     _fields_ = (("words", ctypes.c_uint64), ("count", ctypes.c_int64), ("sink", ctypes.c_uint64))
 
 
+class Reader:
+    """A kernel that only reads, and that rotates through copies as the entrants of a race do."""
+
+    def __init__(self, device: Device, stream: Stream, size_bytes: int, copies: int = 1) -> None:
+        spec = KernelSpec(
+            "check/read_memory.cu", device.kind.arch, (("IN_FLIGHT", str(_IN_FLIGHT)),)
+        )
+        self._kernel, self._stream = loaded_kernel(device, spec, _THREADS), stream
+        words = math.ceil(size_bytes / _WORD_BYTES)
+        self._blocks = min(math.ceil(words / _THREADS), _BLOCKS_PER_SM * device.kind.sm_count)
+        self._buffer = buffer = Buffer(device, copies * words * _WORD_BYTES)
+        buffer.fill(0x5A, stream.handle)
+        self._copies = [
+            Arguments.of(
+                _ReadParams(buffer.address + i * words * _WORD_BYTES, words, buffer.address)
+            )
+            for i in range(copies)
+        ]
+
+    def capture(self, launches: int) -> Replay:
+        def enqueue() -> None:
+            for index in range(launches):
+                arguments = self._copies[index % len(self._copies)]
+                self._kernel.launch(self._blocks, arguments, self._stream.handle)
+
+        return Graph(self._stream, enqueue).replay
+
+
 def measure_bandwidth_gbs(device: Device, stream: Stream, timer: Timer) -> float | None:
     """None if too little memory is free for a fair figure."""
     if device.free_bytes() < 2 * _BYTES:
         return None
-    spec = KernelSpec("check/read_memory.cu", device.kind.arch, (("IN_FLIGHT", str(_IN_FLIGHT)),))
-    kernel = loaded_kernel(device, spec, _THREADS)
-    blocks = _BLOCKS_PER_SM * device.kind.sm_count
-    size = _BYTES - _BYTES % (blocks * _THREADS * _IN_FLIGHT * _WORD_BYTES)
-    buffer = Buffer(device, size)
-    buffer.fill(0x5A, stream.handle)
-    arguments = Arguments.of(_ReadParams(buffer.address, size // _WORD_BYTES, buffer.address))
-
-    def capture(launches: int) -> Replay:
-        def enqueue() -> None:
-            for _ in range(launches):
-                kernel.launch(blocks, arguments, stream.handle)
-
-        return Graph(stream, enqueue).replay
-
-    return round(size / timer.race([capture], 1, CONFIRM).timings[0].time_us / 1e3, 1)
+    reader = Reader(device, stream, _BYTES)
+    return round(_BYTES / timer.race([reader.capture], 1, CONFIRM).timings[0].time_us / 1e3, 1)

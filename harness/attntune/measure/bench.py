@@ -3,6 +3,7 @@
 This runs in the calling process, so that a profiler sees the kernels.
 """
 
+import fnmatch
 from dataclasses import dataclass
 
 from attntune.dispatch.table import DispatchTable, choose
@@ -13,14 +14,16 @@ from attntune.gpu.device import Device
 from attntune.gpu.nvml import Monitor
 from attntune.gpu.sources import KernelTree, shipped_tree
 from attntune.gpu.stream import Stream
-from attntune.measure.bandwidth import measure_bandwidth_gbs
+from attntune.measure.bandwidth import Reader, measure_bandwidth_gbs
 from attntune.measure.compiler import compile_config
 from attntune.measure.entrants import ApiEntrant, Entrant, ProgramEntrant
-from attntune.measure.peers import Peer, PeerEntrant, find_peers, first_line
+from attntune.measure.peers.base import Peer, Way, first_line
+from attntune.measure.peers.entrant import PeerEntrant
+from attntune.measure.peers.finder import find_peers
 from attntune.measure.timer import CONFIRM, Timer
 from attntune.measure.workbench import Workbench, why_too_big
 from attntune.problem import Problem
-from attntune.store.records import Measurement, PeerResult, ProblemResult
+from attntune.store.records import Measurement, PeerResult, ProblemResult, Timing
 from attntune.workloads.study import Case
 
 _MEMORY_SHARE = 0.6  # of what is free; peers allocate their own outputs
@@ -32,6 +35,7 @@ class BenchPlan:
     knobs: dict[str, str] | None = None  # changes to the table's choice
     against: KernelTree | None = None
     family: str | None = None  # in place of the table's
+    without: tuple[str, ...] = ()  # patterns of the peers' ways to leave out
 
     @property
     def is_plain(self) -> bool:
@@ -83,10 +87,15 @@ class Bench:
             source = f"from {plan.against.root}: " if plan.against and "winner" in entrants else ""
             reason = f"{source}{own[failed[0]].detail}"
             return result.model_copy(update={"status": "failed", "reason": reason})
-        peers = [self._enter_peer(peer, bench, entrants) for peer in self._peers]
+        peers = [peer for peer in self._peers if problem.page_size or not peer.paged_only]
+        reasons = {way.name: self._enter_way(way, bench, entrants) for p in peers for way in p.ways}
 
-        race = self._timer.race([e.capture for e in entrants.values()], len(bench.copies), CONFIRM)
-        timings = dict(zip(entrants, race.timings, strict=True))
+        captures = {name: entrant.capture for name, entrant in entrants.items()}
+        if plan.is_plain and (problem.cached or problem.window or problem.served_as == "decode"):
+            reader = Reader(self._device, self._stream, problem.moved_bytes, len(bench.copies))
+            captures["floor"] = reader.capture
+        race = self._timer.race(list(captures.values()), len(bench.copies), CONFIRM)
+        timings = dict(zip(captures, race.timings, strict=True))
         for entrant in entrants.values():
             if isinstance(entrant, PeerEntrant):
                 entrant.release_memory()
@@ -97,7 +106,8 @@ class Bench:
                 if plan.knobs is None
                 else None,
                 "clock": race.clock,
-                "peers": tuple(p.model_copy(update={"timing": timings.get(p.name)}) for p in peers),
+                "peers": tuple(_peer_result(peer, timings, reasons) for peer in peers),
+                "floor": timings.get("floor"),
                 **{name: own[name].model_copy(update={"timing": timings[name]}) for name in own},
             }
         )
@@ -128,16 +138,28 @@ class Bench:
             update={"outcome": "ok", "relative_error": round(verdict.relative_error, 6)}
         )
 
-    def _enter_peer(self, peer: Peer, bench: Workbench, entrants: dict[str, Entrant]) -> PeerResult:
-        reason = peer.why_missing
-        if peer.forward:
-            entrant = PeerEntrant(bench, peer.forward)
-            try:
-                complaint = entrant.check().complaint
-                reason = complaint and f"disagrees with the reference: {complaint}"
-                entrant.capture(1)
-            except RuntimeError as error:
-                reason = f"refuses: {first_line(error)}"
-            if reason is None:
-                entrants[peer.name] = entrant
-        return PeerResult(name=peer.name, version=peer.version, reason=reason)
+    def _enter_way(self, way: Way, bench: Workbench, entrants: dict[str, Entrant]) -> str | None:
+        """Returns why it cannot be timed, if so."""
+        if any(fnmatch.fnmatch(way.name, pattern) for pattern in self._plan.without):
+            return "left out by --without"
+        try:
+            entrant = PeerEntrant(bench, way)
+            if complaint := entrant.check().complaint:
+                return f"disagrees with the reference: {complaint}"
+            entrant.capture(1)
+        except RuntimeError as error:
+            return f"refuses: {first_line(error)}"
+        entrants[way.name] = entrant
+        return None
+
+
+def _peer_result(
+    peer: Peer, timings: dict[str, Timing], reasons: dict[str, str | None]
+) -> PeerResult:
+    result = PeerResult(name=peer.name, version=peer.version, reason=peer.why_missing)
+    if timed := [way.name for way in peer.ways if way.name in timings]:
+        fastest = min(timed, key=lambda name: timings[name].time_us)
+        return result.model_copy(update={"timing": timings[fastest], "way": fastest})
+    if said := dict.fromkeys(filter(None, (reasons[way.name] for way in peer.ways))):
+        return result.model_copy(update={"reason": "; ".join(said)})
+    return result

@@ -10,6 +10,8 @@ MAX_RELATIVE_ERROR: dict[Dtype, float] = {"bf16": 0.01, "fp16": 0.002}
 MAX_LSE_ERROR = 1e-3
 # Each fp16 sum is rounded once for every 16 terms, where plain attention rounds it once in all.
 FP16_ACCUMULATE_SLACK = 5
+# Over an 8-bit cache, a peer may round the queries and weights to e4m3 as well. Ours do not.
+E4M3_QUERY_SLACK = 16
 _MANTISSA_BITS: dict[Dtype, int] = {"bf16": 7, "fp16": 10}
 _SMALLEST_MAGNITUDE = 2.0**-14
 
@@ -31,7 +33,9 @@ def allowed_error(problem: Problem, plain_error: float, magnitude: float) -> flo
     return _slack(problem) * (2 * plain_error + 2.0 ** (exponent - _MANTISSA_BITS[problem.dtype]))
 
 
-def judge(problem: Problem, inputs: str, found: Findings, allowed: float) -> Verdict:
+def judge(
+    problem: Problem, inputs: str, found: Findings, allowed: float, slack: int = 1
+) -> Verdict:
     relative = found.relative_error.value
     if found.guard_touched:
         return Verdict(
@@ -46,10 +50,12 @@ def judge(problem: Problem, inputs: str, found: Findings, allowed: float) -> Ver
         ("error", found.error, allowed),
         ("LSE error", found.lse_error, _slack(problem) * MAX_LSE_ERROR),
     ):
-        if not worst.value <= limit:
+        if not worst.value <= slack * limit:
             size = f"{worst.value:.3g}" if math.isfinite(worst.value) else "NaN or never written"
             where = f"{inputs} inputs, {_place(problem, worst)}"
-            return Verdict(relative, f"{what} {size}, where {limit:.3g} is allowed ({where})")
+            return Verdict(
+                relative, f"{what} {size}, where {slack * limit:.3g} is allowed ({where})"
+            )
     return Verdict(relative)
 
 

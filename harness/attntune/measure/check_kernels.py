@@ -6,11 +6,14 @@ import struct
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import numpy as np
+
 from attntune.gpu.device import Device
 from attntune.gpu.kernel import Arguments
 from attntune.gpu.memory import Array, Buffer
 from attntune.gpu.sources import KernelSpec
 from attntune.gpu.stream import Stream
+from attntune.measure.batch import CACHE_SCALES, offsets
 from attntune.problem import ELEMENT_BYTES, Problem, Variant
 from attntune.runtime.kernels import loaded_kernel
 
@@ -29,13 +32,22 @@ _Address = ctypes.c_uint64
 
 
 class _Shape(ctypes.Structure):
-    _fields_ = tuple(
-        (name, ctypes.c_int) for name in ("batch", "heads", "kv_heads", "q_len", "kv_len", "causal")
+    _fields_ = (
+        *((name, _Address) for name in ("sequences", "page_table")),
+        *(
+            (name, ctypes.c_int)
+            for name in ("batch", "heads", "kv_heads", "longest_q", "lse_stride")
+        ),
+        *((name, ctypes.c_int) for name in ("page_size", "table_width", "left", "right")),
     )
 
 
 class _GaussianParams(ctypes.Structure):
-    _fields_ = (("values", _Address), ("count", ctypes.c_int64))
+    _fields_ = (
+        ("values", _Address),
+        *((name, ctypes.c_int64) for name in ("count", "seed")),
+        ("in_cache", ctypes.c_int),
+    )
 
 
 class _PeakedParams(ctypes.Structure):
@@ -45,8 +57,9 @@ class _PeakedParams(ctypes.Structure):
 class _ReferenceParams(ctypes.Structure):
     _fields_ = (
         *((name, _Address) for name in ("q", "k", "v", "out", "lse", "rounded_out")),
+        *((name, _Address) for name in ("sinks", "slopes")),
         ("shape", _Shape),
-        ("scale", ctypes.c_float),
+        *((name, ctypes.c_float) for name in ("scale", "softcap")),
     )
 
 
@@ -91,7 +104,7 @@ def _reference_smem_bytes(variant: Variant) -> int:
     dim, widest = (
         -(-d // 4) * 4 for d in (variant.head_dim, max(variant.head_dim, variant.value_dim))
     )
-    return 4 * (_reference_rows(variant) * (dim + _LANES) + _LANES * (widest + 4))
+    return 4 * (_reference_rows(variant) * (dim + _LANES) + _LANES * (widest + 4 + 2))
 
 
 def spec_of(kernel: str, variant: Variant) -> KernelSpec:
@@ -99,6 +112,8 @@ def spec_of(kernel: str, variant: Variant) -> KernelSpec:
         "BF16": int(variant.dtype == "bf16"),
         "HEAD_DIM": variant.head_dim,
         "VALUE_DIM": variant.value_dim,
+        "CACHE": list(CACHE_SCALES).index(variant.kv_dtype),
+        "CACHE_SCALE": CACHE_SCALES[variant.kv_dtype],
         "BLOCK_ROWS": BLOCK_ROWS,
         "REFERENCE_ROWS": _reference_rows(variant),
         "SMEM_BYTES": _reference_smem_bytes(variant),
@@ -111,12 +126,33 @@ def _address(array: Array | None) -> int:
     return array.view.address if array else 0
 
 
+def _sequences(problem: Problem) -> bytes:
+    """An array of the struct Sequence."""
+    q_lens, kv_lens = np.array(problem.query_lengths), np.array(problem.key_lengths)
+    first_queries = offsets(q_lens)[:-1]
+    first_keys = offsets(np.full_like(kv_lens, problem.kv_len) if problem.cached else kv_lens)[:-1]
+    first_lses = first_queries * (1 if problem.ragged else problem.heads)
+    columns = (first_queries, first_keys, first_lses, q_lens | kv_lens << 32)
+    return np.stack(columns, axis=1).astype("<i8").tobytes()
+
+
 class CheckKernels:
-    def __init__(self, device: Device, problem: Problem, stream: Stream) -> None:
+    def __init__(
+        self, device: Device, problem: Problem, extras: dict[str, Array], stream: Stream
+    ) -> None:
         self._device, self._problem, self._stream = device, problem, stream
         self._variant = problem.variant(device.kind.arch)
-        p = problem
-        self._shape = _Shape(p.batch, p.heads, p.kv_heads, p.seqlen, p.kv_len, p.causal)
+        self._extras, table, sequences = extras, extras.get("page_table"), _sequences(problem)
+        self._sequences = Buffer(device, len(sequences))
+        self._sequences.write(sequences)
+        self._shape = _Shape(
+            self._sequences.address,
+            _address(table),
+            *(problem.batch, problem.heads, problem.kv_heads, problem.seqlen, problem.lse_shape[2]),
+            problem.page_size or 0,
+            table.view.shape[1] if table else 0,
+            *problem.sides,
+        )
         self._findings = Buffer(device, 5 * 8)
 
     def _launch(
@@ -128,10 +164,9 @@ class CheckKernels:
         blocks = blocks or _BLOCKS_PER_SM * kind.sm_count
         kernel.launch(blocks, Arguments.of(params), self._stream.handle)
 
-    def fill_gaussian(self, buffer: Buffer) -> None:
-        self._launch(
-            "gaussian", _GaussianParams(buffer.address, buffer.size_bytes // ELEMENT_BYTES)
-        )
+    def fill_gaussian(self, buffer: Buffer, seed: int, *, in_cache: bool) -> None:
+        count = buffer.size_bytes // (self._problem.kv_element_bytes if in_cache else ELEMENT_BYTES)
+        self._launch("gaussian", _GaussianParams(buffer.address, count, seed, in_cache))
 
     def fill_peaked(self, q: Array, k: Array) -> None:
         logit_per_gain = self._problem.head_dim * self._problem.softmax_scale
@@ -144,7 +179,10 @@ class CheckKernels:
         q, k, v, out, lse = map(_address, operands)
         outputs = (out, lse, 0) if operands.out.view.dtype == "fp32" else (0, 0, out)
         p = self._problem
-        params = _ReferenceParams(q, k, v, *outputs, self._shape, p.softmax_scale)
+        per_head = (_address(self._extras.get(name)) for name in ("sinks", "alibi_slopes"))
+        params = _ReferenceParams(
+            q, k, v, *outputs, *per_head, self._shape, p.softmax_scale, p.softcap or 0
+        )
         blocks = p.batch * p.heads * math.ceil(p.seqlen / _reference_rows(self._variant))
         self._launch("reference", params, blocks, _reference_smem_bytes(self._variant))
 

@@ -2,17 +2,21 @@
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
+from typing import Any
 
 from attntune.dispatch.table import DispatchTable
 from attntune.families.params import LaunchPlan
 from attntune.gpu.kernel import Kernel
-from attntune.gpu.stream import Graph
+from attntune.gpu.memory import Array, Buffer
+from attntune.gpu.stream import Graph, outside_capture
+from attntune.measure.batch import CACHE_SCALES
 from attntune.measure.bounds import Verdict
 from attntune.measure.check_kernels import Operands
 from attntune.measure.timer import Replay
 from attntune.measure.workbench import Workbench
-from attntune.runtime.attention import attention
-from attntune.runtime.launch import Launch
+from attntune.runtime.attention import attention, paged_attention
+from attntune.runtime.launch import OPERANDS, Launch
+from attntune.runtime.libraries import Allocation, Library
 
 
 @dataclass(frozen=True)
@@ -53,14 +57,36 @@ class ProgramEntrant(Entrant):
     def __init__(self, bench: Workbench, program: Program) -> None:
         super().__init__(bench)
         plan = program.plan
-        self.kernel = Kernel(program.cubin, program.entry, plan.threads, plan.smem_bytes)
-        q, k, v, out, _ = bench.copies[0]
-        views = [q.view, k.view, v.view, out.view]
-        self._launch = Launch(bench.device, self.kernel, plan, bench.problem, views)
+        self.kernel = Kernel(
+            program.cubin, program.entry, plan.threads, plan.smem_bytes, plan.dependent_launch
+        )
+        arrays = dict(zip(OPERANDS, bench.copies[0][:4], strict=True)) | bench.extras
+        views = {name: array.view for name, array in arrays.items() if array}
+        scale = CACHE_SCALES[bench.problem.kv_dtype]
+        self._launch = Launch(bench.device, self.kernel, plan, bench.problem, views, (scale, scale))
+        self._extras = [array.view.address for array in bench.extras.values()]
+        self._workspace = Buffer(bench.device, self._launch.workspace_bytes)
 
     def run(self, operands: Operands) -> None:
-        q, k, v, out, lse = (array.view.address if array else 0 for array in operands)
-        self._launch(q, k, v, out, lse, self.bench.counter.address, self.bench.stream.handle)
+        *addresses, lse = (array.view.address if array else 0 for array in operands)
+        counter, stream = self.bench.counter.address, self.bench.stream.handle
+        self._launch((*addresses, *self._extras), lse, counter, self._workspace.address, stream)
+
+
+class _KeptScratch(Library):
+    """Lends the same memory again and again, as PyTorch's allocator would.
+
+    The driver's stream-ordered allocator would put nodes of its own into the timed graph.
+    """
+
+    def __init__(self) -> None:
+        self._kept: dict[tuple[object, ...], Allocation] = {}
+
+    def scratch(self, shape: tuple[int, ...], dtype: str, device: int, stream: int) -> Allocation:
+        if (key := (shape, dtype)) not in self._kept:
+            with outside_capture():
+                self._kept[key] = self.empty(shape, dtype, device, stream)
+        return self._kept[key]
 
 
 class ApiEntrant(Entrant):
@@ -68,19 +94,32 @@ class ApiEntrant(Entrant):
 
     def __init__(self, bench: Workbench, table: DispatchTable) -> None:
         super().__init__(bench)
-        self._table = table
+        problem = bench.problem
+        self._query_type = type("Query", (Array,), {"attntune_library": _KeptScratch()})
+        self._options: dict[str, Any] = {
+            **bench.extras,
+            **{name: getattr(problem, name) for name in ("causal", "scale", "window", "softcap")},
+            "max_seqlen_q": problem.seqlen,
+            "max_seqlen_k": problem.kv_len,
+            "stream": bench.stream.handle,
+            "table": table,
+        }
+        if problem.cached:
+            self._options.setdefault("page_table", None)
+            self._options |= dict.fromkeys(("k_scale", "v_scale"), CACHE_SCALES[problem.kv_dtype])
+        else:
+            self._options["accumulate"] = problem.accumulate
 
     def run(self, operands: Operands) -> None:
         q, k, v, out, _ = operands
-        problem, stream = self.bench.problem, self.bench.stream.handle
-        attention(
-            q,
-            k,
-            v,
-            causal=problem.causal,
-            scale=problem.scale,
-            accumulate=problem.accumulate,
-            out=out,
-            stream=stream,
-            table=self._table,
-        )
+        if "cu_seqlens_q" in self._options:
+            q, out = _without_batch(q), _without_batch(out)
+        if "cu_seqlens_k" in self._options:
+            k, v = _without_batch(k), _without_batch(v)
+        call: Any = paged_attention if self.bench.problem.cached else attention
+        call(self._query_type(q.buffer, q.view), k, v, out=out, **self._options)
+
+
+def _without_batch(array: Array) -> Array:
+    view = array.view
+    return Array(array.buffer, view._replace(shape=view.shape[1:], strides=view.strides[1:]))

@@ -4,12 +4,15 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from attntune.families.grids import MAX_COUNTERS
 from attntune.gpu.device import Device
-from attntune.gpu.memory import Array, Buffer
+from attntune.gpu.memory import Array, Buffer, element_bytes
 from attntune.gpu.stream import Stream
+from attntune.measure.batch import extras_of
 from attntune.measure.bounds import Verdict, allowed_error, judge
 from attntune.measure.check_kernels import GUARD_BYTE, GUARD_BYTES, CheckKernels, Operands
-from attntune.problem import ELEMENT_BYTES, Problem
+from attntune.problem import Problem
+from attntune.runtime.counters import COUNTER_BYTES
 
 _L2_MULTIPLE = 3
 _MAX_COPIES = 1024  # a graph launches each copy at least once
@@ -25,7 +28,9 @@ def _lse_bytes(problem: Problem) -> int:
 
 
 def required_bytes(problem: Problem, l2_bytes: int) -> int:
-    timed = input_copies(problem, l2_bytes) * (problem.read_bytes + problem.out_bytes)
+    timed = input_copies(problem, l2_bytes) * (
+        problem.q_bytes + problem.k_bytes + problem.v_bytes + problem.out_bytes
+    )
     # Peaked queries, a guarded output, and two fp32 references.
     return timed + problem.q_bytes + 5 * problem.out_bytes + 3 * (_lse_bytes(problem) + GUARD_BYTES)
 
@@ -39,6 +44,12 @@ def why_too_big(problem: Problem, l2_bytes: int, free_bytes: int) -> str | None:
     )
 
 
+def _copies_of(device: Device, count: int, shape: tuple[int, ...], dtype: str) -> list[Array]:
+    size = math.prod(shape) * element_bytes(dtype)
+    buffer = Buffer(device, count * size)
+    return [buffer.array(shape, dtype, index * size) for index in range(count)]
+
+
 @dataclass(frozen=True)
 class _Exam:
     name: str
@@ -49,8 +60,9 @@ class _Exam:
 class Workbench:
     def __init__(self, device: Device, problem: Problem, stream: Stream) -> None:
         self.device, self.problem, self.stream = device, problem, stream
-        self._kernels = CheckKernels(device, problem, stream)
-        self.counter = Buffer(device, 4)
+        self.extras = extras_of(device, problem)
+        self._kernels = CheckKernels(device, problem, self.extras, stream)
+        self.counter = Buffer(device, MAX_COUNTERS * COUNTER_BYTES)
         self.copies = self._gaussian_copies()
 
         out_start = GUARD_BYTES
@@ -71,19 +83,19 @@ class Workbench:
     def _gaussian_copies(self) -> list[Operands]:
         p = self.problem
         count = input_copies(p, self.device.l2_bytes)
-        inputs = Buffer(self.device, count * p.read_bytes)
-        outputs = Buffer(self.device, count * p.out_bytes)
-        self._kernels.fill_gaussian(inputs)
-        k_start, v_start = p.q_bytes, p.q_bytes + ELEMENT_BYTES * math.prod(p.k_shape)
-        return [
-            Operands(
-                inputs.array(p.q_shape, p.dtype, index * p.read_bytes),
-                inputs.array(p.k_shape, p.dtype, index * p.read_bytes + k_start),
-                inputs.array(p.v_shape, p.dtype, index * p.read_bytes + v_start),
-                outputs.array(p.out_shape, p.dtype, index * p.out_bytes),
+        kv_dtype = p.kv_dtype or p.dtype
+        q, k, v, out = (
+            _copies_of(self.device, count, shape, dtype)
+            for shape, dtype in (
+                (p.q_shape, p.dtype),
+                (p.k_shape, kv_dtype),
+                (p.v_shape, kv_dtype),
+                (p.out_shape, p.dtype),
             )
-            for index in range(count)
-        ]
+        )
+        for seed, copies in enumerate((q, k, v)):
+            self._kernels.fill_gaussian(copies[0].buffer, seed, in_cache=copies is not q)
+        return list(map(Operands, q, k, v, out))
 
     def _exam(self, name: str, inputs: Operands) -> _Exam:
         expected = inputs._replace(
@@ -97,7 +109,7 @@ class Workbench:
         allowed = allowed_error(self.problem, found.error.value, found.magnitude.value)
         return _Exam(name, expected, allowed)
 
-    def check(self, run: Callable[[Operands], None], *, with_lse: bool) -> Verdict:
+    def check(self, run: Callable[[Operands], None], *, with_lse: bool, slack: int = 1) -> Verdict:
         """`run` must put its work on this workbench's stream."""
         self.counter.fill(0, self.stream.handle)  # once: the second exam relies on the reset
         verdicts = []
@@ -106,7 +118,7 @@ class Workbench:
             self._guarded.fill(GUARD_BYTE, self.stream.handle)
             run(actual)
             found = self._kernels.compare(actual, exam.expected, self._guards)
-            verdicts.append(judge(self.problem, exam.name, found, exam.allowed_error))
+            verdicts.append(judge(self.problem, exam.name, found, exam.allowed_error, slack))
             if verdicts[-1].complaint:
                 return verdicts[-1]
         return max(verdicts, key=lambda verdict: verdict.relative_error)

@@ -1,16 +1,13 @@
-"""The public forward call. Every line of its warm path is host time in somebody's model."""
+"""The public forward calls: their arguments, in the plain form that finds a prepared call."""
 
+import operator
+from numbers import Real
 from typing import Any
 
 from attntune.errors import InputError
-from attntune.gpu.memory import View
-from attntune.runtime.call import Call
-from attntune.runtime.libraries import library_of, stream_handle
-from attntune.runtime.tables import TableLike, resolve_table
-from attntune.runtime.validate import problem_of
-
-_MAX_CACHED_CALLS = 4096
-_calls: dict[tuple[Any, ...], Call] = {}
+from attntune.problem import Window, length_class
+from attntune.runtime.forward import forward
+from attntune.runtime.tables import TableLike
 
 
 def attention(
@@ -20,6 +17,14 @@ def attention(
     *,
     causal: bool = False,
     scale: float | None = None,
+    window: Window | None = None,
+    softcap: float | None = None,
+    sinks: Any = None,
+    alibi_slopes: Any = None,
+    cu_seqlens_q: Any = None,
+    cu_seqlens_k: Any = None,
+    max_seqlen_q: int | None = None,
+    max_seqlen_k: int | None = None,
     accumulate: str = "fp32",
     return_lse: bool = False,
     out: Any = None,
@@ -32,10 +37,18 @@ def attention(
         q: fp16 or bf16 `[batch, q_len, heads, dim]` on an NVIDIA GPU, with any strides.
         k, v: `[batch, kv_len, kv_heads, dim]`, where `heads` is a multiple of `kv_heads`.
             The dims go up to 256, and that of v, which the output takes, may differ.
-        causal: query `i` sees the keys up to `i + kv_len - q_len`.
+        causal: query `i` sits at `p = i + kv_len - q_len`, and sees the keys up to `p`.
         scale: `dim ** -0.5` by default.
+        window: `(left, right)` keeps the keys from `p - left` to `p + right`; -1 is no limit.
+        softcap: a scaled score `s` becomes `softcap * tanh(s / softcap)`.
+        sinks: `[heads]` logits that join the denominator, in float32 or the type of q.
+        alibi_slopes: float32 `[heads]` or `[batch, heads]`; key `j` loses `slope * abs(p - j)`.
+        cu_seqlens_q, cu_seqlens_k: int32 `[batch + 1]` offsets of a ragged batch's sequences.
+            The tensors are then `[total, heads, dim]`.
+        max_seqlen_q, max_seqlen_k: bounds on those sequences' lengths, for choosing the kernel.
         accumulate: `"fp16"` lets fp16 inputs be summed in fp16, where that is faster.
-        return_lse: also return each row's log-sum-exp, float32 `[batch, heads, q_len]`.
+        return_lse: also return each row's log-sum-exp, float32 `[batch, heads, q_len]`, or
+            `[heads, total]` for a ragged batch.
         out: where to write. Required unless q comes from PyTorch or CuPy.
         stream: a CUDA stream or its handle; the current stream of q's library by default.
         table: a `DispatchTable` or its path; by default the file that `ATTNTUNE_TABLE` names.
@@ -44,66 +57,119 @@ def attention(
         The output, or `(output, lse)`. A row that sees no key is 0, and its LSE is -inf.
 
     Raises:
-        ValueError: for tensors that it cannot take.
+        ValueError: for arguments that it cannot take.
     """
-    library = library_of(q.__class__)
-    describe = library.describe
-    handle = 0 if stream is None else stream_handle(stream)
-    q_at, q_layout = describe(q, "q", handle)
-    shape, _, dtype, device = q_layout
-    if stream is None:
-        handle = library.current_stream(device)
-    k_at, k_layout = describe(k, "k", handle)
-    v_at, v_layout = describe(v, "v", handle)
-    if out is not None:
-        out_at, out_layout = describe(out, "out", handle)
-    elif library.allocates_results:
-        out_at, out_layout = 0, None
-    else:
-        raise InputError("Pass out=: attention() allocates only for PyTorch and CuPy.")
+    extras = None
+    if not (sinks is alibi_slopes is cu_seqlens_q is cu_seqlens_k is None):
+        extras = {
+            "sinks": sinks,
+            "alibi_slopes": alibi_slopes,
+            "cu_seqlens_q": cu_seqlens_q,
+            "cu_seqlens_k": cu_seqlens_k,
+        }
+    options = _options(causal, scale, window, softcap, max_seqlen_q, max_seqlen_k, accumulate)
+    return forward(q, k, v, extras, options, return_lse, out, stream, table)
 
-    if scale is not None and type(scale) is not float:
-        scale = _as_float(scale)
+
+def paged_attention(
+    q: Any,
+    k_cache: Any,
+    v_cache: Any,
+    page_table: Any,
+    kv_lens: Any,
+    *,
+    causal: bool = True,
+    kv_layout: str = "NHD",
+    cu_seqlens_q: Any = None,
+    max_seqlen_q: int | None = None,
+    max_seqlen_k: int | None = None,
+    scale: float | None = None,
+    window: Window | None = None,
+    softcap: float | None = None,
+    sinks: Any = None,
+    alibi_slopes: Any = None,
+    k_scale: Any = None,
+    v_scale: Any = None,
+    return_lse: bool = False,
+    out: Any = None,
+    stream: Any = None,
+    table: TableLike = None,
+) -> Any:
+    """Attention over a KV cache: decode, prefill, or a batch that mixes them.
+
+    Arguments not listed here, and the result, are those of `attention`.
+
+    Args:
+        q: `[batch, q_len, heads, dim]`, or `[total, heads, dim]` with `cu_seqlens_q`.
+        k_cache, v_cache: `[pages, page_size, kv_heads, dim]`, in the type of q, FP8 e4m3 or int8.
+            The page size is a power of two up to 256.
+        page_table: int32 `[batch, max_pages]`. None takes the caches as contiguous, with the batch
+            in place of the pages.
+        kv_lens: int32 `[batch]`: the keys of each sequence, those of its queries included.
+        kv_layout: `"HND"` for caches of `[pages, kv_heads, page_size, dim]`.
+        k_scale, v_scale: what the values of an 8-bit cache are multiplied by: a number, or
+            float32 `[batch, kv_heads]` on the GPU.
+    """
+    extras = {
+        "kv_lens": kv_lens,
+        "page_table": page_table,
+        "cu_seqlens_q": cu_seqlens_q,
+        "sinks": sinks,
+        "alibi_slopes": alibi_slopes,
+    }
+    if kv_layout not in ("NHD", "HND"):
+        raise InputError(f"kv_layout is {kv_layout!r}. Pass 'NHD' or 'HND'.")
+    if k_scale is not None and not isinstance(k_scale, float | Real):
+        extras["k_scales"], k_scale = k_scale, None
+    if v_scale is not None and not isinstance(v_scale, float | Real):
+        extras["v_scales"], v_scale = v_scale, None
+    options = _options(causal, scale, window, softcap, max_seqlen_q, max_seqlen_k, "fp32")
+    options += (kv_layout, k_scale, v_scale)
+    return forward(q, k_cache, v_cache, extras, options, return_lse, out, stream, table)
+
+
+def _options(
+    causal: Any, scale: Any, window: Any, softcap: Any, max_q: Any, max_k: Any, accumulate: Any
+) -> tuple[Any, ...]:
+    """The first fields of an Options, as a plain tuple: those are quicker to build."""
     if causal not in (False, True):
         raise InputError(f"causal is {causal!r}. Pass True or False.")
-    key = (
-        q_layout,
-        k_layout,
-        v_layout,
-        out_layout,
+    if accumulate not in ("fp32", "fp16"):
+        raise InputError(f"accumulate is {accumulate!r}. Pass 'fp32' or 'fp16'.")
+    return (
         causal,
-        scale,
+        scale if scale is None or type(scale) is float else _number("scale", scale),
+        window if window is None else _window(window),
+        softcap if softcap is None or type(softcap) is float else _number("softcap", softcap),
+        max_q if max_q is None else _hint("max_seqlen_q", max_q),
+        max_k if max_k is None else _hint("max_seqlen_k", max_k),
         accumulate,
-        resolve_table(table),
     )
-    call = _calls.get(key) or _prepare(key)
-
-    if out is None and v_layout[0][3] == shape[3]:
-        out, out_at = library.empty_like(q, q_layout, handle)
-    elif out is None:
-        out, out_at = library.empty((*shape[:3], v_layout[0][3]), dtype, device, handle)
-    lse, lse_at = None, 0
-    if return_lse:
-        lse, lse_at = library.empty((shape[0], shape[2], shape[1]), "fp32", device, handle)
-    if call is not None:
-        call.run(library, (q_at, k_at, v_at, out_at), lse_at, handle)
-    return (out, lse) if return_lse else out
 
 
-def _as_float(scale: Any) -> float:
+def _number(name: str, value: Any) -> float:
     try:
-        return float(scale)
+        return float(value)
     except (TypeError, ValueError):
-        raise InputError(f"scale is {scale!r}. Pass a number.") from None
+        raise InputError(f"{name} is {value!r}. Pass a number.") from None
 
 
-def _prepare(key: tuple[Any, ...]) -> Call | None:
-    *described, causal, scale, accumulate, table = key
-    layouts = [View(0, *layout) for layout in described if layout is not None]
-    problem = problem_of(layouts, bool(causal), scale, accumulate)
-    if problem is None:
-        return None
-    if len(_calls) >= _MAX_CACHED_CALLS:
-        _calls.clear()
-    _calls[key] = call = Call(problem, layouts, table)
-    return call
+def _window(window: Any) -> Window:
+    try:
+        left, right = window
+        return (operator.index(left), operator.index(right))
+    except (TypeError, ValueError):
+        raise InputError(
+            f"window is {window!r}. Pass (left, right): the last 128 keys are (127, 0)."
+        ) from None
+
+
+def _hint(name: str, value: Any) -> int:
+    """Rounded up, so that a length that grows with every step still finds its call."""
+    try:
+        length = operator.index(value)
+    except TypeError:
+        length = -1
+    if length < 0:
+        raise InputError(f"{name} is {value!r}. Pass a whole number from 0 up.")
+    return length_class(length)

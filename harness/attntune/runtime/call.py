@@ -1,4 +1,4 @@
-"""All that `attention()` can work out from shapes and strides, so that it does so only once."""
+"""All that a forward call can work out from shapes and strides, so that it does so only once."""
 
 import functools
 import logging
@@ -8,64 +8,64 @@ from attntune.dispatch.table import DispatchTable, choose, gpus_in
 from attntune.errors import InputError
 from attntune.families import registry
 from attntune.gpu.device import GpuKind, open_device
-from attntune.gpu.memory import View, dense_strides
+from attntune.gpu.memory import View, byte_span, dense_strides, element_bytes
 from attntune.gpu.tensor_map import is_mappable
 from attntune.gpu.toolchain import require_compatible
-from attntune.problem import ELEMENT_BYTES, Problem
 from attntune.runtime.counters import counter_pool
 from attntune.runtime.kernels import copy_tensor, loaded_kernel
-from attntune.runtime.launch import Launch
+from attntune.runtime.launch import OPERANDS, Launch
 from attntune.runtime.libraries import Library
-from attntune.runtime.validate import byte_span
+from attntune.runtime.validate import Request
 
-Addresses = tuple[int, int, int, int]  # of q, k, v and out
-_OUT = 3
+Addresses = tuple[int, ...]  # in the order of a request's views
+_OUT = OPERANDS.index("out")
+_CALLERS_FRAME = 5
 
 
 class Call:
-    """`layouts` are those of q, k, v and out, at address 0. Without one, out is new and dense."""
-
-    def __init__(self, problem: Problem, layouts: list[View], table: DispatchTable) -> None:
-        self._problem = problem
-        self._device = device = open_device(layouts[0].device)
+    def __init__(self, request: Request, table: DispatchTable) -> None:
+        self._request, problem = request, request.problem
+        self._device = device = open_device(request.views["q"].device)
         registry.require_supported(device.kind)
         require_compatible(device.kind.arch)
         if device.kind not in gpus_in(table):
             _hint_once(device.kind)
         self.choice = choose(table, problem, device.kind)
         for note in self.choice.unusable:
-            warnings.warn(note, stacklevel=4)
+            warnings.warn(note, stacklevel=_CALLERS_FRAME)
         recipe = registry.recipe(self.choice.config, problem.variant(device.kind.arch))
         self._plan = plan = recipe.plan
-        self._kernel = loaded_kernel(device, recipe.spec, plan.threads, plan.smem_bytes)
+        self._kernel = loaded_kernel(
+            device, recipe.spec, plan.threads, plan.smem_bytes, plan.dependent_launch
+        )
         self._counters = counter_pool(device)
-
-        self._may_alias = len(layouts) > _OUT
-        self._layouts = (
-            layouts
-            if self._may_alias
-            else [*layouts, _dense(layouts[0]._replace(shape=problem.out_shape))]
-        )
-        self._spans = [byte_span(layout) for layout in self._layouts]
-        self._unmappable = tuple(
-            index
-            for index, layout in enumerate(self._layouts)
-            if 0 not in layout.shape and not is_mappable(layout, plan.alignment_bytes)
-        )
-        self._launches: dict[tuple[int, ...], Launch] = {}  # by which tensors are copied
+        self._may_alias = request.out_is_given
+        self._spans = [byte_span(request.views[name]) for name in OPERANDS]
+        self._launches: dict[tuple[str, ...], Launch] = {}  # by which tensors are copied
 
     def run(self, library: Library, addresses: Addresses, lse: int, stream: int) -> None:
         if not self._device.is_current():
             with self._device.current():
                 return self.run(library, addresses, lse, stream)
-        q, k, v, out = addresses
         aliased = self._may_alias and self._out_overlaps_input(addresses)
-        irregular = (q | k | v | out) % self._plan.alignment_bytes or not (q and k and v and out)
+        low_bits = addresses[0] | addresses[1] | addresses[2] | addresses[3]
         launch = self._launches.get(())
-        if irregular or aliased or launch is None:
-            return self._run_carefully(library, addresses, aliased, lse, stream)
-        counter = self._counters.address_for(stream) if launch.needs_counter else 0
-        return launch(q, k, v, out, lse, counter, stream)
+        owners = None
+        if launch is None or aliased or low_bits % self._plan.alignment_bytes or 0 in addresses:
+            launch, owners, usable = self._stage(library, addresses, aliased, stream)
+            given, addresses = addresses, tuple(view.address for view in usable.values())
+
+        counter = workspace = 0
+        if launch.counters:
+            counter = self._counters.address_for(stream, launch.counters)
+        if launch.workspace_bytes:
+            shape = (launch.workspace_bytes,)
+            _owner, workspace = library.scratch(shape, "int8", self._device.ordinal, stream)
+        launch(addresses, lse, counter, workspace, stream)
+        if owners and "out" in owners:
+            out = self._request.views["out"]._replace(address=given[_OUT])
+            copy_tensor(self._device, usable["out"], out, stream)
+        return None
 
     def _out_overlaps_input(self, addresses: Addresses) -> bool:
         low, high = self._spans[_OUT]
@@ -75,36 +75,34 @@ class Call:
                 return True
         return False
 
-    def _run_carefully(
-        self, library: Library, addresses: Addresses, aliased: bool, lse: int, stream: int
-    ) -> None:
+    def _stage(
+        self, library: Library, addresses: Addresses, aliased: bool, stream: int
+    ) -> tuple[Launch, dict[str, object], dict[str, View]]:
         """Copies what the kernel cannot use in place, and binds the launch at its first use."""
-        views = [v._replace(address=a) for v, a in zip(self._layouts, addresses, strict=True)]
-        if any((not v.address or v.address % ELEMENT_BYTES) and 0 not in v.shape for v in views):
-            raise InputError("A tensor has no memory, or starts inside an element. Pass a copy.")
-        copied = tuple(
-            index
-            for index, view in enumerate(views)
-            if index in self._unmappable
-            or (view.address % self._plan.alignment_bytes and 0 not in view.shape)
-            or (index == _OUT and aliased)
-        )
-        usable, owners = list(views), []
-        for index in copied:
-            view = views[index]
-            owner, address = library.scratch(view.shape, view.dtype, view.device, stream)
-            owners.append(owner)
-            usable[index] = _dense(view)._replace(address=address)
-            if index != _OUT:
-                copy_tensor(self._device, view, usable[index], stream)
+        request, owners, usable = self._request, {}, {}
+        for (name, layout), address in zip(request.views.items(), addresses, strict=True):
+            view = usable[name] = layout._replace(address=address)
+            if 0 in view.shape:
+                continue
+            if not address or address % element_bytes(view.dtype):
+                raise InputError(
+                    "A tensor has no memory, or starts inside an element. Pass a copy."
+                )
+            if not self._usable_in_place(name, view) or (name == "out" and aliased):
+                owners[name], copy = library.scratch(view.shape, view.dtype, view.device, stream)
+                usable[name] = view._replace(address=copy, strides=dense_strides(view.shape))
+                if name != "out":
+                    copy_tensor(self._device, view, usable[name], stream)
+        if (launch := self._launches.get(tuple(owners))) is None:
+            launch = self._launches[tuple(owners)] = Launch(
+                self._device, self._kernel, self._plan, request.problem, usable, request.scales
+            )
+        return launch, owners, usable
 
-        if (launch := self._launches.get(copied)) is None:
-            launch = Launch(self._device, self._kernel, self._plan, self._problem, usable)
-            self._launches[copied] = launch
-        q, k, v, out = (view.address for view in usable)
-        launch(q, k, v, out, lse, self._counters.address_for(stream), stream)
-        if _OUT in copied:
-            copy_tensor(self._device, usable[_OUT], views[_OUT], stream)
+    def _usable_in_place(self, name: str, view: View) -> bool:
+        if name in OPERANDS:
+            return is_mappable(view, self._plan.alignment_bytes)
+        return view.is_dense(from_axis=-1 if name in ("page_table", "alibi_slopes") else 0)
 
 
 @functools.cache
@@ -112,7 +110,3 @@ def _hint_once(gpu: GpuKind) -> None:
     logging.getLogger("attntune").warning(
         "attntune has not been tuned on the %s. Run `attntune tune` for its full speed.", gpu.name
     )
-
-
-def _dense(view: View) -> View:
-    return view._replace(strides=dense_strides(view.shape))

@@ -1,49 +1,52 @@
-"""Tile counters for dynamic scheduling. A kernel leaves its counter at zero, as it found it."""
+"""Counters for claiming tiles and merging splits. A kernel leaves them as it found them, at 0."""
 
 import functools
 import threading
-from collections.abc import Iterator
 
+from attntune.families.grids import MAX_COUNTERS
 from attntune.gpu.device import Device
 from attntune.gpu.memory import Buffer
 from attntune.gpu.stream import Stream, is_capturing, outside_capture, stream_id
 
 _PER_THREAD_STREAM = 2  # one handle for a different stream in each thread
-_COUNTER_BYTES = 4
-_CHUNK_BYTES = 64 * 1024
+COUNTER_BYTES = 4
+_CHUNK_BYTES = 256 * 1024
 
 
 class CounterPool:
     def __init__(self, device: Device) -> None:
         self._device = device
         self._chunks: list[Buffer] = []
-        self._unused: Iterator[int] = iter(())
+        self._unused_bytes = 0  # at the start of the last chunk
         self._by_stream: dict[int, int] = {}
         self._lock = threading.Lock()
 
-    def address_for(self, stream: int) -> int:
-        """Launches on one stream run in turn and can share a counter.
+    def address_for(self, stream: int, count: int) -> int:
+        """Launches on one stream run in turn and can share their counters.
 
         Graphs captured on one stream may be replayed at the same time, so each captured call gets
         its own, for good.
         """
         if is_capturing(stream):
-            return self._fresh()
+            return self._fresh(count)
         key = -stream_id(stream) if stream == _PER_THREAD_STREAM else stream
-        return self._by_stream.get(key) or self._by_stream.setdefault(key, self._fresh())
+        return self._by_stream.get(key) or self._by_stream.setdefault(
+            key, self._fresh(MAX_COUNTERS)
+        )
 
-    def _fresh(self) -> int:
+    def _fresh(self, count: int) -> int:
+        size = count * COUNTER_BYTES
         with self._lock:
-            if (address := next(self._unused, None)) is not None:
-                return address
-            with outside_capture():
-                chunk, private = Buffer(self._device, _CHUNK_BYTES), Stream()
-                chunk.fill(0, private.handle)
-                private.synchronize()
-                del private  # destroyed while that is still allowed
-            self._chunks.append(chunk)
-            self._unused = iter(range(chunk.address, chunk.address + _CHUNK_BYTES, _COUNTER_BYTES))
-            return next(self._unused)
+            if self._unused_bytes < size:
+                with outside_capture():
+                    chunk, private = Buffer(self._device, _CHUNK_BYTES), Stream()
+                    chunk.fill(0, private.handle)
+                    private.synchronize()
+                    del private  # destroyed while that is still allowed
+                self._chunks.append(chunk)
+                self._unused_bytes = _CHUNK_BYTES
+            self._unused_bytes -= size
+            return self._chunks[-1].address + self._unused_bytes
 
 
 @functools.cache

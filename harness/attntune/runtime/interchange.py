@@ -11,6 +11,7 @@ from attntune.gpu.stream import Event
 _LEGACY_STREAM = 1  # both protocols forbid 0
 _DLPACK_GPU_TYPES = (2, 13)  # CUDA, CUDA managed
 _DLPACK_KINDS = {0: "int", 1: "uint", 2: "fp", 4: "bf", 5: "complex", 6: "bool"}
+_DLPACK_E4M3 = 10  # kDLFloat8_e4m3fn
 _TYPESTR_KINDS = {"i": "int", "u": "uint", "f": "fp", "c": "complex", "b": "bool"}
 
 _capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
@@ -64,6 +65,8 @@ def _from_dlpack(tensor: Any, name: str, stream: int) -> View:
     shape = tuple(raw.shape[: raw.ndim])
     strides = tuple(raw.strides[: raw.ndim]) if raw.strides else dense_strides(shape)
     dtype = f"{_DLPACK_KINDS.get(raw.code, 'float')}{raw.bits * raw.lanes}"
+    if (raw.code, raw.lanes) == (_DLPACK_E4M3, 1):
+        dtype = "e4m3"
     return View((raw.data or 0) + raw.byte_offset, shape, strides, dtype, raw.device_id)
 
 

@@ -7,19 +7,30 @@ import math
 from attntune.gpu import cache
 from attntune.gpu.device import Device
 from attntune.gpu.kernel import Arguments, Kernel
-from attntune.gpu.memory import View
+from attntune.gpu.memory import View, element_bytes
 from attntune.gpu.sources import KernelSpec, shipped_tree
 from attntune.gpu.stream import outside_capture
 
-_COPY_THREADS = 256
-_COPY_BLOCKS_PER_SM = 8
+_THREADS, _BLOCKS_PER_SM = 256, 8
+_ELEMENTS = {1: "char", 2: "short", 4: "int"}
 
 
 @functools.cache
-def loaded_kernel(device: Device, spec: KernelSpec, threads: int, smem_bytes: int = 0) -> Kernel:
+def loaded_kernel(
+    device: Device, spec: KernelSpec, threads: int, smem_bytes: int = 0, dependent: bool = False
+) -> Kernel:
     cubin = cache.build(shipped_tree(), spec).cubin
     with device.current(), outside_capture():
-        return Kernel(cubin, spec.entry, threads, smem_bytes)
+        return Kernel(cubin, spec.entry, threads, smem_bytes, dependent)
+
+
+def launch_over(
+    items: int, device: Device, spec: KernelSpec, params: ctypes.Structure, stream: int
+) -> None:
+    """For a kernel whose threads stride through the items."""
+    blocks = min(math.ceil(items / _THREADS), _BLOCKS_PER_SM * device.kind.sm_count)
+    if blocks:
+        loaded_kernel(device, spec, _THREADS).launch(blocks, Arguments.of(params), stream)
 
 
 class _CopyParams(ctypes.Structure):
@@ -33,14 +44,9 @@ class _CopyParams(ctypes.Structure):
 
 
 def copy_tensor(device: Device, source: View, destination: View, stream: int) -> None:
-    kernel = loaded_kernel(device, KernelSpec("strided_copy.cu", device.kind.arch), _COPY_THREADS)
-    params = _CopyParams(
-        source.address,
-        destination.address,
-        tuple(source.shape),
-        tuple(source.strides),
-        tuple(destination.strides),
-    )
-    blocks = math.ceil(math.prod(source.shape) / _COPY_THREADS)
-    most = _COPY_BLOCKS_PER_SM * device.kind.sm_count
-    kernel.launch(min(blocks, most), Arguments.of(params), stream)
+    """For up to four axes."""
+    defines = (("ELEMENT", _ELEMENTS[element_bytes(source.dtype)]),)
+    axes = (source.shape, source.strides, destination.strides)
+    params = _CopyParams(source.address, destination.address, *((1, 1, 1, *a)[-4:] for a in axes))
+    spec = KernelSpec("strided_copy.cu", device.kind.arch, defines)
+    launch_over(math.prod(source.shape), device, spec, params, stream)

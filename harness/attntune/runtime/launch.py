@@ -2,67 +2,132 @@
 
 import math
 import threading
+from collections.abc import Mapping, Sequence
 
-from attntune.families.params import TILE_ORDERS, LaunchPlan, Params
+from attntune.families.params import LaunchPlan, Params
 from attntune.gpu import tensor_map
 from attntune.gpu.device import Device
 from attntune.gpu.kernel import Arguments, Kernel
 from attntune.gpu.memory import View, dense_strides
 from attntune.problem import Problem
 
+OPERANDS = ("q", "k", "v", "out")
+
 # Stands in for a scale of 0, which would turn a masked score into NaN.
 _SMALLEST_SCALE_LOG2 = 1e-30
-_Q, _K, _V, _OUT, _LSE, _COUNTER = (
-    getattr(Params, name).offset // 8 for name in ("q", "k", "v", "out", "lse", "counter")
+
+
+def _word(field: str) -> int:
+    return int(getattr(Params, field).offset // 8)
+
+
+_Q, _K, _V, _OUT, _LSE, _COUNTER, _WORKSPACE = map(
+    _word, (*OPERANDS, "lse", "counter", "workspace")
 )
 
 
+def key_capacity(problem: Problem, views: Mapping[str, View]) -> int:
+    """The most keys that a sequence can have, whatever its length on the GPU says."""
+    slices, rows = views["k"].shape[:2]
+    return rows * views["page_table"].shape[1] * (slices > 0) if problem.page_size else rows
+
+
+def _params(problem: Problem, views: Mapping[str, View], scales: tuple[float, float]) -> Params:
+    scale = abs(problem.softmax_scale)
+    table, slopes, sinks = map(views.get, ("page_table", "alibi_slopes", "sinks"))
+    return Params(
+        batch=problem.batch,
+        heads=problem.heads,
+        kv_heads=problem.kv_heads,
+        q_len=views["q"].shape[1],
+        kv_len=key_capacity(problem, views),
+        max_q_len=problem.seqlen,
+        max_kv_len=problem.kv_len,
+        causal=problem.causal,
+        window_left=problem.sides[0],
+        window_right=problem.sides[1],
+        scale_log2=max((problem.softcap or scale) / math.log(2), _SMALLEST_SCALE_LOG2),
+        softcap_gain=scale / (problem.softcap or 1),
+        pages=views["k"].shape[0],
+        page_table_stride=table.strides[0] if table else 0,
+        alibi_batch_stride=slopes.strides[0] if slopes and len(slopes.shape) == 2 else 0,
+        sinks_are_fp32=sinks is not None and sinks.dtype == "fp32",
+        k_scale=scales[0],
+        v_scale=scales[1],
+    )
+
+
 class Launch:
-    """`views` are q, k, v and out. All must be mappable, and the GPU's context current."""
+    """`views` are named as in Params: the four operands, with four axes each, and then any extras.
+
+    All must be usable in place, and the GPU's context current.
+    """
 
     def __init__(
-        self, device: Device, kernel: Kernel, plan: LaunchPlan, problem: Problem, views: list[View]
+        self,
+        device: Device,
+        kernel: Kernel,
+        plan: LaunchPlan,
+        problem: Problem,
+        views: Mapping[str, View],
+        scales: tuple[float, float] = (1.0, 1.0),
     ) -> None:
-        self.needs_counter = plan.needs_counter
-        self._kernel = kernel
-        self._blocks = plan.blocks(problem, device.kind.sm_count)
+        grid = plan.rule.grid(problem, device.kind.sm_count)
+        self.counters, self.workspace_bytes = grid.counters, grid.workspace_bytes
+        self._kernel, self._blocks = kernel, grid.blocks
         self._lock = threading.Lock()
-        self._arguments = Arguments.of(
-            Params(
-                batch=problem.batch,
-                heads=problem.heads,
-                kv_heads=problem.kv_heads,
-                q_len=problem.seqlen,
-                kv_len=problem.kv_len,
-                causal=problem.causal,
-                scale_log2=max(abs(problem.softmax_scale) / math.log(2), _SMALLEST_SCALE_LOG2),
-                tile_order=TILE_ORDERS.index(plan.tile_order),
-                l2_group_bytes=plan.l2_group_bytes,
-            )
-        )
-        q, k, v, out = views
-        if problem.kv_len == 0:  # a map cannot be empty; the kernel only loads from past its end
+        self._arguments = Arguments.of(_params(problem, views, scales))
+        self._arguments.fields.set(group=problem.group, **grid.params)
+        self._words = memoryview(self._arguments.fields).cast("B").cast("Q")
+        self._extra_words = [_word(name) for name in views if name not in OPERANDS]
+
+        q, k, v, out = (views[name] for name in OPERANDS)
+        self._has_keys = 0 not in k.shape
+        if not self._has_keys:  # a map cannot be empty; the kernel only loads from past its end
             one_row = (1, 1, 1, problem.head_dim)
             k = v = q._replace(shape=one_row, strides=dense_strides(one_row))
-        self._has_keys = problem.kv_len > 0
-        self._words = words = memoryview(self._arguments.fields).cast("B").cast("Q")
-        for word, view, role in ((_Q, q, "q"), (_K, k, "kv"), (_V, v, "kv"), (_OUT, out, "out")):
-            if plan.boxes:
-                tensor_map.encode(
-                    self._arguments.address + 8 * word, view, getattr(plan.boxes, role)
-                )
-            else:  # a StridedTensor
-                for axis in range(3):
-                    words[word + 1 + axis] = view.strides[axis] if view.shape[axis] > 1 else 0
+        if "cu_seqlens_q" in views:
+            q, out = (_for_every_sequence(view, problem.batch) for view in (q, out))
+        if "cu_seqlens_k" in views:
+            k, v = (_for_every_sequence(view, problem.batch) for view in (k, v))
+        clipped = problem.variant(device.kind.arch).variable_lengths
+        self._leads = [
+            self._describe(word, view, getattr(plan.boxes, role, None), clipped)
+            for word, view, role in ((_Q, q, "q"), (_K, k, "kv"), (_V, v, "kv"), (_OUT, out, "out"))
+        ]
+
+    def _describe(self, word: int, view: View, box: tensor_map.Box | None, clipped: bool) -> int:
+        """Fills in an Operand. Returns how many bytes before the tensor its address must point."""
+        if box:
+            return tensor_map.encode(self._arguments.address + 8 * word, view, box, clipped)
+        for axis in range(3):
+            self._words[word + 1 + axis] = view.strides[axis] if view.shape[axis] > 1 else 0
+        return 0
 
     def __call__(
-        self, q: int, k: int, v: int, out: int, lse: int, counter: int, stream: int
+        self,
+        addresses: Sequence[int],
+        lse: int,
+        counter: int,
+        workspace: int,
+        stream: int,
     ) -> None:
-        """Takes addresses; `lse` may be 0, and so may `counter` unless it is needed."""
+        """`addresses` are in the order of the views. The next three are 0 where not needed."""
+        q, k, v, out, *extras = addresses
         if not self._has_keys:
             k = v = q
-        words = self._words
+        words, leads = self._words, self._leads
         with self._lock:  # the launch releases the GIL before the driver has copied the struct
-            words[_Q], words[_K], words[_V], words[_OUT] = q, k, v, out
+            words[_Q], words[_K] = q - leads[0], k - leads[1]
+            words[_V], words[_OUT] = v - leads[2], out - leads[3]
             words[_LSE], words[_COUNTER] = lse, counter
+            if workspace:
+                words[_WORKSPACE] = workspace
+            if extras:
+                for word, address in zip(self._extra_words, extras, strict=True):
+                    words[word] = address
             self._kernel.launch(self._blocks, self._arguments, stream)
+
+
+def _for_every_sequence(ragged: View, batch: int) -> View:
+    return ragged._replace(shape=(batch, *ragged.shape[1:]), strides=(0, *ragged.strides[1:]))

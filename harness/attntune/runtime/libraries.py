@@ -10,6 +10,15 @@ from attntune.gpu.memory import Array, Layout
 from attntune.runtime.interchange import element_strides, foreign_view, not_on_gpu
 
 Allocation = tuple[Any, int]  # a new dense tensor, and its address
+# As PyTorch and NumPy call them.
+TYPE_NAMES = {
+    "fp16": "float16",
+    "bf16": "bfloat16",
+    "fp32": "float32",
+    "e4m3": "float8_e4m3fn",
+    "int8": "int8",
+    "int32": "int32",
+}
 
 
 class Library:
@@ -18,7 +27,7 @@ class Library:
     allocates_results = False
 
     def describe(self, tensor: Any, name: str, stream: int) -> tuple[int, Layout]:
-        view = tensor.view if type(tensor) is Array else foreign_view(tensor, name, stream)
+        view = tensor.view if isinstance(tensor, Array) else foreign_view(tensor, name, stream)
         return view.address, view[1:]
 
     def current_stream(self, device: int) -> int:
@@ -45,7 +54,7 @@ class _Torch(Library):
 
     def __init__(self, torch: Any) -> None:
         self._torch, self._tensor_type = torch, torch.Tensor
-        self._dtypes = {"fp16": torch.float16, "bf16": torch.bfloat16, "fp32": torch.float32}
+        self._dtypes = {name: getattr(torch, own) for name, own in TYPE_NAMES.items()}
         self._names = {dtype: name for name, dtype in self._dtypes.items()}
         self._device = functools.cache(functools.partial(torch.device, "cuda"))
         # The public current_stream() builds an object, which costs several microseconds.
@@ -98,8 +107,7 @@ class _Cupy(Library):
 
     def __init__(self, cupy: Any) -> None:
         self._cupy = cupy
-        self._dtypes = {"fp16": "float16", "bf16": "bfloat16", "fp32": "float32"}
-        names = {dtype: name for name, dtype in self._dtypes.items()}
+        names = {own: name for name, own in TYPE_NAMES.items()}
         self._name = functools.cache(lambda dtype: names.get(dtype.name, dtype.name))
 
     def describe(self, tensor: Any, name: str, stream: int) -> tuple[int, Layout]:
@@ -116,7 +124,7 @@ class _Cupy(Library):
         if stream != self.current_stream(device) or device != cuda.get_device_id():
             with cuda.Device(device), cuda.ExternalStream(stream):
                 return self.empty(shape, dtype, device, self.current_stream(device))
-        array = self._cupy.empty(shape, self._dtypes[dtype])
+        array = self._cupy.empty(shape, TYPE_NAMES[dtype])
         return array, array.data.ptr
 
 
@@ -127,7 +135,7 @@ def library_of(tensor_type: type) -> Library:
         return _Torch(torch)
     if (cupy := sys.modules.get("cupy")) and issubclass(tensor_type, cupy.ndarray):
         return _Cupy(cupy)
-    return Library()
+    return getattr(tensor_type, "attntune_library", None) or Library()
 
 
 def stream_handle(stream: Any) -> int:

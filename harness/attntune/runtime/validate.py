@@ -1,75 +1,184 @@
 """From the tensors of a call to the problem that they pose, or to a clear error."""
 
+import math
+from dataclasses import dataclass
+from typing import NamedTuple, cast, get_args
+
 from attntune.errors import InputError
-from attntune.gpu.memory import View
-from attntune.problem import ELEMENT_BYTES, Accumulate, Dtype, Problem
+from attntune.gpu.memory import View, dense_strides
+from attntune.problem import MAX_LENGTH, Accumulate, Dtype, KvDtype, Problem, Window
+
+Views = dict[str, View]
 
 
-def problem_of(
-    views: list[View], causal: bool, scale: float | None, accumulate: Accumulate
-) -> Problem | None:
-    """Takes q, k, v and perhaps out. None if there are no queries, and so nothing to compute."""
-    named = dict(zip(("q", "k", "v", "out"), views, strict=False))
-    q, k, v, out = named["q"], named["k"], named["v"], named.get("out")
-    for name, view in named.items():
-        if len(view.shape) != 4:
+class Options(NamedTuple):
+    causal: bool
+    scale: float | None
+    window: Window | None
+    softcap: float | None
+    max_seqlen_q: int | None
+    max_seqlen_k: int | None
+    accumulate: Accumulate
+    kv_layout: str | None = None  # None unless k and v are caches
+    k_scale: float | None = None
+    v_scale: float | None = None
+
+
+@dataclass(frozen=True)
+class Request:
+    problem: Problem
+    views: Views  # at address 0, as a Launch takes them
+    scales: tuple[float, float]
+    out_is_given: bool
+
+
+def request_of(given: Views, options: Options) -> Request | None:
+    """None if there are no queries, and so nothing to compute."""
+    cached = options.kv_layout is not None
+    _check_types(given, options)
+    views = _with_four_axes(given, options)
+    q, k, v = views["q"], views["k"], views["v"]
+    batch = _batch_of(views)
+    _check_operands(given, views, batch)
+    _check_extras(views, batch, q.shape[2], k.shape[2])
+    if 0 in (batch, *q.shape[:3]):
+        return None
+
+    ragged, paged = "cu_seqlens_q" in views, "page_table" in views
+    seqlen = q.shape[1]
+    capacity = k.shape[1] * (views["page_table"].shape[1] if paged else 1)
+    if capacity > MAX_LENGTH:
+        raise InputError(f"k has room for {capacity:,} keys, and the limit is {MAX_LENGTH:,}.")
+    hint_q, hint_k = options.max_seqlen_q, options.max_seqlen_k
+    problem = Problem(
+        dtype=cast(Dtype, q.dtype),
+        batch=batch,
+        seqlen=max(min(hint_q, seqlen), 1) if ragged and hint_q is not None else seqlen,
+        kv_len=min(hint_k, capacity) if (ragged or cached) and hint_k is not None else capacity,
+        heads=q.shape[2],
+        kv_heads=k.shape[2],
+        head_dim=q.shape[3],
+        head_dim_v=v.shape[3],
+        causal=bool(options.causal),
+        scale=options.scale,
+        accumulate=options.accumulate,
+        window=options.window,
+        softcap=options.softcap,
+        alibi="alibi_slopes" in views,
+        sinks="sinks" in views,
+        kv_dtype=None if k.dtype == q.dtype else cast(KvDtype, k.dtype),
+        page_size=k.shape[1] if paged else None,
+        tokens=seqlen if ragged else None,
+        cached=cached,
+    )
+    k_scale, v_scale = (1.0 if s is None else float(s) for s in (options.k_scale, options.v_scale))
+    if not max(abs(k_scale), abs(v_scale)) < 1e38 or math.isnan(k_scale + v_scale):
+        raise InputError(f"k_scale and v_scale are {k_scale} and {v_scale}. Pass finite numbers.")
+    return Request(problem, views, (k_scale, v_scale), "out" in given)
+
+
+def _spoken(name: str) -> str:
+    return name.removesuffix("s") if name.endswith("_scales") else name
+
+
+def _check_types(views: Views, options: Options) -> None:
+    q, k = views["q"], views["k"]
+    if q.dtype not in get_args(Dtype):
+        raise InputError(f"q is {q.dtype}. Convert it to fp16 or bf16.")
+    cached = options.kv_layout is not None
+    allowed = {
+        "k": (q.dtype, *get_args(KvDtype)) if cached else (q.dtype,),
+        "v": (k.dtype,),
+        "sinks": ("fp32", q.dtype),
+        **dict.fromkeys(("q", "out"), (q.dtype,)),
+        **dict.fromkeys(("alibi_slopes", "k_scales", "v_scales"), ("fp32",)),
+    }
+    for name, view in views.items():
+        if view.dtype not in (types := allowed.get(name, ("int32",))):
             raise InputError(
-                f"{name} has shape {tuple(view.shape)}. Pass [batch, tokens, heads, dim]."
+                f"{_spoken(name)} is {view.dtype}. Here it must be {' or '.join(types)}."
             )
-        if view.dtype not in ("fp16", "bf16"):
-            raise InputError(f"{name} is {view.dtype}. Convert it to fp16 or bf16.")
-        if view.dtype != q.dtype:
-            raise InputError(f"q is {q.dtype} and {name} is {view.dtype}. They must be the same.")
         if view.device != q.device and 0 not in view.shape:
             raise InputError(
-                f"q is on GPU {q.device} and {name} on GPU {view.device}. Move them together."
+                f"q is on GPU {q.device} and {_spoken(name)} on GPU {view.device}. "
+                "Move them together."
             )
+    scaled = views.keys() & {"k_scales", "v_scales"} or {options.k_scale, options.v_scale} - {
+        None,
+        1,
+    }
+    if scaled and k.dtype == q.dtype:
+        raise InputError(f"k_scale and v_scale are for 8-bit caches, and this one is {k.dtype}.")
+    if cached and "kv_lens" not in views:
+        raise InputError("kv_lens is None. Pass each sequence's length, as int32 on the GPU.")
+    if not cached and ("cu_seqlens_q" in views) != ("cu_seqlens_k" in views):
+        raise InputError("A ragged batch needs both cu_seqlens_q and cu_seqlens_k.")
 
-    batch, seqlen, heads, head_dim = q.shape
-    if k.shape[:3] != v.shape[:3] or (k.shape[0], k.shape[3]) != (batch, head_dim):
+
+def _with_four_axes(given: Views, options: Options) -> Views:
+    """Operands first, as `[batch or pages, rows, heads, dim]`. An absent out is new and dense."""
+    operands: Views = {}
+    for name in ("q", "k", "v", "out"):
+        if name not in given:
+            shape = (*operands["q"].shape[:3], operands["v"].shape[3])
+            operands[name] = operands["q"]._replace(shape=shape, strides=dense_strides(shape))
+            continue
+        view, is_kv = given[name], name in ("k", "v")
+        shape, strides = tuple(view.shape), tuple(view.strides)
+        ragged = ("cu_seqlens_k" if is_kv else "cu_seqlens_q") in given
+        if len(shape) != (3 if ragged else 4):
+            axes = "[batch, tokens, heads, dim], or [total, heads, dim] with cu_seqlens"
+            axes = "a cache with four axes" if is_kv and options.kv_layout else axes
+            raise InputError(f"{name} has shape {shape}. Pass {axes}.")
+        if ragged:
+            shape, strides = (1, *shape), (0, *strides)
+        elif is_kv and options.kv_layout == "HND":
+            shape, strides = ((a, c, b, d) for a, b, c, d in (shape, strides))
+        operands[name] = view._replace(shape=shape, strides=strides)
+    return operands | {name: view for name, view in given.items() if name not in operands}
+
+
+def _batch_of(views: Views) -> int:
+    if (offsets := views.get("cu_seqlens_q")) is None:
+        return views["q"].shape[0]
+    if len(offsets.shape) != 1 or offsets.shape[0] == 0:
+        raise InputError(f"cu_seqlens_q has shape {tuple(offsets.shape)}. Pass [batch + 1].")
+    return offsets.shape[0] - 1
+
+
+def _check_operands(given: Views, views: Views, batch: int) -> None:
+    q, k, v, out = views["q"], views["k"], views["v"], views["out"]
+    by_sequence = not views.keys() & {"page_table", "cu_seqlens_k"}
+    if (
+        k.shape[:3] != v.shape[:3]
+        or k.shape[3] != q.shape[3]
+        or (by_sequence and k.shape[0] != batch)
+    ):
+        shapes = (tuple(given[name].shape) for name in ("q", "k", "v"))
         raise InputError(
-            f"q, k and v have shapes {tuple(q.shape)}, {tuple(k.shape)} and {tuple(v.shape)}. "
-            "k must match q's batch and dim, and v be alike but for its dim."
+            "q, k and v have shapes {}, {} and {}. ".format(*shapes)
+            + f"k must match q's {'batch and ' * by_sequence}dim, and v be alike but for its dim."
         )
-    if accumulate not in ("fp32", "fp16"):
-        raise InputError(f"accumulate is {accumulate!r}. Pass 'fp32' or 'fp16'.")
-    if out is not None:
-        if tuple(out.shape) != (wanted := (*q.shape[:3], v.shape[3])):
-            raise InputError(f"out has shape {tuple(out.shape)}. It needs {wanted}.")
-        if _overlaps_itself(out):
-            raise InputError("Elements of out share memory. Pass a tensor that is not broadcast.")
-    if 0 in (batch, seqlen, heads):
-        return None
-    dtype: Dtype = "fp16" if q.dtype == "fp16" else "bf16"
-    return Problem(
-        dtype=dtype,
-        batch=batch,
-        seqlen=seqlen,
-        kv_len=k.shape[1],
-        heads=heads,
-        kv_heads=k.shape[2],
-        head_dim=head_dim,
-        head_dim_v=v.shape[3],
-        causal=causal,
-        scale=scale,
-        accumulate=accumulate,
-    )
+    if out.shape != (*q.shape[:3], v.shape[3]):
+        wanted = (*given["q"].shape[:-1], v.shape[3])
+        raise InputError(f"out has shape {tuple(given['out'].shape)}. It needs {wanted}.")
+    if out.may_overlap_itself():
+        raise InputError("Elements of out share memory. Pass a tensor that is not broadcast.")
 
 
-def _overlaps_itself(view: View) -> bool:
-    """Conservative: each axis must step over everything that the finer axes reach."""
-    reach = 0
-    for stride, size in sorted(zip(map(abs, view.strides), view.shape, strict=True)):
-        if size > 1 and stride <= reach and 0 not in view.shape:
-            return True
-        reach += stride * (size - 1)
-    return False
-
-
-def byte_span(view: View) -> tuple[int, int]:
-    """Where the tensor begins and ends, counted from its address."""
-    if 0 in view.shape:
-        return (0, 0)
-    reaches = [stride * (size - 1) for stride, size in zip(view.strides, view.shape, strict=True)]
-    low, high = sum(r for r in reaches if r < 0), sum(r for r in reaches if r > 0)
-    return (low * ELEMENT_BYTES, (high + 1) * ELEMENT_BYTES)
+def _check_extras(views: Views, batch: int, heads: int, kv_heads: int) -> None:
+    table = views.get("page_table")
+    wanted: dict[str, list[tuple[int | str, ...]]] = {
+        "cu_seqlens_k": [(batch + 1,)],
+        "kv_lens": [(batch,)],
+        "page_table": [(batch, table.shape[1] if table and len(table.shape) == 2 else "max_pages")],
+        "sinks": [(heads,)],
+        "alibi_slopes": [(heads,), (batch, heads)],
+        "k_scales": [(batch, kv_heads)],
+        "v_scales": [(batch, kv_heads)],
+    }
+    for name, shapes in wanted.items():
+        if name in views and (shape := tuple(views[name].shape)) not in shapes:
+            raise InputError(
+                f"{_spoken(name)} has shape {shape}. It needs {' or '.join(map(str, shapes))}."
+            )

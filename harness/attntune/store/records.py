@@ -51,6 +51,7 @@ class Trial(Measurement):
 class PeerResult(Record):
     name: str
     version: str | None = None
+    way: str | None = None  # the fastest of the ways to call it
     timing: Timing | None = None
     reason: str | None = None  # why it was not timed
 
@@ -68,6 +69,7 @@ class ProblemResult(Record):
     self_gap: float | None = None  # between two copies of one kernel in the confirming race
     clock: Clock | None = None
     peers: tuple[PeerResult, ...] = ()
+    floor: Timing | None = None  # of a kernel that only reads as many bytes as the problem moves
     against: Measurement | None = None  # the same config from other kernel sources
 
 

@@ -8,6 +8,7 @@ using i64 = long long;
 using u64 = unsigned long long;
 using Dtype = emu::Dtype;
 
+constexpr int kArch = ARCH;
 constexpr int kWarpSize = 32;
 constexpr int kWarpsPerGroup = 4;
 constexpr int kWarpgroupSize = kWarpsPerGroup * kWarpSize;

@@ -7,12 +7,34 @@ inline float flushed(float x) { return fabsf(x) < 0x1p-126f ? x * 0.f : x; }
 inline float exp2(float x) { return flushed(__builtin_exp2f(x)); }
 inline float log2(float x) { return __builtin_log2f(flushed(x)); }
 inline float reciprocal(float x) { return flushed(1.f / flushed(x)); }
+inline float tanh(float x) { return __builtin_tanhf(x); }
 
 template <Dtype kDtype>
 u32 pack(float low, float high) {
   return emu::narrow(kDtype, low) | emu::narrow(kDtype, high) << 16;
 }
 
-inline float unpack_fp16(u32 pair, int half) { return emu::widen(Dtype::kFp16, pair >> 16 * half); }
+template <Dtype kDtype>
+float unpack(u32 pair, int half) {
+  return emu::widen(kDtype, pair >> 16 * half);
+}
+
+inline u32 fma_fp16(u32 a, u32 b, u32 c) {
+  auto own = [&](int half) {
+    constexpr Dtype kHalf = Dtype::kFp16;
+    return fmaf(unpack<kHalf>(a, half), unpack<kHalf>(b, half), unpack<kHalf>(c, half));
+  };
+  return pack<Dtype::kFp16>(own(0), own(1));
+}
+
+inline u32 widen_e4m3(u16 bytes) {
+  auto value = [](int byte) {
+    const int exponent = byte >> 3 & 15, mantissa = byte & 7;
+    if (exponent == 15 && mantissa == 7) return __builtin_nanf("");
+    const float size = __builtin_ldexpf(exponent ? 8 + mantissa : 2 * mantissa, exponent - 10);
+    return byte & 128 ? -size : size;
+  };
+  return pack<Dtype::kFp16>(value(bytes), value(bytes >> 8));
+}
 
 }  // namespace ptx

@@ -16,6 +16,9 @@ Fragment load_matrix(const void* row) {
 
 inline void store_matrix(void* row, const Fragment& f) { emu::store_matrix(row, f.pairs); }
 
+inline u32 transpose_matrix(u32 pair) { return emu::transpose_matrix(pair); }
+inline uint4 load_shared(const uint4* source) { return *source; }
+
 template <class Registers>
 void pin(Registers&) {}
 

@@ -8,21 +8,25 @@ struct alignas(64) TensorMap {
 };
 
 struct BoxOrigin {
-  int column, row, head, batch;
+  int column, row, head, batch, end;
 };
 
 inline void prefetch_tensor_map(const TensorMap&) {}
-inline void tma_prefetch_to_l2(const TensorMap&, BoxOrigin) {}
 inline void fence_async_proxy() {}
 
-inline void tma_load(void* destination, const TensorMap& map, BoxOrigin at, Mbarrier& barrier) {
-  const int origin[] = {at.column, at.row, at.head, at.batch};
-  emu::tma_load(destination, &map, origin, &barrier);
+template <int kRank>
+void tma_prefetch_to_l2(const TensorMap&, BoxOrigin) {}
+
+template <int kRank>
+void tma_load(void* destination, const TensorMap& map, BoxOrigin at, Mbarrier& barrier) {
+  const int origin[] = {at.column, at.row, at.head, at.batch, at.end};
+  emu::tma_load(destination, &map, origin, kRank, &barrier);
 }
 
-inline void tma_store_if(bool condition, const TensorMap& map, BoxOrigin at, const void* source) {
-  const int origin[] = {at.column, at.row, at.head, at.batch};
-  if (condition) emu::tma_store(&map, origin, source);
+template <int kRank>
+void tma_store_if(bool condition, const TensorMap& map, BoxOrigin at, const void* source) {
+  const int origin[] = {at.column, at.row, at.head, at.batch, at.end};
+  if (condition) emu::tma_store(&map, origin, kRank, source);
   emu::tma_commit();
 }
 

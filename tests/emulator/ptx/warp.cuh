@@ -9,8 +9,16 @@ inline int uniform(int value) {
 }
 
 inline float shuffle_xor(float value, int lane_mask) {
-  return __int_as_float(emu::shuffle(__float_as_int(value), threadIdx.x % kWarpSize ^ lane_mask));
+  return __shfl_xor_sync(~0u, value, lane_mask);
 }
+
+inline u32 shuffle(u32 value, int lane) { return emu::shuffle(value, lane); }
+
+inline u32 sum_of_lanes(u32 value) {
+  return emu::reduce(value, [](u32 a, u32 b) { return a + b; });
+}
+
+inline u32 max_of_lanes(u32 value) { return emu::reduce(value, max<u32, u32>); }
 
 inline bool any_lane(bool condition) { return emu::vote_any(condition); }
 inline void sync_warp() { emu::across_warp("the rest of the warp", nullptr, nullptr); }

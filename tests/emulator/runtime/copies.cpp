@@ -27,19 +27,20 @@ Mbarrier& mbarrier_at(void* pointer) {
 
 // As tests/emulator/driver.py writes it.
 struct TensorMap {
-  u64 address, sizes[4], stride_bytes[3], box_columns, box_rows;
+  u64 address, rank, sizes[5], stride_bytes[4], box_columns, box_rows;
 };
 
 constexpr int kElementBytes = 2, kChunkBytes = 16;
 
 struct Box {
   TensorMap map;
-  int origin[4];
+  int origin[5];
   u32 shared;
 
-  Box(const void* tensor_map, const int* corner, const void* pointer)
+  Box(const void* tensor_map, const int* corner, int rank, const void* pointer)
       : map(*static_cast<const TensorMap*>(tensor_map)), shared(shared_address(pointer)) {
-    std::copy_n(corner, 4, origin);
+    std::copy_n(corner, 5, origin);
+    if (rank != map.rank) fail("a TMA copy of rank %d uses a map of rank %llu", rank, map.rank);
     if (map.address % kChunkBytes || shared % 128) fail("a TMA copy is misaligned");
   }
 
@@ -50,12 +51,12 @@ struct Box {
   template <class Visit>
   void for_each_chunk(Visit visit) const {
     for (u32 offset = 0; offset < bytes(); offset += kChunkBytes) {
-      const long at[4] = {origin[0] + static_cast<long>(offset % row_bytes() / kElementBytes),
-                          origin[1] + static_cast<long>(offset / row_bytes()), origin[2],
-                          origin[3]};
+      const long at[5] = {origin[0] + static_cast<long>(offset % row_bytes() / kElementBytes),
+                          origin[1] + static_cast<long>(offset / row_bytes()), origin[2], origin[3],
+                          origin[4]};
       bool inside = true;
       u64 address = map.address + at[0] * kElementBytes;
-      for (int axis = 0; axis < 4; ++axis) {
+      for (int axis = 0; axis < map.rank; ++axis) {
         inside &= static_cast<u64>(at[axis]) < map.sizes[axis];
         if (axis > 0) address += at[axis] * map.stride_bytes[axis - 1];
       }
@@ -94,8 +95,8 @@ void mbarrier_wait(void* pointer, u32 parity) {
               shared_address(pointer) - kSharedBase);
 }
 
-void tma_load(void* destination, const void* map, const int* origin, void* barrier) {
-  const Box box(map, origin, destination);
+void tma_load(void* destination, const void* map, const int* origin, int rank, void* barrier) {
+  const Box box(map, origin, rank, destination);
   memset(shared_bytes(box.shared, box.bytes()), 0xff, box.bytes());
   when_idle([box, barrier] {
     box.for_each_chunk([](char* shared, const char* global, u64 count) {
@@ -107,9 +108,9 @@ void tma_load(void* destination, const void* map, const int* origin, void* barri
   });
 }
 
-void tma_store(const void* map, const int* origin, const void* source) {
-  if (*std::min_element(origin, origin + 4) < 0) fail("a TMA store starts at a negative index");
-  in_flight().stores.open.push_back([box = Box(map, origin, source)] {
+void tma_store(const void* map, const int* origin, int rank, const void* source) {
+  if (*std::min_element(origin, origin + rank) < 0) fail("a TMA store starts at a negative index");
+  in_flight().stores.open.push_back([box = Box(map, origin, rank, source)] {
     box.for_each_chunk([](const char* shared, char* global, u64 count) {
       if (count) memcpy(global, shared, count);
     });

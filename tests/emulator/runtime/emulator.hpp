@@ -1,4 +1,4 @@
-// What a kernel built for the CPU may ask of the emulator. A block's threads are fibers, and one
+// What a kernel built for the CPU may ask of the emulator. A cluster's threads are fibers, and one
 // runs at a time. This header includes nothing, so that kernels compile quickly.
 #pragma once
 
@@ -23,6 +23,9 @@ using WarpAction = void (*)(void* const* arguments);
 void across_warp(const char* what, void* argument, WarpAction action);
 
 void barrier(int id, int threads, bool wait);
+void cluster_arrive();
+void cluster_wait();
+void* in_block(void* own, u32 rank);
 
 // Shared memory starts at this address, as on a GPU, so that swizzles see the same bits.
 constexpr u32 kSharedBase = 1024;
@@ -51,8 +54,8 @@ void mbarrier_init(void* barrier, int arrivals);
 void mbarrier_arrive(void* barrier, int expected_bytes);
 void mbarrier_wait(void* barrier, u32 parity);
 
-void tma_load(void* destination, const void* map, const int* origin, void* barrier);
-void tma_store(const void* map, const int* origin, const void* source);
+void tma_load(void* destination, const void* map, const int* origin, int rank, void* barrier);
+void tma_store(const void* map, const int* origin, int rank, const void* source);
 void tma_commit();
 void tma_wait(int pending);
 
@@ -64,12 +67,14 @@ void copy_wait(int pending);
 
 void load_matrix(u32* registers, const void* row, bool transpose);
 void store_matrix(void* row, const u32* registers);
+u32 transpose_matrix(u32 pair);
 // 16 x 16 x 16. Exactly one of d and packed_d is given.
 void mma(Dtype dtype, float* d, u32* packed_d, const u32* a, const u32* b);
 
 float widen(Dtype dtype, u32 bits);
 u32 narrow(Dtype dtype, float value);
 u32 shuffle(u32 value, int source_lane);
+u32 reduce(u32 value, u32 (*combine)(u32, u32));
 bool vote_any(bool condition);
 
 }  // namespace emu

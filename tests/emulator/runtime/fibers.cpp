@@ -1,4 +1,4 @@
-// Runs a block's threads as fibers, and says who waits on what if none can run.
+// Runs a cluster's threads as fibers, and says who waits on what if none can run.
 #undef _FORTIFY_SOURCE  // its longjmp refuses to change stacks
 #include <setjmp.h>
 #include <signal.h>
@@ -18,7 +18,8 @@ Index thread_index, block_index, block_size, grid_size;
 
 namespace {
 
-constexpr int kMaxThreads = 1024, kBarriers = 16;
+constexpr int kMaxThreads = 2048,  // of a cluster
+    kBarriers = 16;
 constexpr size_t kStackBytes = 256 << 10;
 
 struct Wait {
@@ -34,6 +35,7 @@ struct Fiber {
   jmp_buf resume;
   bool started = false, finished = true;
   Wait wait;
+  u32 cluster_round;  // that it last arrived in
   InFlight in_flight;
 };
 
@@ -45,7 +47,9 @@ struct Gathering {
 };
 
 Fiber fibers[kMaxThreads];
-Gathering warps[kMaxThreads / kLanes], barriers[kBarriers];
+Gathering warps[kMaxThreads / kLanes], barriers[kMaxCluster][kBarriers], cluster_barrier;
+u32 running, first_block, cluster_size;  // a fiber's number counts through the cluster
+bool block_started[kMaxCluster];
 std::deque<Deferred> idle_work;
 jmp_buf scheduler;
 sigjmp_buf failure;
@@ -53,7 +57,8 @@ std::string message;
 void (*entry)(void*);
 void* parameters;
 
-Fiber& self() { return fibers[thread_index.x]; }
+Fiber& self() { return fibers[running]; }
+u32 own_rank() { return block_index.x - first_block; }
 
 void yield() {
   if (!_setjmp(self().resume)) _longjmp(scheduler, 1);
@@ -74,7 +79,11 @@ void resume(u32 thread) {
   static char* const stacks =
       static_cast<char*>(mmap(nullptr, kMaxThreads * kStackBytes, PROT_READ | PROT_WRITE,
                               MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0));
-  thread_index.x = thread;
+  running = thread;
+  thread_index.x = thread % block_size.x;
+  block_index.x = first_block + thread / block_size.x;
+  block_started[own_rank()] = true;
+  use_shared_of(own_rank());
   if (_setjmp(scheduler)) return;
   if (self().started) _longjmp(self().resume, 1);
   self().started = true;
@@ -86,14 +95,15 @@ void resume(u32 thread) {
 }
 
 [[noreturn]] void report_deadlock() {
-  message = "deadlock in block " + std::to_string(block_index.x) + ":";
+  message = "deadlock in block " + std::to_string(first_block) + ":";
+  const u32 threads = cluster_size * block_size.x;
   auto describe = [](u32 thread) -> std::string {
     const Wait& wait = fibers[thread].wait;
     if (fibers[thread].finished) return "";
     return wait.what + (wait.which < 0 ? "" : " " + std::to_string(wait.which));
   };
-  for (u32 first = 0, last; first < block_size.x; first = last + 1) {
-    for (last = first; last + 1 < block_size.x && describe(last + 1) == describe(first);) ++last;
+  for (u32 first = 0, last; first < threads; first = last + 1) {
+    for (last = first; last + 1 < threads && describe(last + 1) == describe(first);) ++last;
     if (fibers[first].finished) continue;
     message += "\n  threads " + std::to_string(first) + "-" + std::to_string(last) + " wait on " +
                describe(first);
@@ -102,19 +112,24 @@ void resume(u32 thread) {
 }
 
 // Each warp runs as far ahead as it can, which is the order most likely to expose a race.
-void run_block() {
-  for (u32 t = 0; t < block_size.x; ++t) {
+void run_cluster() {
+  const u32 threads = cluster_size * block_size.x;
+  for (u32 t = 0; t < threads; ++t) {
     fibers[t].finished = false;
     fibers[t].wait = {};
     fibers[t].in_flight = {};
   }
   for (auto& warp : warps) warp.arrived = 0;
-  for (auto& named : barriers) named.arrived = 0;
+  for (u32 rank = 0; rank < cluster_size; ++rank) {
+    for (auto& named : barriers[rank]) named.arrived = 0;
+    block_started[rank] = false;
+  }
+  cluster_barrier.arrived = 0;
   idle_work.clear();
 
-  for (u32 left = block_size.x; left > 0;) {
+  for (u32 left = threads; left > 0;) {
     bool progressed = false;
-    for (u32 first = 0; first < block_size.x; first += kLanes) {
+    for (u32 first = 0; first < threads; first += kLanes) {
       for (bool ran = true; ran; progressed |= ran) {
         ran = false;
         for (u32 t = first; t < first + kLanes; ++t) {
@@ -159,7 +174,7 @@ void block_while(const u32* word, u32 mask, u32 value, const char* what, int whi
 }
 
 void across_warp(const char* what, void* argument, WarpAction action) {
-  Gathering& warp = warps[thread_index.x / kLanes];
+  Gathering& warp = warps[running / kLanes];
   if (warp.arrived > 0 && warp.what != what)
     fail("%s while other lanes are at %s", what, warp.what);
   warp.what = what;
@@ -173,7 +188,7 @@ void across_warp(const char* what, void* argument, WarpAction action) {
 void barrier(int id, int threads, bool wait) {
   if (id < 0 || id >= kBarriers) fail("there is no barrier %d", id);
   across_warp("the rest of the warp, for a barrier", nullptr, nullptr);
-  Gathering& named = barriers[id];
+  Gathering& named = barriers[own_rank()][id];
   if (++named.arrived == threads) {
     named.arrived = 0;
     ++named.round;
@@ -182,9 +197,28 @@ void barrier(int id, int threads, bool wait) {
   }
 }
 
+void cluster_arrive() {
+  across_warp("the rest of the warp, for the cluster's barrier", nullptr, nullptr);
+  self().cluster_round = cluster_barrier.round;
+  if (++cluster_barrier.arrived < cluster_size * block_size.x) return;
+  cluster_barrier.arrived = 0;
+  ++cluster_barrier.round;
+}
+
+void cluster_wait() {
+  block_while(&cluster_barrier.round, ~0u, self().cluster_round, "the cluster's barrier", -1);
+}
+
+void* in_block(void* own, u32 rank) {
+  if (rank >= cluster_size || !block_started[rank] || fibers[rank * block_size.x].finished) {
+    fail("block %u of the cluster is not running", rank);
+  }
+  return shared_of(rank) + (shared_address(own) - kSharedBase);
+}
+
 // Returns null, or what went wrong.
 extern "C" const char* emu_launch(void (*kernel)(void*), void* arguments, u32 blocks, u32 threads,
-                                  u32 shared_size) {
+                                  u32 shared_size, u32 cluster) {
   struct sigaction handler = {}, previous;
   handler.sa_sigaction = on_fault;
   handler.sa_flags = SA_SIGINFO;
@@ -193,14 +227,17 @@ extern "C" const char* emu_launch(void (*kernel)(void*), void* arguments, u32 bl
   parameters = arguments;
   grid_size.x = blocks;
   block_size.x = threads;
+  cluster_size = cluster;
   message.clear();
   if (sigsetjmp(failure, 1)) {
     for (Fiber& fiber : fibers) fiber.started = false;
   } else {
-    if (blocks == 0 || threads % kLanes || threads > kMaxThreads) fail("not a valid launch");
-    for (block_index.x = 0; block_index.x < blocks; ++block_index.x) {
-      map_shared(shared_size);
-      run_block();
+    if (blocks == 0 || blocks % cluster || threads % kLanes || cluster * threads > kMaxThreads) {
+      fail("not a valid launch");
+    }
+    for (first_block = 0; first_block < blocks; first_block += cluster) {
+      clear_shared(shared_size, cluster);
+      run_cluster();
     }
     check_margins();
   }

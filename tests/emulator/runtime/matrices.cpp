@@ -221,6 +221,22 @@ u32 shuffle(u32 value, int source_lane) {
   return own.result;
 }
 
+u32 transpose_matrix(u32 pair) {
+  const int row = thread_index.x % kLanes / 4, column = thread_index.x % 4 * 2;
+  auto element = [&](int half) {
+    return shuffle(pair, 4 * (column + half) + row / 2) >> row % 2 * 16;
+  };
+  const u32 low = element(0) & 0xffff;
+  return low | element(1) << 16;
+}
+
+u32 reduce(u32 value, u32 (*combine)(u32, u32)) {
+  for (int bit = 1; bit < kLanes; bit *= 2) {
+    value = combine(value, shuffle(value, thread_index.x % kLanes ^ bit));
+  }
+  return value;
+}
+
 bool vote_any(bool condition) {
   across_warp("the rest of the warp, for a vote", &condition, [](void* const* arguments) {
     bool any = false;

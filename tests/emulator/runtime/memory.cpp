@@ -75,12 +75,18 @@ char* global_bytes(u64 address, u64 count) {
   return reinterpret_cast<char*>(address);
 }
 
-void map_shared(u32 size) {
-  static char* const pages = map_fenced(kMaxSharedBytes);
-  shared_size = size;
-  shared = pages + kMaxSharedBytes - round_up(size, kSharedBase);
-  memset(shared, kGarbage, size);
+char* shared_of(u32 rank) {
+  static char* pages[kMaxCluster];
+  if (!pages[rank]) pages[rank] = map_fenced(kMaxSharedBytes);
+  return pages[rank] + kMaxSharedBytes - round_up(shared_size, kSharedBase);
 }
+
+void clear_shared(u32 size, u32 blocks) {
+  shared_size = size;
+  for (u32 rank = 0; rank < blocks; ++rank) memset(shared_of(rank), kGarbage, size);
+}
+
+void use_shared_of(u32 rank) { shared = shared_of(rank); }
 
 u32 shared_address(const void* pointer) {
   const auto offset = static_cast<const char*>(pointer) - shared;

@@ -8,7 +8,7 @@
 
 namespace emu {
 
-constexpr int kLanes = 32;
+constexpr int kLanes = 32, kMaxCluster = 8;
 
 // Operations that a thread has started, in the groups that it has committed.
 template <class Operation>
@@ -50,7 +50,9 @@ InFlight& in_flight();  // of the running thread
 // Runs when every thread is blocked, oldest first.
 void when_idle(Deferred work);
 
-void map_shared(u32 size);
+void clear_shared(u32 size, u32 blocks);
+void use_shared_of(u32 rank);
+char* shared_of(u32 rank);
 void check_margins();  // of global memory, after a launch
 
 }  // namespace emu

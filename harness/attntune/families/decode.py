@@ -1,0 +1,188 @@
+"""A few queries over many keys, from Ampere on: the host's side of kernels/decode.cu."""
+
+from dataclasses import dataclass, replace
+
+from attntune.families.base import Family, knob
+from attntune.families.grids import SplitRule, ceil_div
+from attntune.families.params import LaunchPlan, common_defines
+from attntune.gpu.archs import ARCHS, MAX_REGISTERS_PER_THREAD, WARP_THREADS
+from attntune.gpu.sources import KernelSpec
+from attntune.problem import MAX_HEAD_DIM, Problem, Variant
+
+_CACHE_TYPES = {None: "CacheType::k16Bit", "e4m3": "CacheType::kE4m3", "int8": "CacheType::kInt8"}
+_SLICE_KEYS, _OCTET_ROWS, _PIECE_BYTES = 16, 8, 16
+# Registers beside the matrices: the fewest that ever suffice, and enough that ptxas has room.
+_FEWEST_SPARE_REGISTERS, _AMPLE_SPARE_REGISTERS = 40, 56
+_MAX_WARPS_PER_SM = 16
+_USUAL_SM_COUNT = 132
+
+
+@dataclass(frozen=True, kw_only=True)
+class Knobs:
+    warps: int = knob(2, 4, 8)
+    key_tile: int = knob(16, 32, 64)
+    cluster: int = knob(1, 2, 4, 8)
+    query_rows: int = knob(8, 16, 32)
+    query_source: str = knob("smem", "registers")
+    split_warps: int = knob(2, 4, 8, 12, 16, 32)
+    split_rounds: int = knob(1, 2, 4)
+    dependent_launch: bool = knob(False, True)
+
+
+@dataclass(frozen=True)
+class _Layout:
+    knobs: Knobs
+    variant: Variant
+
+    @property
+    def cache_bytes(self) -> int:
+        return 1 if self.variant.kv_dtype else 2
+
+    @property
+    def key_columns(self) -> int:
+        """That a lane holds of one key."""
+        piece = _PIECE_BYTES // self.cache_bytes
+        return ceil_div(self.variant.head_dim, 4 * piece) * piece
+
+    @property
+    def value_columns(self) -> int:
+        narrow = self.variant.value_dim * self.cache_bytes <= 4 * _PIECE_BYTES
+        piece = _PIECE_BYTES // (2 if narrow else 1) // self.cache_bytes
+        return ceil_div(self.variant.value_dim, 8 * piece) * piece
+
+    @property
+    def row_bytes(self) -> int:
+        """Of a partial result."""
+        return 4 * self.variant.value_dim + 16
+
+    @property
+    def smem_bytes(self) -> int:
+        knobs = self.knobs
+        warp_bytes = knobs.query_rows * max(self.row_bytes, 8 * self.key_columns)
+        inbox_rows = knobs.query_rows if knobs.cluster > 1 else 1
+        return knobs.warps * warp_bytes + inbox_rows * self.row_bytes + 16
+
+    @property
+    def matrix_registers(self) -> int:
+        """K and V in flight; and each octet's output, scores, softmax and perhaps queries."""
+        knobs = self.knobs
+        slices = knobs.key_tile // _SLICE_KEYS
+        in_flight = (2 * self.key_columns + 4 * self.value_columns) * self.cache_bytes // 4 + 2
+        queries = self.key_columns // 2 * (knobs.query_source == "registers")
+        octet = 2 * self.value_columns + 4 * slices + queries + 8
+        return slices * in_flight + knobs.query_rows // _OCTET_ROWS * octet
+
+    @property
+    def wanted_registers(self) -> int:
+        return self.matrix_registers + _AMPLE_SPARE_REGISTERS
+
+
+class Decode(Family[Knobs]):
+    name = "decode"
+    archs = tuple(name for name, arch in ARCHS.items() if arch.has_bf16)
+    knobs_type = Knobs
+
+    def why_unsuited(self, variant: Variant) -> str | None:
+        if variant.op != "decode" and not variant.kv_dtype:
+            return "is for up to 16 query tokens a sequence"
+        multiple = 16 if variant.kv_dtype else 8
+        for dim in (variant.head_dim, variant.value_dim):
+            if dim % multiple or dim > MAX_HEAD_DIM:
+                return f"takes head dims in steps of {multiple} up to {MAX_HEAD_DIM}, not {dim}"
+        return None
+
+    def why_illegal(self, knobs: Knobs, variant: Variant) -> str | None:
+        layout, arch = _Layout(knobs, variant), ARCHS[variant.arch]
+        if (knobs.cluster > 1 or knobs.dependent_launch) and not arch.has_clusters:
+            return "needs Hopper or newer for clusters and dependent launches"
+        if knobs.query_rows > variant.query_rows:
+            return f"has no more than {variant.query_rows} query rows to take"
+        if layout.smem_bytes > (limit := arch.smem_per_block()):
+            return f"needs {layout.smem_bytes} bytes of shared memory, and a block can have {limit}"
+        if (needed := layout.matrix_registers + _FEWEST_SPARE_REGISTERS) > MAX_REGISTERS_PER_THREAD:
+            return f"needs at least {needed} registers, which is more than a thread can have"
+        return None
+
+    def default_knobs(self, problem: Problem, arch: str) -> Knobs:
+        """As many rows as fit, about 8 KB in flight a warp, and clusters where tasks are few."""
+        variant = problem.variant(arch)
+        slice_bytes = (
+            _SLICE_KEYS * (problem.head_dim + problem.value_dim) * problem.kv_element_bytes
+        )
+        candidates = [
+            Knobs(
+                warps=4,
+                key_tile=key_tile,
+                cluster=1,
+                query_rows=rows,
+                query_source=source,
+                split_warps=8,
+                split_rounds=2,
+                dependent_launch=False,
+            )
+            for rows in (32, 16, 8)
+            for key_tile in ((32, 16) if slice_bytes <= 4096 else (16,))
+            for source in ("registers", "smem")
+        ]
+        roomy = (
+            knobs
+            for knobs in candidates
+            if not self.why_illegal(knobs, variant)
+            and _Layout(knobs, variant).wanted_registers <= MAX_REGISTERS_PER_THREAD + 1
+        )
+        knobs = next(roomy, candidates[-1])
+        tasks = (
+            problem.batch
+            * problem.kv_heads
+            * ceil_div(problem.seqlen * problem.group, knobs.query_rows)
+        )
+        fitting = (size for size in (8, 4, 2) if tasks * size <= _USUAL_SM_COUNT)
+        return replace(knobs, cluster=next(fitting, 1) if ARCHS[arch].has_clusters else 1)
+
+    def spec(self, knobs: Knobs, variant: Variant) -> KernelSpec:
+        layout = _Layout(knobs, variant)
+        blocks_per_sm = ARCHS[variant.arch].resident_blocks(
+            knobs.warps,
+            layout.wanted_registers,
+            layout.smem_bytes,
+            _MAX_WARPS_PER_SM // knobs.warps,
+        )
+        defines = common_defines(
+            replace(variant, variable_lengths=True),
+            self.plan(knobs, variant),
+            CACHE_TYPE=_CACHE_TYPES[variant.kv_dtype],
+            WARPS=knobs.warps,
+            CLUSTER=knobs.cluster,
+            KEY_TILE=knobs.key_tile,
+            QUERY_ROWS=knobs.query_rows,
+            QUERY_IN_REGISTERS=knobs.query_source == "registers",
+            DEPENDENT_LAUNCH=knobs.dependent_launch,
+            BLOCKS_PER_SM=blocks_per_sm,
+        )
+        return KernelSpec(self.file, variant.arch, defines)
+
+    def plan(self, knobs: Knobs, variant: Variant) -> LaunchPlan:
+        layout, team_warps = _Layout(knobs, variant), knobs.cluster * knobs.warps
+        return LaunchPlan(
+            threads=knobs.warps * WARP_THREADS,
+            smem_bytes=layout.smem_bytes,
+            rule=SplitRule(
+                query_rows=knobs.query_rows,
+                cluster=knobs.cluster,
+                team_warps=team_warps,
+                round_keys=team_warps * knobs.key_tile,
+                warps_per_sm=knobs.split_warps,
+                split_rounds=knobs.split_rounds,
+                result_bytes=knobs.query_rows * layout.row_bytes,
+            ),
+            dependent_launch=knobs.dependent_launch,
+        )
+
+    def summary(self, knobs: Knobs) -> str:
+        words = (
+            f"decode {knobs.query_rows}x{knobs.key_tile} w{knobs.warps} c{knobs.cluster}",
+            "Qreg" if knobs.query_source == "registers" else "Qsmem",
+            f"split{knobs.split_warps}/{knobs.split_rounds}",
+            "pdl" if knobs.dependent_launch else "",
+        )
+        return " ".join(filter(None, words))

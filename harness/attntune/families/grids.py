@@ -1,0 +1,106 @@
+"""How many blocks a launch gets, and what they need to share out its work."""
+
+from dataclasses import dataclass
+
+from attntune.errors import InputError
+from attntune.problem import Problem, Variant
+
+TILE_ORDERS = ("static", "dynamic")  # as enum class TileOrder
+MAX_COUNTERS = 4096
+MAX_WORKSPACE_BYTES = 60_000_000
+
+_MAX_TEAMS = 8192  # past this, a team takes several tasks
+
+
+def ceil_div(value: int, divisor: int) -> int:
+    return -(-value // divisor)
+
+
+def round_up(value: int, multiple: int) -> int:
+    return ceil_div(value, multiple) * multiple
+
+
+def packing_pays(variant: Variant) -> bool:
+    """By default heads are packed wherever a tile of one head could be mostly empty or masked."""
+    return variant.grouped and (variant.variable_lengths or variant.op == "decode")
+
+
+@dataclass(frozen=True)
+class Grid:
+    blocks: int
+    params: dict[str, int]  # fields of Params
+    counters: int = 0
+    workspace_bytes: int = 0
+
+
+@dataclass(frozen=True, kw_only=True)
+class TileRule:
+    """The host's side of kernels/attention/schedule.cuh."""
+
+    warps: int
+    slab_rows: int
+    pack_heads: bool
+    l2_group_bytes: int
+    resident_blocks_per_sm: int | None = None  # if persistent; else there is a block for each slot
+    tile_order: str = "static"
+
+    def grid(self, problem: Problem, sm_count: int) -> Grid:
+        packed = problem.group if self.pack_heads else 1
+        if problem.tokens is None:
+            slabs = ceil_div(problem.seqlen, self.slab_rows) * packed
+            slots_per_head = problem.batch * ceil_div(slabs, self.warps)
+        else:
+            slabs = (problem.tokens // self.slab_rows + problem.batch) * packed
+            slots_per_head = slabs // self.warps + problem.batch
+        slots, resident = problem.heads // packed * slots_per_head, self.resident_blocks_per_sm
+        return Grid(
+            slots if resident is None else min(slots, sm_count * resident),
+            {
+                "tile_order": TILE_ORDERS.index(self.tile_order),
+                "l2_group_bytes": self.l2_group_bytes,
+            },
+            counters=int(self.tile_order == "dynamic"),
+        )
+
+
+@dataclass(frozen=True, kw_only=True)
+class SplitRule:
+    """The host's side of kernels/attention/split.cuh. It knows the lengths only as hints."""
+
+    query_rows: int
+    cluster: int
+    team_warps: int
+    round_keys: int
+    warps_per_sm: int  # that splitting aims for
+    split_rounds: int
+    result_bytes: int  # of one split of one task
+
+    def grid(self, problem: Problem, sm_count: int) -> Grid:
+        row_tiles = ceil_div(problem.seqlen * problem.group, self.query_rows)
+        parts = problem.kv_heads * row_tiles
+        tasks = problem.batch * parts
+        if tasks * self.query_rows >= 1 << 31:
+            raise InputError("The call has too many query rows. Pass max_seqlen_q, or split it.")
+        keys = min(problem.kv_len, problem.seqlen + problem.sides[0])
+        most_splits = ceil_div(keys, self.round_keys * self.split_rounds)
+        teams = min(
+            sm_count * self.warps_per_sm // self.team_warps,
+            tasks * most_splits if most_splits > 1 else 0,
+            MAX_COUNTERS // self.cluster,
+            MAX_WORKSPACE_BYTES // (2 * self.result_bytes),
+        )
+        budget = max(teams // parts, 1)
+        splitting = budget * parts if budget > 1 else 0
+        return Grid(
+            self.cluster * min(max(tasks, splitting), _MAX_TEAMS),
+            {
+                "by_kv_heads": problem.kv_heads,
+                "parts": parts,
+                "tasks": tasks,
+                "splits": max(budget // problem.batch, 1),
+                "split_budget": budget,
+                "split_rounds": self.split_rounds,
+            },
+            counters=splitting * self.cluster,
+            workspace_bytes=2 * splitting * self.result_bytes,
+        )

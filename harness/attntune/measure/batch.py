@@ -1,0 +1,59 @@
+"""What a problem needs on the GPU besides q, k and v: lengths, a page table, sinks and slopes."""
+
+import math
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from attntune.gpu.device import Device
+from attntune.gpu.memory import Array
+from attntune.problem import Problem
+
+# A stored value times this is a standard normal one.
+CACHE_SCALES = {None: 1.0, "e4m3": 1.0, "int8": 1 / 32}
+
+
+def upload(device: Device, values: ArrayLike, dtype: str) -> Array:
+    host = np.asarray(values, {"int32": np.int32, "fp32": np.float32}[dtype])
+    array = Array.empty(device, host.shape, dtype)
+    array.buffer.write(host.tobytes())
+    return array
+
+
+def offsets(lengths: ArrayLike) -> NDArray[np.int64]:
+    return np.concatenate(([0], np.cumsum(lengths)))
+
+
+def _page_table(problem: Problem, page_size: int) -> NDArray[np.int64]:
+    """Pages lie in a shuffled order, as in a server that has run for a while."""
+    counts = -(-np.array(problem.key_lengths) // page_size)
+    table = np.zeros((problem.batch, counts.max()), np.int64)
+    table[np.arange(counts.max()) < counts[:, None]] = np.random.default_rng(0).permutation(
+        counts.sum()
+    )
+    return table
+
+
+def extras_of(device: Device, problem: Problem) -> dict[str, Array]:
+    """By the names of the public calls' arguments."""
+    integers: dict[str, ArrayLike] = {}
+    if problem.ragged:
+        integers["cu_seqlens_q"] = offsets(problem.query_lengths)
+    if problem.cached:
+        integers["kv_lens"] = problem.key_lengths
+    elif problem.ragged:
+        integers["cu_seqlens_k"] = offsets(problem.key_lengths)
+    if problem.page_size:
+        integers["page_table"] = _page_table(problem, problem.page_size)
+
+    floats: dict[str, ArrayLike] = {}
+    heads = np.arange(problem.heads)
+    if problem.sinks:  # about as heavy as all the keys together, so that leaving one out shows
+        floats["sinks"] = math.log(max(problem.keys_seen, 1)) + 2 * np.cos(heads)
+    if problem.alibi:
+        floats["alibi_slopes"] = 2.0 ** (-8 * (heads + 1) / problem.heads)
+    return {
+        name: upload(device, values, dtype)
+        for dtype, named in (("int32", integers), ("fp32", floats))
+        for name, values in named.items()
+    }

@@ -1,0 +1,1 @@
+"""Other attention libraries, where they are installed. All need PyTorch."""

@@ -1,0 +1,78 @@
+// One thread that feeds a ring of K or V tiles by TMA, from a tensor or from pages.
+#pragma once
+#include "attention/hopper_tile.cuh"
+#include "attention/pipeline.cuh"
+#include "attention/schedule.cuh"
+
+template <class Buffer, int kStages, int kBoxRows>
+class RingLoader {
+ public:
+  DEVICE RingLoader(const Params& params, const ptx::TensorMap& map, Buffer (&buffers)[kStages],
+                    Pipeline<kStages>& pipe)
+      : params_(params), map_(map), buffers_(buffers), pipe_(pipe) {}
+
+  // Backwards, with a call of before_last() ahead of the last block.
+  template <class Hook>
+  DEVICE void load(const Tile& tile, Hook before_last) {
+    constexpr bool kPagesFitRegisters = kPageSize == kBoxRows && kBoxes <= 12;
+#pragma unroll 1
+    for (int block = tile.end_block - 1; block >= tile.first_block; --block, at_.advance()) {
+      if (block == tile.first_block) before_last();
+      const int key = block * Buffer::kRows;
+      const Span keys = tile.sequence.keys(params_);
+      if constexpr (kPageSize == 0) {
+        const ptx::BoxOrigin origin = box_at(params_.kv_len, keys, key, tile.kv_head, tile.batch);
+        buffers_[at_.stage].load(0, map_, origin, acquire());
+      } else if (kPagesFitRegisters && key + Buffer::kRows <= keys.length) {
+        load_full_pages(tile, keys.start + key);
+      } else {
+        load_any_pages(tile, keys.start + key, keys.start + keys.length);
+      }
+    }
+  }
+
+ private:
+  static constexpr int kBoxes = Buffer::kRows / kBoxRows;
+
+  DEVICE ptx::Mbarrier& acquire() {
+    ptx::Mbarrier& full = pipe_.acquire(at_);
+    full.arrive_expecting(Buffer::kBytes);
+    return full;
+  }
+
+  // The usual block of small pages, where each box must cost only a few instructions. The table is
+  // read before the wait for a free stage. TMA itself gives zeros for a bad page id.
+  DEVICE void load_full_pages(const Tile& tile, u32 position) {
+    const int* entries = page_entries(params_, tile.batch) + position / kPageKeys;
+    int pages[kBoxes];
+#pragma unroll
+    for (int i = 0; i < kBoxes; ++i) pages[i] = entries[i];
+    ptx::Mbarrier& full = acquire();
+#pragma unroll
+    for (int i = 0; i < kBoxes; ++i) {
+      const ptx::BoxOrigin origin = box_at(kPageSize, {0, kPageSize}, 0, tile.kv_head, pages[i]);
+      buffers_[at_.stage].load(i * kPageSize, map_, origin, full);
+    }
+  }
+
+  // The table is read one box ahead. Unrolled, this would not fit in a producer's registers.
+  DEVICE void load_any_pages(const Tile& tile, int position, int end) {
+    u32 entry = page_entry(params_, tile.batch, position);
+    ptx::Mbarrier& full = acquire();
+#pragma unroll 1
+    for (int row = 0; row < Buffer::kRows; row += kBoxRows) {
+      const KeyPlace place = KeyPlace::of(params_, tile.batch, entry, position);
+      const Span filled = {0, min(max(end - (position - place.row), 0), kPageSize)};
+      position += kBoxRows;
+      if (row + kBoxRows < Buffer::kRows) entry = page_entry(params_, tile.batch, position);
+      const ptx::BoxOrigin origin = box_at(kPageSize, filled, place.row, tile.kv_head, place.slice);
+      buffers_[at_.stage].load(row, map_, origin, full);
+    }
+  }
+
+  const Params& params_;
+  const ptx::TensorMap& map_;
+  Buffer (&buffers_)[kStages];
+  Pipeline<kStages>& pipe_;
+  Cursor<kStages> at_;
+};

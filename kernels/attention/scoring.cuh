@@ -1,0 +1,40 @@
+// What happens to a lane's scores between q.k and the softmax: softcap, ALiBi, and then the mask.
+// Scores stay in the unit that params.scale_log2 turns into exponents.
+#pragma once
+#include "attention/mask.cuh"
+
+class Scoring {
+ public:
+  // head_of(r) is the query head of the lane's row r.
+  template <class HeadOf>
+  DEVICE void begin(const Params& params, int batch, HeadOf head_of) {
+    if constexpr (kAlibi) {
+      const float* slopes = params.alibi_slopes + batch * params.alibi_batch_stride;
+#pragma unroll
+      for (int r = 0; r < kLaneRows; ++r) {
+        slopes_[r] = slopes[head_of(r)] * (kLog2e * ptx::reciprocal(params.scale_log2));
+      }
+    }
+  }
+
+  // Both cuts are the same in all lanes, and are false for most blocks of keys.
+  template <class Scores, class RowOf>
+  DEVICE void apply(const Params& params, const Mask& mask, Scores& scores, RowOf row_of, int key,
+                    int lane, bool cuts_begin, bool cuts_end) const {
+    if constexpr (kSoftcap) {
+      scores.for_each(
+          [&](float& score, int, int) { score = ptx::tanh(score * params.softcap_gain); });
+    }
+    if constexpr (kAlibi) {
+      scores.for_each([&](float& score, int r, int column) {
+        const float ahead = row_of(r) + mask.shift - key - scores.first_column(lane);
+        score = fmaf(-slopes_[r], fabsf(ahead - column), score);
+      });
+    }
+    if (cuts_end) mask.apply_end(scores, row_of, key, lane);
+    if (cuts_begin) mask.apply_begin(scores, row_of, key, lane);
+  }
+
+ private:
+  float slopes_[kLaneRows];
+};

@@ -1,0 +1,468 @@
+// Attention for a few queries over many keys, at the speed of the memory. From Ampere on.
+//
+// The queries of a KV head's group are the N side of mma.sync, in octets of eight rows, and each
+// warp streams its own keys through registers. Their results merge in this launch: across the
+// block's warps, then across its cluster, then in whichever block finishes last.
+//
+// The capitalized constants come from attntune/families/decode.py.
+#include "attention/cache.cuh"
+#include "attention/lse.cuh"
+#include "attention/merge.cuh"
+#include "attention/scoring.cuh"
+#include "attention/split.cuh"
+#include "ptx/cluster.cuh"
+#include "ptx/mma.cuh"
+
+constexpr int kWarps = WARPS;
+constexpr int kCluster = CLUSTER;
+constexpr int kKeyTile = KEY_TILE;
+constexpr int kRows = QUERY_ROWS;
+constexpr bool kQueryInRegisters = QUERY_IN_REGISTERS;
+constexpr bool kDependentLaunch = DEPENDENT_LAUNCH;
+constexpr int kBlocksPerSm = BLOCKS_PER_SM;
+
+constexpr Dtype kMathType = k8BitCache ? Dtype::kFp16 : kDtype;
+constexpr int kThreads = kWarps * kWarpSize;
+constexpr int kOctets = kRows / kOctetRows;
+constexpr int kSlices = kKeyTile / kSliceKeys;
+constexpr int kRoundKeys = kCluster * kWarps * kKeyTile;
+constexpr int kQuads = kValueDim / kQuadColumns;
+constexpr int kQueryChunks = KeySlice::kColumns / 8;  // a lane's, of 16 bytes each
+
+static_assert(kRows % kCluster == 0, "the blocks of a cluster share the rows out evenly");
+
+struct alignas(16) PartialRow {
+  float4 out[kQuads];
+  float2 total;
+
+  DEVICE Partial get(int quad) const { return {out[quad], {total.x, total.y}}; }
+
+  DEVICE Partial get_from_l2(int quad) const {
+    const float2 both = ptx::load_from_l2(&total);
+    return {ptx::load_from_l2(&out[quad]), {both.x, both.y}};
+  }
+
+  DEVICE void put(int quad, const Partial& partial) {
+    out[quad] = partial.out;
+    if (quad == 0) total = {partial.total.reference, partial.total.sum};
+  }
+};
+
+union WarpStorage {
+  uint4 queries[kOctets][kQueryChunks][kWarpSize];  // each lane reads back only what it wrote
+  PartialRow rows[kRows];
+};
+
+struct Storage {
+  WarpStorage warps[kWarps];
+  PartialRow inbox[kCluster > 1 ? kRows : 1];  // row r of block b comes to block r % kCluster
+  bool arrived_last;
+};
+
+static_assert(sizeof(Storage) == SMEM_BYTES, "Python's shared-memory figure is out of date");
+
+// A task's rows go through the group's heads first, and then through the tokens.
+class Task {
+ public:
+  DEVICE Task(const Params& params, const Share& share)
+      : batch(share.batch),
+        kv_head(params.by_kv_heads.remainder(share.part)),
+        sequence(Sequence::of(params, share.batch)),
+        params_(params),
+        first_row_(params.by_kv_heads.quotient(share.part) * kRows) {
+    const i64 all_rows = static_cast<i64>(sequence.own_queries.length) * params.group.value;
+    rows = min(all_rows - first_row_, static_cast<i64>(kRows));
+    if (kWindow && rows > 0) {
+      constexpr int kAlignment = kPageSize >= kSliceKeys ? kSliceKeys : 1;
+      sequence.drop_keys_before<kAlignment>(Mask::of(params, sequence).begin(token(0)));
+    }
+  }
+
+  // Rows past the last repeat it, which keeps them off the softmax's slow path.
+  DEVICE int token(int row) const { return params_.group.quotient(flat(row)); }
+  DEVICE int head(int row) const {
+    return kv_head * params_.group.value + params_.group.remainder(flat(row));
+  }
+
+  DEVICE u16* address(const StridedTensor& tensor, int row) const {
+    return tensor.values + batch * tensor.batch_stride + head(row) * tensor.head_stride +
+           (sequence.own_queries.start + token(row)) * tensor.row_stride;
+  }
+
+  DEVICE float scale(const float* per_head, float shared) const {
+    return per_head ? per_head[batch * params_.kv_heads + kv_head] : shared;
+  }
+
+  const int batch, kv_head;
+  Sequence sequence;
+  int rows;
+
+ private:
+  DEVICE u32 flat(int row) const { return first_row_ + min(row, rows - 1); }
+
+  const Params& params_;
+  const u32 first_row_;
+};
+
+// The page table's entries for one step of a warp.
+struct Entries {
+  u32 of_slice[kSlices];
+
+  static DEVICE Entries load(const Params& params, int batch, u32 position) {
+    const int own_key = kSmallPages ? threadIdx.x % kSliceKeys : 0;
+    Entries entries = {};
+#pragma unroll
+    for (int s = 0; s < kSlices && kPageSize > 0; ++s) {
+      entries.of_slice[s] = page_entry(params, batch, position + s * kSliceKeys + own_key);
+    }
+    return entries;
+  }
+};
+
+// Neighbouring steps go to different blocks, so that a short sequence still spreads over the SMs.
+DEVICE int first_key_of_warp(int split) {
+  return split * kRoundKeys +
+         (threadIdx.x / kWarpSize * kCluster + blockIdx.x % kCluster) * kKeyTile;
+}
+
+// Eight query rows in one warp, as the B operand and as the softmax's state.
+class Octet {
+ public:
+  DEVICE Octet() {
+    softmax_.reset();
+    out_.clear();
+  }
+
+  DEVICE void load_queries(const Params& params, const Task& task, int first_row, int lane) {
+    const u16* row = task.address(params.q.strided, first_row + lane / 4);
+#pragma unroll
+    for (int i = 0; i < kQueryChunks; ++i) {
+      const int column = KeySlice::column(8 * i, lane % 4);
+      const bool inside = 4 * KeySlice::kColumns == kHeadDim || column < kHeadDim;
+      queries_[i] = inside ? *reinterpret_cast<const uint4*>(row + column) : uint4{};
+    }
+  }
+
+  DEVICE void begin(const Params& params, const Task& task, int first_row, int lane,
+                    uint4 (&stash)[kQueryChunks][kWarpSize]) {
+    const int own_row = first_row + lane % 4 * 2;
+#pragma unroll
+    for (int r = 0; r < kLaneRows; ++r) tokens_[r] = task.token(own_row + r);
+    scoring_.begin(params, task.batch, [&](int r) { return task.head(own_row + r); });
+
+    if constexpr (kNegativeScale) for_each_pair([](u32& pair) { pair ^= 0x80008000u; });
+    if constexpr (k8BitCache) {
+      const float unit = kDtype == Dtype::kBf16 ? convert_queries() : 1.f;
+#pragma unroll
+      for (int r = 0; r < kLaneRows; ++r) {
+        score_units_[r] = task.scale(params.k_scales, params.k_scale) *
+                          __int_as_float(ptx::shuffle(__float_as_int(unit), lane % 4 * 8 + 4 * r));
+      }
+    }
+#pragma unroll
+    for (int i = 0; i < kQueryChunks && !kQueryInRegisters; ++i) stash[i][lane] = queries_[i];
+  }
+
+  DEVICE void score(const KeySlice (&keys)[kSlices], int lane,
+                    const uint4 (&stash)[kQueryChunks][kWarpSize]) {
+    scores_.clear();
+#pragma unroll
+    for (int i = 0; i < kQueryChunks; ++i) {
+      const uint4 q = kQueryInRegisters ? queries_[i] : ptx::load_shared(&stash[i][lane]);
+#pragma unroll
+      for (int s = 0; s < kSlices; ++s) {
+        ptx::mma_octet<kMathType>(scores_.values + 4 * s, keys[s].fragment(2 * i), q.x, q.y);
+        ptx::mma_octet<kMathType>(scores_.values + 4 * s, keys[s].fragment(2 * i + 1), q.z, q.w);
+      }
+    }
+  }
+
+  DEVICE void weigh(const Params& params, const Mask& mask, int key, int lane, bool cuts_begin,
+                    bool cuts_end) {
+    if constexpr (k8BitCache) scores_.scale_rows(score_units_);
+    scoring_.apply(
+        params, mask, scores_, [&](int r) { return tokens_[r]; }, key, lane, cuts_begin, cuts_end);
+    softmax_.absorb<false>(scores_, params.scale_log2);
+    if (softmax_.must_rescale) out_.scale_rows(softmax_.rescale);
+  }
+
+  DEVICE void add_values(const ValueSlice (&values)[kSlices]) {
+#pragma unroll
+    for (int s = 0; s < kSlices; ++s) {
+      const float* p = scores_.values + 4 * s;
+      const u32 early = ptx::transpose_matrix(ptx::pack<kMathType>(p[0], p[1]));
+      const u32 late = ptx::transpose_matrix(ptx::pack<kMathType>(p[2], p[3]));
+#pragma unroll
+      for (int step = 0; step < ValueSlice::kSteps; ++step) {
+        ptx::mma_octet<kMathType>(out_.values + 4 * step, values[s].fragment(step), early, late);
+      }
+    }
+  }
+
+  DEVICE void publish(PartialRow* rows, int lane) const {
+#pragma unroll
+    for (int r = 0; r < kLaneRows; ++r) {
+      const RowTotal total = softmax_.total(r);
+#pragma unroll
+      for (int index = 0; index < ValueSlice::kColumns; index += kQuadColumns) {
+        const float* v = out_.values + 2 * index + r;
+        const int quad = ValueSlice::column(index, lane / 4) / kQuadColumns;
+        if (quad < kQuads) rows[lane % 4 * 2 + r].put(quad, {{v[0], v[2], v[4], v[6]}, total});
+      }
+    }
+  }
+
+ private:
+  template <class Visit>
+  DEVICE void for_each_pair(Visit visit) {
+#pragma unroll
+    for (int i = 0; i < kQueryChunks; ++i) {
+      visit(queries_[i].x), visit(queries_[i].y), visit(queries_[i].z), visit(queries_[i].w);
+    }
+  }
+
+  // From bf16 to fp16, whose range is narrower: a power of two brings each row's largest value to
+  // about 2^13. Returns its inverse.
+  DEVICE float convert_queries() {
+    float largest = 0.f;
+    for_each_pair([&](u32& pair) {
+      largest = fmaxf(
+          largest, fmaxf(fabsf(ptx::unpack<kDtype>(pair, 0)), fabsf(ptx::unpack<kDtype>(pair, 1))));
+    });
+    constexpr int kBias = 127, kMantissaBits = 23, kTarget = 13;
+    const int excess =
+        max((__float_as_int(RowLanes::max(largest)) >> kMantissaBits) - kBias - kTarget, 1 - kBias);
+    const float gain = __int_as_float((kBias - excess) << kMantissaBits);
+    for_each_pair([&](u32& pair) {
+      pair = ptx::pack<Dtype::kFp16>(ptx::unpack<kDtype>(pair, 0) * gain,
+                                     ptx::unpack<kDtype>(pair, 1) * gain);
+    });
+    return __int_as_float((kBias + excess) << kMantissaBits);
+  }
+
+  uint4 queries_[kQueryChunks];
+  int tokens_[kLaneRows];
+  float score_units_[kLaneRows];
+  Scoring scoring_;
+  OctetAccumulator<kKeyTile> scores_;
+  OctetAccumulator<8 * ValueSlice::kColumns> out_;
+  OnlineSoftmax<kMathType, true, OctetLanes> softmax_;
+};
+
+// One warp's walk through its keys. K is loaded again as soon as it is scored, and V as soon as it
+// is added.
+class Stream {
+ public:
+  DEVICE Stream(const Params& params, const Task& task, const Share& share, WarpStorage& smem)
+      : params_(params),
+        task_(task),
+        smem_(smem),
+        mask_(Mask::of(params, task.sequence)),
+        lane_(threadIdx.x % kWarpSize),
+        k_(params.k.strided, task.batch, task.kv_head, KeySlice::piece_column(0, lane_ % 4)),
+        v_(params.v.strided, task.batch, task.kv_head, ValueSlice::piece_column(0, lane_ / 4)),
+        stride_(share.splits * kRoundKeys),
+        end_(mask_.end(task.token(kRows - 1))),
+        key_(first_key_of_warp(share.split)) {}
+
+  DEVICE Entries entries_at(int key) const {
+    return Entries::load(params_, task_.batch, task_.sequence.own_keys.start + key);
+  }
+  DEVICE Entries first_entries() const { return entries_at(key_); }
+
+  DEVICE void run(Entries entries) {
+    if (key_ < end_) walk(entries);
+    ptx::sync_warp();  // the results take the place of the queries
+    for_each_octet([&](Octet& octet, int o) { octet.publish(smem_.rows + o * kOctetRows, lane_); });
+  }
+
+ private:
+  // A warp can only wait for all its loads at once, so the queries and the next entries go out
+  // with the first keys, and nothing is used in between.
+  DEVICE void walk(Entries entries) {
+    load(keys_, k_, entries, key_);
+    load(values_, v_, entries, key_);
+    for_each_octet(
+        [&](Octet& octet, int o) { octet.load_queries(params_, task_, o * kOctetRows, lane_); });
+    entries = entries_at(key_ + stride_);
+    for_each_octet([&](Octet& octet, int o) {
+      octet.begin(params_, task_, o * kOctetRows, lane_, smem_.queries[o]);
+    });
+    const int first_token = task_.token(0), last_token = task_.token(kRows - 1);
+
+#pragma unroll 1
+    for (;; key_ += stride_) {
+      const int next = key_ + stride_;
+      for_each_octet([&](Octet& octet, int o) { octet.score(keys_, lane_, smem_.queries[o]); });
+      if (next < end_) load(keys_, k_, entries, next);
+      for_each_octet([&](Octet& octet, int) {
+        octet.weigh(params_, mask_, key_, lane_, mask_.cuts_begin(last_token, key_),
+                    mask_.cuts_end(first_token, key_, kKeyTile));
+      });
+      for_each_octet([&](Octet& octet, int) { octet.add_values(values_); });
+      if (next >= end_) return;
+      load(values_, v_, entries, next);
+      entries = entries_at(next + stride_);
+    }
+  }
+
+  template <class Visit>
+  DEVICE void for_each_octet(Visit visit) {
+#pragma unroll
+    for (int o = 0; o < kOctets; ++o) visit(octets_[o], o);
+  }
+
+  // A slice past the end repeats the first.
+  template <class Slice>
+  DEVICE void load(Slice (&slices)[kSlices], const CacheHead& head, const Entries& entries,
+                   int first_key) const {
+#pragma unroll
+    for (int s = 0; s < kSlices; ++s) {
+      const bool exists = s == 0 || first_key + s * kSliceKeys < end_;
+      const int key = exists ? first_key + s * kSliceKeys : first_key;
+      const SlicePlace place = {exists ? entries.of_slice[s] : entries.of_slice[0],
+                                task_.sequence.own_keys.start + key, end_ - 1 - key};
+      slices[s].load(params_, head, place, lane_);
+    }
+  }
+
+  const Params& params_;
+  const Task& task_;
+  WarpStorage& smem_;
+  const Mask mask_;
+  const int lane_;
+  const CacheHead k_, v_;
+  const int stride_, end_;
+  int key_;
+
+  KeySlice keys_[kSlices];
+  ValueSlice values_[kSlices];
+  Octet octets_[kOctets];
+};
+
+// From the warps' results to the output. A thread takes four columns of a row at a time.
+struct Merger {
+  const Params& params;
+  const Task& task;
+  const Share& share;
+  Storage& smem;
+  const int rank = blockIdx.x % kCluster;
+
+  DEVICE void run() const {
+    __syncthreads();
+    if constexpr (kCluster > 1) deliver_to_cluster();
+    if (share.splits == 1) {
+      for_each_own_quad([&](int row, int quad) { finish(row, quad, of_team(row, quad)); });
+    } else if (rank < task.rows) {
+      merge_splits();
+    }
+  }
+
+ private:
+  template <class Visit>
+  DEVICE void for_each_quad(int first_row, int row_step, Visit visit) const {
+#pragma unroll 1
+    for (u32 i = threadIdx.x;; i += kThreads) {
+      const int row = first_row + i / kQuads * row_step;
+      if (row >= task.rows) break;
+      visit(row, i % kQuads);
+    }
+  }
+
+  template <class Visit>
+  DEVICE void for_each_own_quad(Visit visit) const {
+    for_each_quad(rank, kCluster, visit);
+  }
+
+  DEVICE Partial of_block(int row, int quad) const {
+    return Partial::merged<kWarps>(kWarps, params.scale_log2,
+                                   [&](int warp) { return smem.warps[warp].rows[row].get(quad); });
+  }
+
+  DEVICE Partial of_team(int row, int quad) const {
+    if constexpr (kCluster == 1) return of_block(row, quad);
+    return Partial::merged<kCluster>(kCluster, params.scale_log2, [&](int block) {
+      return smem.inbox[row - rank + block].get(quad);
+    });
+  }
+
+  DEVICE void deliver_to_cluster() const {
+    ptx::cluster_wait();  // every block has started, and has emptied its inbox
+    for_each_quad(0, 1, [&](int row, int quad) {
+      ptx::in_block(&smem.inbox[row / kCluster * kCluster + rank], row % kCluster)
+          ->put(quad, of_block(row, quad));
+    });
+    ptx::sync_warp();
+    ptx::cluster_arrive<true>();
+    ptx::cluster_wait();
+  }
+
+  DEVICE void merge_splits() const {
+    constexpr int kAtOnce = 16;
+    PartialRow* results =
+        static_cast<PartialRow*>(params.workspace) + share.first_result(params) * kRows;
+    for_each_own_quad([&](int row, int quad) {
+      results[share.split * kRows + row].put(quad, of_team(row, quad));
+    });
+    __syncthreads();
+    if (threadIdx.x == 0) {
+      u32* counter = params.counter + share.counter(params) * kCluster + rank;
+      smem.arrived_last = ptx::arrive_last(counter, share.splits);
+    }
+    __syncthreads();
+    if (!smem.arrived_last) return;
+    for_each_own_quad([&](int row, int quad) {
+      finish(row, quad, Partial::merged<kAtOnce>(share.splits, params.scale_log2, [&](int split) {
+               return (results + row)[static_cast<i64>(split) * kRows].get_from_l2(quad);
+             }));
+    });
+  }
+
+  DEVICE void finish(int row, int quad, const Partial& partial) const {
+    float normalizer, lse;
+    finish_row(params, task.head(row), partial.total, normalizer, lse);
+    if constexpr (k8BitCache) normalizer *= task.scale(params.v_scales, params.v_scale);
+    reinterpret_cast<uint2*>(task.address(params.out.strided, row))[quad] =
+        partial.packed<kDtype>(normalizer);
+    if (quad == 0 && params.lse) {
+      lse_of_head(params, task.batch,
+                  task.head(row))[task.sequence.own_queries.start + task.token(row)] = lse;
+    }
+  }
+};
+
+#if CLUSTER > 1  // GPUs before Hopper refuse even a cluster of one
+#define CLUSTER_DIMS __cluster_dims__(kCluster, 1, 1)
+#else
+#define CLUSTER_DIMS
+#endif
+
+extern "C" __global__ void CLUSTER_DIMS __launch_bounds__(kThreads, kBlocksPerSm)
+    decode(const __grid_constant__ Params params) {
+  Storage& smem = ptx::dynamic_shared<Storage>();
+  if constexpr (kDependentLaunch) ptx::overlap_launches();
+  const u32 team = blockIdx.x / kCluster, teams = gridDim.x / kCluster;
+
+  // In an even batch these are the first entries needed. Loading them beside the lengths takes a
+  // trip to memory off the start of the kernel.
+  const Share likely = even_share(params, team);
+  Entries entries = {};
+  if constexpr (!kWindow)
+    entries = Entries::load(params, likely.batch, first_key_of_warp(likely.split));
+  const Splitter<kRoundKeys> splitter(params);
+
+#pragma unroll 1
+  for (u32 item = team; item < splitter.items(); item += teams) {
+    const Share share = splitter.share(item);
+    const Task task(params, share);
+    if (share.split >= share.splits || task.rows <= 0) continue;
+    if (item != team) __syncthreads();  // the previous item's results have been read
+    if constexpr (kCluster > 1) ptx::cluster_arrive<false>();
+
+    Stream stream(params, task, share, smem.warps[threadIdx.x / kWarpSize]);
+    if (kWindow || item != team || !splitter.even()) entries = stream.first_entries();
+    stream.run(entries);
+    entries = {};  // or they would stay alive in registers
+    Merger{params, task, share, smem}.run();
+  }
+}

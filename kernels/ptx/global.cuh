@@ -1,0 +1,29 @@
+// Loads from global memory that stay out of the L1.
+#pragma once
+#include "ptx/base.cuh"
+
+namespace ptx {
+
+// For what is read once, and does not change during the launch. It is volatile so that the loads
+// go out where they are written, and not just before their first use.
+template <int kWords>
+DEVICE void load_once(u32* words, const void* source) {
+  static_assert(kWords == 2 || kWords == 4, "a load takes 8 or 16 bytes");
+  if constexpr (kWords == 4) {
+    asm volatile("ld.global.nc.L1::no_allocate.L2::128B.v4.u32 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
+                 : "l"(source));
+  } else {
+    asm volatile("ld.global.nc.L1::no_allocate.L2::128B.v2.u32 {%0, %1}, [%2];"
+                 : "=r"(words[0]), "=r"(words[1])
+                 : "l"(source));
+  }
+}
+
+// For what other blocks of this launch wrote.
+template <class T>
+DEVICE T load_from_l2(const T* source) {
+  return __ldcg(source);
+}
+
+}  // namespace ptx
