@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 import attntune
-from attntune.cli import bench, check, dashboard, doctor, lookup, report, tune
+from attntune.cli import bench, check, dashboard, doctor, lookup, report, study, tune
 from attntune.cli.output import say
 from attntune.errors import AttntuneError, InputError
 
@@ -21,6 +21,7 @@ for command in (
     tune.tune,
     bench.bench,
     check.check,
+    study.study,
     lookup.lookup,
     dashboard.dashboard,
     report.report,

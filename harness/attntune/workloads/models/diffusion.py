@@ -1,0 +1,142 @@
+"""The denoisers of the diffusers library. Their configs seldom say how long the sequences are."""
+
+import math
+from collections import Counter
+from dataclasses import dataclass, replace
+
+from attntune.errors import InputError
+from attntune.workloads.models.layer import Layer, Model, layers_text, shape
+from attntune.workloads.models.settings import HEADS, KV_HEADS, Settings
+
+_BATCHES = (1, 2)  # classifier-free guidance runs two
+_CLIP_TOKENS = 77
+_BLOCKS = (
+    *("num_layers", "n_layers", "num_hidden_layers", "depth", "num_single_layers"),
+    *("num_mmdit_layers", "num_single_dit_layers"),
+)
+
+
+@dataclass(frozen=True)
+class _Usage:
+    """What the model's pipeline usually feeds it."""
+
+    text: int = 0
+    joint: bool = False  # whether text and image are one sequence; if not, there is cross-attention
+    media: int = 4096
+    output: str = "a 1024 x 1024 image"
+
+
+# By the start of the class's name.
+_USAGES = {
+    **dict.fromkeys(("flux", "chroma", "qwenimage", "zimage"), _Usage(512, joint=True)),
+    **dict.fromkeys(("auraflow", "lumina2"), _Usage(256, joint=True)),
+    "sd3": _Usage(333, joint=True),
+    "cogvideox": _Usage(226, joint=True),
+    "hunyuanvideotransformer": _Usage(256, True, 118_800, "129 frames of 1280 x 720"),
+    "mochi": _Usage(256, True, 44_520, "163 frames of 848 x 480"),
+    "wan": _Usage(512, False, 32_760, "81 frames of 832 x 480"),
+    "ltxvideo": _Usage(128, False, 7392, "161 frames of 704 x 512"),
+    "pixart": _Usage(300),
+    "sanatransformer": _Usage(300),
+    "hunyuandit": _Usage(333),
+    "dit": _Usage(),
+    "transformer2d": _Usage(),
+}
+
+
+def read_denoiser(settings: Settings, model: Model) -> None:
+    if settings.key("down_block_types") and "unet2dcondition" in settings.type:
+        _read_unet(settings, model)
+    elif settings.key(*HEADS) and "unet" not in settings.type:
+        _read_transformer(settings, model)
+    else:
+        raise InputError(
+            f"the attention of a {settings.get('_class_name')} cannot be read from it. "
+            "Give the config.json in the pipeline's transformer or unet folder."
+        )
+
+
+def _read_transformer(settings: Settings, model: Model) -> None:
+    usage = next((u for start, u in _USAGES.items() if settings.type.startswith(start)), None)
+    if usage is None:
+        model.notes.append(
+            f"{settings.get('_class_name')} is not a known class, so any attention to text or "
+            "within windows is missing. ATTNTUNE_RECORD finds the real calls."
+        )
+        usage = _Usage()
+    media = _media_tokens(settings)
+    text = usage.text and (settings.count("max_text_seq_length") or usage.text)
+    source = "as the config sizes it" if media else f"as for {usage.output}"
+    media = media or usage.media
+    prompt = f", and {text} of text" if text else ""
+    model.notes.append(f"The lengths are {media:,} latent tokens, {source}{prompt}.")
+
+    heads = settings.need(*HEADS)
+    problem = shape(heads, settings.head_dim(heads), settings.count(*KV_HEADS))
+    blocks = sum(settings.count(key) or 0 for key in _BLOCKS) or 1
+    own = Layer("self", blocks, problem, (media,), batches=_BATCHES)
+    if usage.joint:
+        model.add(replace(own, name="joint", tokens=(media + text,)))
+        model.add(replace(own, count=len(settings.items("dual_attention_layers"))))
+        return
+    if settings.type.startswith("sana") and "ltx" not in settings.type:
+        model.left_out.append(f"{layers_text(blocks, 'self')}: the attention is linear.")
+    else:
+        model.add(own)
+    if text:
+        heads = settings.count("num_cross_attention_heads") or heads
+        head_dim = settings.count("cross_attention_head_dim") or problem.head_dim
+        model.add(replace(own, name="cross", shape=shape(heads, head_dim), keys=text))
+
+
+def _media_tokens(settings: Settings) -> int | None:
+    sides = settings.counts("sample_height") + settings.counts("sample_width")
+    sides = sides or settings.counts("sample_size")
+    patch = settings.counts("patch_size")
+    # FLUX's pipeline packs the latents itself, and a video's sample_size has no frames.
+    if not sides or len(patch) != 1 or settings.type.startswith("flux"):
+        return None
+    tokens = math.prod(max(1, side // patch[0]) for side in (sides * 2)[-2:])
+    frames = settings.count("sample_frames") or 1
+    latent_frames = (frames - 1) // (settings.count("temporal_compression_ratio") or 1) + 1
+    return tokens * -(-latent_frames // (settings.count("patch_size_t") or 1))
+
+
+def _read_unet(settings: Settings, model: Model) -> None:
+    channels = settings.counts("block_out_channels")
+    levels = len(channels)
+
+    def by_level(*names: str, default: int) -> tuple[int, ...]:
+        sizes = settings.counts(*names) or (default,)
+        if len(sizes) not in (1, levels):
+            raise InputError(f"{names[-1]} has {len(sizes)} sizes for {levels} levels. Correct it.")
+        return sizes * (levels // len(sizes))
+
+    # In these configs attention_head_dim holds the number of heads.
+    heads = by_level("num_attention_heads", "attention_head_dim", default=8)
+    repeats = by_level("layers_per_block", default=2)
+    depths = by_level("transformer_layers_per_block", default=1)
+    down, up = settings.items("down_block_types"), settings.items("up_block_types")[::-1]
+    middle = settings.over({"mid_block_type": "UNetMidBlock2DCrossAttn"}).get("mid_block_type")
+    places = [
+        *((level, name, repeats[level]) for level, name in enumerate(down[:levels])),
+        *((level, name, repeats[level] + 1) for level, name in enumerate(up[:levels])),
+        (levels - 1, middle, 1),
+    ]
+    counts: Counter[int] = Counter()
+    for level, name, blocks in places if levels else ():
+        if name in ("CrossAttnDownBlock2D", "CrossAttnUpBlock2D", "UNetMidBlock2DCrossAttn"):
+            counts[level] += blocks * depths[level]
+        elif "Attn" in str(name):
+            model.left_out.append(f"{name}: this kind of block is not understood.")
+
+    sides = (settings.counts("sample_size") or (64,)) * 2
+    model.notes.append(
+        f"The lengths are for latents of {sides[0]} x {sides[1]}, and {_CLIP_TOKENS} text tokens."
+    )
+    for level, count in sorted(counts.items()):
+        tokens = math.prod(max(1, side >> level) for side in sides[:2])
+        problem = shape(heads[level], channels[level] // heads[level])
+        own = Layer(f"level{level}-self", count, problem, (tokens,), batches=(2, 8))
+        model.add(own)
+        model.add(replace(own, name=f"level{level}-cross", keys=_CLIP_TOKENS))
