@@ -25,7 +25,10 @@ _log = logging.getLogger("attntune")
 
 class Recorder:
     def __init__(self, path: Path) -> None:
+        from filelock import FileLock  # slow to import, and needed only while recording
+
         self.path = path
+        self._lock = FileLock(path.with_name(f".{path.name}.lock"), timeout=_LOCK_LIMIT_S)
         self._counts: dict[Problem, itertools.count[int]] = {}
 
     def counter(self, problem: Problem) -> Callable[[], None]:
@@ -44,10 +47,8 @@ class Recorder:
         ]
         if not calls:
             return
-        from filelock import FileLock  # it is slow to import, and attention() does not need it
-
         try:
-            with FileLock(self.path.with_name(f".{self.path.name}.lock"), timeout=_LOCK_LIMIT_S):
+            with self._lock:
                 path, earlier = _place(self.path)
                 write_atomically(path, _sealed(_study_text([*earlier, *calls])).encode())
         except OSError as error:

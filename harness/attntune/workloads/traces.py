@@ -4,6 +4,7 @@ import codecs
 import csv
 import io
 import itertools
+import math
 import re
 from array import array
 from collections.abc import Iterable, Iterator, Sequence
@@ -39,9 +40,9 @@ _COLUMNS = {
     )
 }
 _BLANKS = ("", "none", "null", "nan", "na", "n/a", "#n/a", "-")
-_SUMMARY = re.compile(r"\s*(grand |sub)?(totals?|sum|average|mean|median)\b.{0,12}", re.IGNORECASE)
+_SUMMARY = re.compile(r"\s*(grand |sub)?(totals?|sum|average|mean|median)\W*", re.IGNORECASE)
 _GROUPED = re.compile(r"([1-9]\d{0,2}([,.'\u2019\s])\d{3}(?:\2\d{3})*)(?:(?!\2)[.,]0+)?")
-_WHOLE = re.compile(r"(\d+)[.,]0*")
+_DECIMAL = re.compile(r"\+?\d+([.,]\d*)?([eE]\+?\d+)?")
 
 
 @dataclass(frozen=True)
@@ -62,7 +63,9 @@ def read_trace(path: Path) -> Trace:
             return _collect(names, rows)
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}.") from None
-    except (InputError, csv.Error) as error:
+    except csv.Error as error:
+        raise InputError(f"{path} is not valid CSV ({error}). Look for a stray quote.") from None
+    except InputError as error:
         raise InputError(f"{path}: {error}") from None
 
 
@@ -101,11 +104,11 @@ def _csv_rows(head: list[str], rest: Iterable[str]) -> tuple[list[str], Iterator
 
     def rows() -> Iterator[Row]:
         lines = itertools.chain(head[start + 1 :], rest)
-        reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
+        reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=True)
         width = len(names)
         for cells in reader:
             line = start + 1 + reader.line_num
-            if not cells or cells == names or cells[0].startswith("#"):
+            if not cells or cells == names or _is_comment(cells, prompt):
                 continue
             if not cells[0][:1].isdigit() and _SUMMARY.fullmatch(cells[0]):
                 continue
@@ -119,6 +122,11 @@ def _csv_rows(head: list[str], rest: Iterable[str]) -> tuple[list[str], Iterator
             yield line, cells[prompt], None if output is None else cells[output]
 
     return [names[index] for index in (prompt, output) if index is not None], rows()
+
+
+def _is_comment(cells: list[str], prompt: int) -> bool:
+    """A request's id may start with # too."""
+    return cells[0][:1] == "#" and not "".join(cells[prompt : prompt + 1])[:1].isdigit()
 
 
 def _json_rows(head: list[str], rest: Iterable[str]) -> tuple[list[str], Iterator[Row]]:
@@ -179,17 +187,17 @@ class _Counts:
         if cell is False or text.lower() in _BLANKS:
             return None
         if not isinstance(cell, float) and (grouped := _GROUPED.fullmatch(text)):
-            if re.fullmatch(r"\d+[.,]000", text):
+            if len(text) < 8 and text.endswith((".000", ",000")):
                 self._unclear.append(text)
-            digits = re.sub(r"\D", "", grouped[1])
+            amount = float(grouped[1].replace(grouped[2], ""))
         else:
-            digits = whole[1] if (whole := _WHOLE.fullmatch(text)) else text
-        if not (digits.isdecimal() and len(digits) < 10 and int(digits) <= MAX_LENGTH):
+            amount = float(text.replace(",", ".")) if _DECIMAL.fullmatch(text) else math.nan
+        if not (amount.is_integer() and amount <= MAX_LENGTH):
             raise InputError(
                 f"line {line}: {self.name} is {text[:40]!r}, which is not a count of tokens. "
                 "Write a whole number, or remove the row."
             )
-        return int(digits)
+        return int(amount)
 
     def finish(self) -> Lengths:
         if len(self._unclear) >= np.count_nonzero(self.values) > 0:

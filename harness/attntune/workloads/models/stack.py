@@ -41,6 +41,8 @@ def layers(settings: Settings) -> Iterator[tuple[str, Settings]]:
     for index in range(depth):
         kind = listed[index % len(listed)] if listed else _kind_by_rule(settings, index)
         own = _of_layer(settings, index)
+        if kind == SLIDING and not window_keys(own):
+            kind = FULL
         if own.get("no_op", "replace_with_linear"):
             kind = NO_MIXING
         elif index in settings.items("cross_attention_layers"):
@@ -49,8 +51,6 @@ def layers(settings: Settings) -> Iterator[tuple[str, Settings]]:
             kind = SPARSE
         elif kind == FULL and settings.type == "recurrent_gemma":
             kind = SLIDING
-        elif kind == SLIDING and not window_keys(own):
-            kind = FULL
         yield kind, own.under(_of_kind(settings, kind))
 
 
