@@ -84,12 +84,18 @@ def buttons(label: str, key: str, names: Mapping[str, str]) -> str:
 
 
 def any_of(
-    label: str, key: str, names: Sequence[str], shown: Callable[[str], str] = str
+    label: str,
+    key: str,
+    names: Sequence[str],
+    shown: Callable[[str], str] = str,
+    placeholder: str = "All",
 ) -> list[str]:
     """A value that only the URL has stays chosen: dropping it would show more than was asked."""
     wanted = list(dict.fromkeys(filter(None, st.query_params.get_all(key))))
     options, publish = list(dict.fromkeys([*names, *wanted])), _bind(key, wanted)
-    st.multiselect(label, options, format_func=shown, placeholder="All", key=key, on_change=publish)
+    st.multiselect(
+        label, options, format_func=shown, placeholder=placeholder, key=key, on_change=publish
+    )
     return wanted
 
 

@@ -3,31 +3,46 @@ from typing import get_args
 import streamlit as st
 
 from attntune.analysis import labels
-from attntune.analysis.coverage import SIZES, open_table, typed_problem
+from attntune.analysis.coverage import EXTRAS, FEATURES, SIZES, open_table, typed_problem
 from attntune.analysis.views import dispatch
 from attntune.analysis.views.blocks import Heading
 from attntune.errors import InputError
-from attntune.problem import Dtype, Problem
+from attntune.problem import Dtype, KvDtype, Problem
 from parts import controls
 from parts.draw import draw
 from parts.page import page, table_file
 
 # Llama 3.1 8B. A blank size follows another.
-FIRST_SHAPE = {"batch": "1", "seqlen": "2048", "heads": "32", "kv_heads": "8", "head_dim": "128"}
+HEADS = {"heads": "32", "kv_heads": "8", "head_dim": "128"}
+FIRST_SHAPES = {
+    "prefill": HEADS | {"batch": "1", "seqlen": "2048"},
+    "decode": HEADS | {"batch": "8", "seqlen": "1", "kv_len": "4096", "page_size": "16"},
+}
+BLANKS = {"window": "left, right", "page_size": "unpaged", "tokens": "dense"}
+BLANKS |= dict.fromkeys(("kv_len", "kv_heads", "head_dim_v"), "same")
 
 
 def ask_for_problem() -> Problem:
-    *size_columns, dtype_column, mask_column = st.columns(len(SIZES) + 2)
-    sizes = {}
-    for column, (name, label) in zip(size_columns, SIZES.items(), strict=True):
+    op_column, *size_columns, dtype_column = st.columns(len(SIZES) + 2)
+    mask_column, *extra_columns, cache_column, feature_column = st.columns([*[1] * 6, 2.1])
+    with op_column:
+        lengths = ["seqlen", "kv_len", "page_size", "tokens"]
+        op = controls.name_of("Op", "op", list(FIRST_SHAPES), resets=lengths)
+    typed = {"op": op}
+    fields = zip((*size_columns, *extra_columns), (SIZES | EXTRAS).items(), strict=True)
+    for column, (name, label) in fields:
         with column:
-            blank = "same" if name.startswith("kv_") else None
-            sizes[name] = controls.text(label, name, FIRST_SHAPE.get(name, ""), blank)
+            first = FIRST_SHAPES[op].get(name, "")
+            typed[name] = controls.text(label, name, first, BLANKS.get(name))
     with dtype_column:
-        dtype = controls.name_of("Dtype", "dtype", sorted(get_args(Dtype)))
+        typed["dtype"] = controls.name_of("Dtype", "dtype", sorted(get_args(Dtype)))
     with mask_column:
-        causal = controls.one_of("Mask", "mask", {"causal": True, "full": False})
-    return typed_problem(sizes, dtype, causal)
+        typed["mask"] = controls.name_of("Mask", "mask", ["causal", "full"])
+    with cache_column:
+        typed["kv_dtype"] = controls.name_of("Cache", "kv_dtype", ["same", *get_args(KvDtype)])
+    with feature_column:
+        features = controls.any_of("With", "with", FEATURES, placeholder="none")
+    return typed_problem(typed, features)
 
 
 with page("dispatch", "what will production run?") as catalog:

@@ -2,6 +2,7 @@ import streamlit as st
 
 from attntune.analysis.throughput import points_of
 from attntune.analysis.views import performance
+from attntune.analysis.views.curves import AUTO, METRICS, SIZES, curves
 from attntune.analysis.views.sources import selection_notes
 from parts import controls
 from parts.draw import draw
@@ -12,10 +13,10 @@ with page("performance", "where?") as catalog:
     draw(selection_notes(selection))
     if points := points_of(selection):
         with st.container(horizontal=True, gap="large"):
-            names = {key: metric.name for key, metric in performance.METRICS.items()}
-            metric = controls.buttons("Show", "metric", names)
-            along = controls.buttons("Against", "against", performance.SIZES)
-        draw(performance.curves(points, metric, along))
+            names = {key: metric.name for key, metric in METRICS.items()}
+            metric = controls.buttons("Show", "metric", {AUTO: "Auto"} | names)
+            along = controls.buttons("Against", "against", {AUTO: "Auto"} | SIZES)
+        draw(curves(points, metric, along))
         draw(performance.limits(points))
         draw(performance.untimed_peers(selection))
     elif selection.suites:

@@ -182,7 +182,17 @@ def test_the_map_and_staleness_follow_the_table(tmp_path):
 
 
 def test_a_typed_shape_is_spelled_as_in_a_study():
-    sizes = dict(zip(coverage.SIZES, ("1", " 4k", "", "2", "", "64"), strict=True))
-    assert coverage.typed_problem(sizes, "bf16", False) == LONG
-    with pytest.raises(InputError, match="Batch: 'many' is not a whole number"):
-        coverage.typed_problem(sizes | {"batch": "many"}, "bf16", False)
+    typed = dict(zip(coverage.SIZES, ("1", " 4k", "", "2", "", "64"), strict=True))
+    typed |= {"dtype": "bf16", "mask": "full"}
+    assert coverage.typed_problem(typed) == LONG
+    more = {"window": "[127, 0]", "page_size": "16", "kv_dtype": "int8", "tokens": "3k"}
+    assert coverage.typed_problem(typed | more, ["sinks"]) == samples.problem(
+        seqlen=4096, window=(127, 0), page_size=16, kv_dtype="int8", tokens=3072, sinks=True
+    )
+    for wrong, words in (
+        ({"batch": "many"}, "Batch: 'many' is not a whole number"),
+        ({"window": "128"}, "not a window"),
+        ({"tokens": "5k"}, "cannot hold 5,120 tokens"),
+    ):
+        with pytest.raises(InputError, match=words):
+            coverage.typed_problem(typed | wrong)

@@ -1,11 +1,14 @@
+import pytest
+
 from attntune.analysis.suites import Filters, select
 from attntune.analysis.throughput import points_of
-from attntune.analysis.views import performance
-from attntune.analysis.views.blocks import Note, Stats
+from attntune.analysis.views.blocks import Chart, Note, Stats
+from attntune.analysis.views.curves import METRICS, curve_figure
+from attntune.analysis.views.curves import curves as curve_blocks
 from attntune.analysis.views.overview import overview
 from attntune.gpu.nvml import Clock
 from attntune.store.catalog import Catalog
-from tests.support import samples
+from tests.support import samples, serving
 from tests.support.folders import LONG, SHORT, benched, tuned, write
 
 
@@ -15,7 +18,7 @@ def selected(results, **filters):
 
 def curves(results, metric="time", **filters):
     points = points_of(selected(results, **filters))
-    return performance.curve_figure(points, performance.METRICS[metric], "seqlen")
+    return curve_figure(points, METRICS[metric], "seqlen")
 
 
 def headline(results):
@@ -66,3 +69,28 @@ def test_gpus_stand_side_by_side_on_one_scale_with_noise_and_units(tmp_path):
     assert layout.yaxis2.matches == "y" and layout.yaxis2.domain == layout.yaxis.domain
     assert "H200" in layout.annotations[1].text
     assert "(µs)" in layout.yaxis.title.text and "(tokens)" in layout.xaxis.title.text
+
+
+def test_decode_is_drawn_as_bandwidth_against_keys_and_unlike_problems_stay_apart(tmp_path):
+    serving.write_serving(tmp_path)
+    blocks = curve_blocks(points_of(selected(tmp_path)))
+    prefill, decode = (block.figure for block in blocks if isinstance(block, Chart))
+    assert "TFLOP/s" in prefill.layout.yaxis.title.text and len(prefill.layout.annotations) == 4
+    assert "Key length" in decode.layout.xaxis.title.text and len(decode.layout.annotations) == 6
+    first = {trace.name: trace for trace in decode.data if trace.xaxis == "x"}
+    short = serving.PROBLEMS["b1-short"]
+    moved = 2 * 128 * (2 * 32 + 2 * 8 * 1024)
+    assert first["attntune"].x == (1024, 32768, None)
+    assert first["attntune"].y[0] == pytest.approx(moved / serving.time_us(short) / 1e3)
+    assert first["measured read bandwidth"].y == (3000, 3000)
+    assert len({trace.line.color for trace in first.values()}) == 6
+
+
+def test_filters_tell_ops_caches_and_windows_apart(tmp_path):
+    serving.write_serving(tmp_path)
+    selection = selected(tmp_path)
+    assert [selection.facet_values(name) for name in ("op", "dtype", "mask")] == [
+        ["decode", "prefill"],
+        ["bf16", "bf16, e4m3 cache"],
+        ["causal", "window"],
+    ]

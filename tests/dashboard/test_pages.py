@@ -10,7 +10,8 @@ from streamlit.testing.v1 import AppTest
 
 from attntune import paths
 from attntune.cli.dashboard import RESULTS_VARIABLE
-from tests.support import folders
+from attntune.families import registry
+from tests.support import folders, serving
 from tests.support.folders import MARKUP, SHORT
 
 PAGES = ("overview", "performance", "search", "history", "dispatch")
@@ -182,3 +183,27 @@ def test_a_damaged_table_gets_a_message(open_page, tmp_path):
     (tmp_path / "dispatch.json").write_text("{")
     app = open_page("dispatch")
     assert "not valid JSON" in texts(app) and figures(app)
+
+
+def test_every_page_shows_serving_problems(open_page, tmp_path):
+    serving.write_serving(tmp_path)
+    assert metrics(open_page("overview", op="decode"))["Over the fastest peer"].startswith("1.100")
+    timings = table(open_page("performance", mask="window"), "Kernel")
+    assert set(timings["Problem"]) == {"sinks", "window"}
+    assert {"FlashInfer", "XQA"} < set(timings["Kernel"])
+    assert "GB/s" in str(open_page("search").metric[0].proto)
+    assert len(table(open_page("history", problem="skewed"), "Changed")) == 3
+
+
+def test_dispatch_maps_a_decode_over_its_key_length(open_page, tmp_path, monkeypatch):
+    # The made-up runs give every problem one prefill config.
+    for check in ("why_unsuited", "why_illegal"):
+        monkeypatch.setattr(registry, check, lambda *_: None)
+    serving.write_serving(tmp_path)
+    app = open_page("dispatch", op="decode", kv_len="2500")
+    time_us = serving.time_us(serving.PROBLEMS["b8"])
+    assert metrics(app) == {"Match": "tuned", "Confirmed time": f"{time_us:.2f} µs"}
+    assert "GB/s" not in str(app.metric[1].proto)  # it was timed at 3,000 keys
+    assert figures(app)[0]["layout"]["xaxis"]["title"]["text"] == "Key length (tokens)"
+    app = open_page("dispatch", batch="2", seqlen="900", tokens="960")
+    assert metrics(app)["Match"] == "tuned" and "ragged960" in str(app.metric[0].proto)

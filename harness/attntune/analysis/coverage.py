@@ -1,11 +1,14 @@
 """What will production run? The dispatch table's entries, and its choices over a grid of shapes."""
 
 import functools
-from collections.abc import Mapping
+import re
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import get_args
 
 from attntune import paths
+from attntune.analysis.throughput import length_axis
 from attntune.dispatch.schema import read_table_file
 from attntune.dispatch.table import (
     Choice,
@@ -19,7 +22,7 @@ from attntune.errors import InputError
 from attntune.families import registry
 from attntune.gpu.device import GpuKind
 from attntune.gpu.sources import shipped_tree
-from attntune.problem import Problem
+from attntune.problem import KvDtype, Problem
 from attntune.store.catalog import Catalog, FileVersion
 from attntune.workloads import values
 
@@ -31,6 +34,13 @@ SIZES = {
     "kv_heads": "KV heads",
     "head_dim": "Head dim",
 }
+EXTRAS = {
+    "head_dim_v": "V head dim",
+    "window": "Window",
+    "page_size": "Page size",
+    "tokens": "Ragged total",
+}
+FEATURES = ("softcap", "alibi", "sinks")
 _BATCHES = tuple(1 << power for power in range(8))
 _LENGTHS = tuple(1 << power for power in range(7, 18))
 _MAX_EXTRA_LINES = 3
@@ -86,33 +96,56 @@ def staleness(listing: Listing) -> str | None:
     return None if entry.evidence.source_hash == current else "still used"
 
 
-def typed_problem(sizes: Mapping[str, str], dtype: str, causal: bool) -> Problem:
-    """Sizes are spelled as in a study. Key length and KV heads may be left blank."""
-    follows = {"kv_len": "seqlen", "kv_heads": "heads"}
-    counts: dict[str, int] = {}
-    for name, label in SIZES.items():
-        blank = name in follows and not sizes[name].strip()
+def typed_problem(typed: Mapping[str, str], features: Collection[str] = ()) -> Problem:
+    """Values are spelled as in a study. A blank one follows another, or is off."""
+
+    def count(name: str, blank: int | None = None) -> int:
+        text = typed.get(name, "")
         try:
-            counts[name] = counts[follows[name]] if blank else values.count(sizes[name])
+            return blank if blank is not None and not text.strip() else values.count(text)
         except InputError:
             raise InputError(
-                f"{label}: {sizes[name]!r} is not a whole number from 1 up. "
+                f"{(SIZES | EXTRAS)[name]}: {text!r} is not a whole number from 1 up. "
                 "Write it like 8192 or 8k."
             ) from None
+
+    batch, seqlen, heads, tokens = (
+        count("batch"),
+        count("seqlen"),
+        count("heads"),
+        count("tokens", 0),
+    )
+    if tokens > batch * seqlen:
+        raise InputError(
+            f"{batch} sequences of up to {seqlen:,} queries cannot hold {tokens:,} tokens. "
+            "Give the longest sequence's length as the query length."
+        )
+    sides = re.findall(r"[^\s,:;()[\]]+", typed.get("window", ""))
+    cache = typed.get("kv_dtype")
     return Problem(
-        dtype=values.dtype(dtype),
-        causal=causal,
-        batch=counts["batch"],
-        seqlen=counts["seqlen"],
-        kv_len=counts["kv_len"],
-        heads=counts["heads"],
-        kv_heads=counts["kv_heads"],
-        head_dim=counts["head_dim"],
+        op=values.op(typed.get("op", "prefill")),
+        dtype=values.dtype(typed["dtype"]),
+        causal=typed["mask"] == "causal",
+        batch=batch,
+        seqlen=seqlen,
+        kv_len=count("kv_len", seqlen),
+        heads=heads,
+        kv_heads=count("kv_heads", heads),
+        head_dim=count("head_dim"),
+        head_dim_v=count("head_dim_v", 0) or None,
+        window=values.window(sides) if sides else None,
+        softcap=1.0 if "softcap" in features else None,  # its value decides no config
+        alibi="alibi" in features,
+        sinks="sinks" in features,
+        kv_dtype=next((name for name in get_args(KvDtype) if name == cache), None),
+        page_size=count("page_size", 0) or None,
+        tokens=tokens or None,
     )
 
 
 @dataclass(frozen=True)
 class ChoiceMap:
+    along: str  # which length varies
     batches: tuple[int, ...]
     lengths: tuple[int, ...]
     choices: dict[tuple[int, int], Choice]  # by batch and length; none where no kernel takes it
@@ -120,18 +153,24 @@ class ChoiceMap:
 
 def choice_map(opened: OpenTable, gpu: GpuKind, around: Problem) -> ChoiceMap:
     """The real lookup, at powers of two, at the given shape, and at sizes tuned for its like."""
+    along = length_axis(around)
 
     def resized(batch: int, length: int) -> Problem:
-        kv_len = length if around.kv_len == around.seqlen else around.kv_len
-        return replace(around, batch=batch, seqlen=length, kv_len=kv_len)
+        """A ragged batch stays as full as it is."""
+        seqlen = length if along == "seqlen" else around.seqlen
+        kv_len = length if along == "kv_len" or around.kv_len == around.seqlen else around.kv_len
+        tokens = around.tokens and -(
+            -around.tokens * batch * seqlen // (around.batch * around.seqlen)
+        )
+        return replace(around, batch=batch, seqlen=seqlen, kv_len=kv_len, tokens=tokens)
 
     def lines(usual: tuple[int, ...], own: int, tuned: set[int]) -> tuple[int, ...]:
         return tuple(sorted({*usual, own, *sorted(tuned - {*usual})[:_MAX_EXTRA_LINES]}))
 
     problems = (listing.entry.problem for listing in opened.on(gpu))
-    alike = [problem for problem in problems if problem == resized(problem.batch, problem.seqlen)]
+    alike = [p for p in problems if p.key == resized(p.batch, getattr(p, along)).key]
     batches = lines(_BATCHES, around.batch, {problem.batch for problem in alike})
-    lengths = lines(_LENGTHS, around.seqlen, {problem.seqlen for problem in alike})
+    lengths = lines(_LENGTHS, getattr(around, along), {getattr(p, along) for p in alike})
     choices = {}
     for batch in batches:
         for length in lengths:
@@ -139,4 +178,4 @@ def choice_map(opened: OpenTable, gpu: GpuKind, around: Problem) -> ChoiceMap:
                 choices[batch, length] = choose(opened.table, resized(batch, length), gpu)
             except InputError:
                 continue
-    return ChoiceMap(batches, lengths, choices)
+    return ChoiceMap(along, batches, lengths, choices)

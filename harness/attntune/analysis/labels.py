@@ -34,7 +34,42 @@ def config(stored: Config) -> str:
 
 
 def mask(problem: Problem) -> str:
-    return "causal" if problem.causal else "full"
+    return "window" if problem.window else "causal" if problem.causal else "full"
+
+
+def dtypes(problem: Problem) -> str:
+    return f"{problem.dtype}, {problem.kv_dtype} cache" if problem.kv_dtype else problem.dtype
+
+
+def kind(problem: Problem) -> str:
+    """Such as `bf16 d128 causal`."""
+    extent = ""
+    if problem.window:
+        left, right = problem.window
+        extent = f" {tokens(left + 1)}" if problem.causal else f" {left}:{right}"
+    value_dim = f"/{problem.head_dim_v}" if problem.head_dim_v else ""
+    return f"{problem.dtype} d{problem.head_dim}{value_dim} {mask(problem)}{extent}"
+
+
+def features(problem: Problem) -> tuple[str, ...]:
+    """What else makes its times unlike those of other problems of its kind."""
+    words = (
+        "ragged" if problem.ragged else "uneven" if len(set(problem.kv_lens or ())) > 1 else "",
+        f"{problem.kv_dtype} cache" if problem.kv_dtype else "",
+        f"page {problem.page_size}" if problem.page_size else "",
+        "softcap" if problem.softcap else "",
+        "ALiBi" if problem.alibi else "",
+        "sinks" if problem.sinks else "",
+        "fp16 sums" if problem.accumulate == "fp16" else "",
+    )
+    return tuple(filter(None, words))
+
+
+def rate(problem: Problem, time_us: float) -> str:
+    """Memory bounds a decode, and the tensor cores most prefills."""
+    if problem.served_as == "decode":
+        return f"{problem.gbs(time_us):,.0f} GB/s"
+    return f"{problem.tflops(time_us):,.0f} TFLOP/s"
 
 
 def tokens(count: int) -> str:

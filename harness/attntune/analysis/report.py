@@ -20,6 +20,7 @@ from attntune.analysis.suites import MAX_SUITES, Filters, grouped, select
 from attntune.analysis.throughput import points_of
 from attntune.analysis.views import history, performance
 from attntune.analysis.views.blocks import Beside, Block, Chart, Heading, Note, Stats, Table
+from attntune.analysis.views.curves import curves
 from attntune.analysis.views.overview import overview
 from attntune.analysis.views.sources import provenance
 from attntune.analysis.views.style import PLOTLY_CONFIG
@@ -59,8 +60,8 @@ def report_html(catalog: Catalog, now: datetime) -> str:
     where: list[Block] = [Note("There are no timings.")]
     if points := points_of(selection):
         where = [
-            *performance.curves(points, "tflops", "seqlen"),
-            *performance.curves(points, "time", "seqlen"),
+            *curves(points),
+            *curves(points, "time"),
             *performance.limits(points),
             *performance.untimed_peers(selection),
         ]

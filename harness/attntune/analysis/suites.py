@@ -6,11 +6,18 @@ from dataclasses import dataclass, field
 from typing import TypeVar
 
 from attntune.analysis import labels
+from attntune.problem import Problem
 from attntune.store.catalog import Catalog, Origin, RunHead
 from attntune.store.records import ProblemResult, Timing
 
 MAX_SUITES = 16  # each costs the reading of whole runs
 _LOOK_BACK_RUNS = 10
+PROBLEM_FACETS: dict[str, Callable[[Problem], str]] = {
+    "op": lambda problem: problem.served_as,
+    "dtype": labels.dtypes,
+    "head_dim": lambda problem: str(problem.head_dim),
+    "mask": labels.mask,
+}
 
 Item = TypeVar("Item")
 Key = TypeVar("Key")
@@ -35,8 +42,7 @@ class Finding:
         return self.result.winner.timing if self.result.winner else None
 
     def facet(self, name: str) -> str:
-        problem = self.result.problem
-        return labels.mask(problem) if name == "mask" else str(getattr(problem, name))
+        return PROBLEM_FACETS[name](self.result.problem)
 
 
 @dataclass(frozen=True)
@@ -49,9 +55,6 @@ class Suite:
     @property
     def findings(self) -> tuple[Finding, ...]:
         return self.benched + self.tuned
-
-
-PROBLEM_FACETS = ("op", "dtype", "head_dim", "mask")
 
 
 @dataclass(frozen=True)

@@ -12,11 +12,6 @@ from attntune.store.records import Timing
 _FLOP_PER_CLOCK_PER_SM = {"9.0": 4096}
 
 
-def moved_bytes(problem: Problem) -> int:
-    """The least that any kernel moves: Q, K and V in, and the output."""
-    return problem.read_bytes + problem.out_bytes
-
-
 @dataclass(frozen=True)
 class Point:
     suite: str
@@ -39,11 +34,11 @@ class Point:
 
     @property
     def bandwidth_gbs(self) -> float:
-        return moved_bytes(self.problem) / self.time_us / 1e3
+        return self.problem.gbs(self.time_us)
 
     @property
     def flop_per_byte(self) -> float:
-        return self.problem.flops / moved_bytes(self.problem)
+        return self.problem.flops / self.problem.moved_bytes
 
 
 @dataclass(frozen=True)
@@ -93,6 +88,11 @@ def _race(suite: str, finding: Finding, mixed: bool) -> Iterator[Point]:
     gpu = labels.gpu(finding.head.gpu) + (" (shipped)" if shipped else "")
     entrants = [(labels.OURS, finding.timing), *((p.name, p.timing) for p in finding.result.peers)]
     return (Point(suite, gpu, finding, name, timing) for name, timing in entrants if timing)
+
+
+def length_axis(problem: Problem) -> str:
+    """The length that its time grows with."""
+    return "kv_len" if problem.served_as == "decode" else "seqlen"
 
 
 def sweeps(points: list[Point], along: str) -> list[list[Point]]:

@@ -5,7 +5,14 @@ from collections.abc import Sequence
 import plotly.graph_objects as go
 
 from attntune.analysis import labels
-from attntune.analysis.coverage import ChoiceMap, OpenTable, choice_map, is_shipped, staleness
+from attntune.analysis.coverage import (
+    SIZES,
+    ChoiceMap,
+    OpenTable,
+    choice_map,
+    is_shipped,
+    staleness,
+)
 from attntune.analysis.views.blocks import (
     PERCENT,
     TEXT,
@@ -49,8 +56,10 @@ def lookup(opened: OpenTable, gpu: GpuKind, problem: Problem) -> list[Block]:
     if own:
         evidence = own.entry.evidence
         label = "Confirmed time (replayed)" if evidence.replayed else time.label
-        rate = f"{problem.tflops(evidence.time_us):,.0f} TFLOP/s, noise {evidence.noise:.2%}"
-        time = Stat(label, f"{evidence.time_us:,.2f} µs", rate)
+        # Such an entry stands for a class of lengths, and was timed at lengths of its own.
+        classed = problem.cached or problem.ragged or problem.served_as == "decode"
+        rate = "at the tuned lengths" if classed else labels.rate(problem, evidence.time_us)
+        time = Stat(label, f"{evidence.time_us:,.2f} µs", f"{rate}, noise {evidence.noise:.2%}")
     match = Stat("Match", _MATCHES[choice.match][0], problem.label)
     answer = (
         f"Runs: {choice.config.family} {labels.config(choice.config)}",
@@ -58,13 +67,15 @@ def lookup(opened: OpenTable, gpu: GpuKind, problem: Problem) -> list[Block]:
         f"Why: {choice.reason}",
         *choice.unusable,
     )
-    keys = "as long as the queries" if problem.kv_len == problem.seqlen else "as typed"
+    held = "keys as long as the queries" if problem.kv_len == problem.seqlen else "keys as typed"
+    held = "queries as typed" if grid.along == "kv_len" else held
+    held += " and the batch as full" if problem.ragged else ""
     return [
         Stats([match, time]),
         Note("\n".join(answer)),
         Heading(
             "Map over batch and length",
-            f"The real lookup for the shape above at other sizes, with keys {keys}. "
+            f"The real lookup for the shape above at other sizes, with {held}. "
             "Numbers name the configs below, and the frame marks your shape.",
         ),
         Chart("map", map_figure(grid, problem)),
@@ -119,13 +130,14 @@ def map_figure(grid: ChoiceMap, around: Problem) -> go.Figure:
         key | {"name": name, "marker": {"color": colour, "symbol": "square", "size": 14}}
         for name, colour in _MATCHES.values()
     ]
-    x, y = grid.lengths.index(around.seqlen), grid.batches.index(around.batch)
+    x, y = grid.lengths.index(getattr(around, grid.along)), grid.batches.index(around.batch)
     frame = {"type": "rect", "x0": x - 0.5, "x1": x + 0.5, "y0": y - 0.5, "y1": y + 0.5}
+    length = f"{SIZES[grid.along]} (tokens)"
     row_px = 50 if any(c.replayed and c.stale for c in grid.choices.values()) else 38
     return figure(
         [heat, *legend],
         100 + row_px * len(grid.batches),
-        xaxis=named_ticks([labels.tokens(n) for n in grid.lengths], title="Query length (tokens)"),
+        xaxis=named_ticks([labels.tokens(n) for n in grid.lengths], title=length),
         yaxis=named_ticks([str(batch) for batch in grid.batches], title="Batch (sequences)"),
         shapes=[frame | {"line": {"color": RED, "width": 3}}],
     )

@@ -8,6 +8,7 @@ import plotly.graph_objects as go
 from attntune.analysis.views.style import CLEAR, figure, margins, plain
 
 _GAP_PX, _TOP_PX, _BOTTOM_PX, _GAP_SHARE = 92, 68, 56, 0.07
+_SUBTITLE_PX = 18
 
 
 @dataclass(frozen=True)
@@ -17,17 +18,20 @@ class Panel:
     xaxis: dict[str, Any]
     yaxis: dict[str, Any]
     notes: list[dict[str, Any]] = field(default_factory=list)  # Plotly annotations
+    subtitle: str = ""
 
 
 def panel_grid(rows: list[list[Panel]], panel_px: int, *, share_y: bool) -> go.Figure:
     """Traces of one name share a legend entry. With `share_y`, each row has one scale."""
     columns = max(map(len, rows))
-    plot_px = len(rows) * (panel_px + _GAP_PX) - _GAP_PX
+    subtitle_px = _SUBTITLE_PX * any(panel.subtitle for row in rows for panel in row)
+    gap_px, top_px = _GAP_PX + subtitle_px, _TOP_PX + subtitle_px
+    plot_px = len(rows) * (panel_px + gap_px) - gap_px
     width = (1 - _GAP_SHARE * (columns - 1)) / columns
     traces, annotations, listed = [], [], set()
     axes: dict[str, object] = {}
     for row_index, row in enumerate(rows):
-        top = 1 - row_index * (panel_px + _GAP_PX) / plot_px
+        top = 1 - row_index * (panel_px + gap_px) / plot_px
         first = len(axes) // 2 + 1
         for column, panel in enumerate(row):
             x, y = (_axis_id(letter, first + column) for letter in "xy")
@@ -42,14 +46,21 @@ def panel_grid(rows: list[list[Panel]], panel_px: int, *, share_y: bool) -> go.F
                 legend = {"legendgroup": name, "showlegend": name not in listed}
                 traces.append(legend | trace | {"xaxis": x, "yaxis": y})
                 listed.add(name)
-            title = {"text": f"<b>{plain(panel.title)}</b>", "x": 0, "y": 1, "xanchor": "left"}
+            below = f"<br>{plain(panel.subtitle)}&nbsp;" if subtitle_px else ""
+            text = f"<b>{plain(panel.title)}</b>{below}"
+            title = {"text": text, "x": 0, "y": 1, "xanchor": "left", "align": "left"}
             place = {"xref": f"{x} domain", "yref": f"{y} domain", "yanchor": "bottom"}
             annotations += [place | {"showarrow": False} | note for note in (title, *panel.notes)]
-    legend_place = {"x": 0, "y": 1 + 28 / plot_px, "yanchor": "bottom", "bgcolor": CLEAR}
+    legend_place = {
+        "x": 0,
+        "y": 1 + (28 + subtitle_px) / plot_px,
+        "yanchor": "bottom",
+        "bgcolor": CLEAR,
+    }
     return figure(
         traces,
-        plot_px + _TOP_PX + _BOTTOM_PX,
-        margin=margins(t=_TOP_PX, b=_BOTTOM_PX),
+        plot_px + top_px + _BOTTOM_PX,
+        margin=margins(t=top_px, b=_BOTTOM_PX),
         legend={"orientation": "h"} | legend_place,
         annotations=annotations,
         **axes,

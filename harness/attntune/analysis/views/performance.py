@@ -1,15 +1,12 @@
 """Performance: where are we fast?"""
 
-import math
-from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any
 
 import plotly.graph_objects as go
 
 from attntune.analysis import labels
 from attntune.analysis.suites import Selection, grouped
-from attntune.analysis.throughput import Point, roof_of, share_of_roof, sweeps
+from attntune.analysis.throughput import Point, roof_of, share_of_roof
 from attntune.analysis.views.blocks import (
     COUNT,
     PERCENT,
@@ -22,42 +19,11 @@ from attntune.analysis.views.blocks import (
     Note,
     Table,
 )
+from attntune.analysis.views.curves import by_contender, point_trace
 from attntune.analysis.views.panels import Panel, panel_grid
-from attntune.analysis.views.style import GREY, axis, lines, look_of, plain, rank_of
+from attntune.analysis.views.style import GREY, axis
 
-
-@dataclass(frozen=True)
-class Metric:
-    name: str
-    title: str
-    of: Callable[[Point], float]
-    log: bool = False
-
-
-METRICS = {
-    "tflops": Metric("TFLOP/s", "Throughput (TFLOP/s)", lambda point: point.tflops),
-    "time": Metric("Time", "Time (µs)", lambda point: point.time_us, log=True),
-    "bandwidth": Metric("GB/s", "Traffic (GB/s)", lambda point: point.bandwidth_gbs),
-}
-SIZES = {"seqlen": "Query length", "kv_len": "Key length", "batch": "Batch"}
-_COLUMNS, _MAX_PANELS = 3, 18
 _MAX_ROOFLINE_POINTS = 240  # beyond it, peers wait for a click on the legend
-
-
-def curves(points: list[Point], metric: str, along: str) -> list[Block]:
-    kinds = sorted(grouped(points, _kind).items())
-    limit = max(1, _MAX_PANELS // len(grouped(points, _gpu)))
-    shown = [point for _, group in kinds[:limit] for point in group]
-    cut = f"{limit} of {len(kinds)} kinds of problem are drawn. The table below has all."
-    return [
-        Heading(
-            f"{METRICS[metric].name} against {SIZES[along].lower()}",
-            "Lines join problems with the same heads, so batch and length may both "
-            "change along one. Whiskers show the noise, and mostly lie inside the markers.",
-        ),
-        *([Note(cut)] if len(kinds) > limit else []),
-        Chart(f"{metric} by {along}", curve_figure(shown, METRICS[metric], along)),
-    ]
 
 
 def limits(points: list[Point]) -> list[Block]:
@@ -67,7 +33,8 @@ def limits(points: list[Point]) -> list[Block]:
         Heading(
             "Roofline",
             "The tensor cores' peak at the recorded clock, and the read bandwidth measured in the "
-            "same run. Bytes count Q, K, V and the output once; FLOPs count unmasked pairs.",
+            "same run. Bytes count Q, the output, and the K and V that a query sees, once; FLOPs "
+            "count unmasked pairs.",
         )
     ]
     if lacking:
@@ -95,108 +62,11 @@ def untimed_peers(selection: Selection) -> list[Block]:
     return [Heading("Peers that were not timed"), table] if rows else []
 
 
-def _kind(point: Point) -> tuple[str, str, str, str, int]:
-    problem, head = point.problem, point.finding.head
-    study = labels.marked(labels.clipped(head.info.study, 20), head)
-    return (study, problem.op, problem.dtype, labels.mask(problem), problem.head_dim)
-
-
-def _gpu(point: Point) -> str:
-    return point.gpu
-
-
-def curve_figure(points: list[Point], metric: Metric, along: str) -> go.Figure:
-    """A panel for each study and kind of problem. Several GPUs stand side by side, on one scale."""
-    gpus = sorted(grouped(points, _gpu))
-    kinds = sorted(grouped(points, _kind).items())
-    several_ops = len({op for (_, op, *_), _ in kinds}) > 1
-    top = 1.06 * max(map(metric.of, points))
-    scale: dict[str, Any] = {"type": "log", "dtick": "D2"} if metric.log else {"range": [0, top]}
-    if metric.log and top > 300 * min(map(metric.of, points)):
-        scale["dtick"] = 1
-    yaxis = axis(metric.title, tickformat=",~f", **scale)
-    xaxes = {
-        study: _size_axis(along, [getattr(point.problem, along) for point in group])
-        for study, group in grouped(points, lambda point: _kind(point)[0]).items()
-    }
-
-    panels = []
-    for (study, op, dtype, mask, head_dim), group in kinds:
-        title = f"{study}: {op + ' ' if several_ops else ''}{dtype} d{head_dim} {mask}"
-        for gpu in gpus:
-            traces = [
-                _trace(sweeps(series, along), lambda p: getattr(p.problem, along), metric.of)
-                for series in _series([point for point in group if _gpu(point) == gpu])
-            ]
-            name = f"{title} · {gpu}" if len(gpus) > 1 else title
-            panels.append(Panel(name, traces or [_EMPTY], xaxes[study], yaxis))
-    columns = len(gpus) if len(gpus) > 1 else 2 if len(panels) == 4 else _COLUMNS
-    rows = [panels[first : first + columns] for first in range(0, len(panels), columns)]
-    return panel_grid(rows, 200 if len(rows) > 1 else 320, share_y=True)
-
-
-# Plotly draws no axes for a panel without a trace.
-_EMPTY = {"type": "scatter", "name": "", "x": [None], "y": [None], "showlegend": False}
-
-
-def _size_axis(along: str, sizes: list[int]) -> dict[str, Any]:
-    low, high = (math.log2(max(1, size)) for size in (min(sizes), max(sizes)))
-    powers = range(math.floor(low), math.ceil(high) + 1, 1 if high - low < 6 else 2)
-    ticks = [1 << power for power in powers] if high - low >= 1 else sorted({*sizes})
-    return axis(
-        f"{SIZES[along]} ({'sequences' if along == 'batch' else 'tokens'})",
-        type="log",
-        range=[(low - 0.5) * math.log10(2), (high + 0.5) * math.log10(2)],
-        tickvals=ticks,
-        ticktext=[labels.tokens(tick) for tick in ticks],
-    )
-
-
-def _series(points: list[Point]) -> list[list[Point]]:
-    """By contender, ours last so that it lies on top."""
-    groups = grouped(points, lambda p: (p.contender, p.finding.head.origin == "replayed"))
-    return [groups[key] for key in sorted(groups, key=lambda key: (-rank_of(key[0]), key[1]))]
-
-
-def _trace(
-    segments: list[list[Point]], x: Callable[[Point], float], y: Callable[[Point], float]
-) -> dict[str, Any]:
-    first = segments[0][0]
-    look, head = look_of(first.contender), first.finding.head
-    path = [point for segment in segments for point in (*segment, None)]
-    errors = [y(point) * point.timing.noise if point else 0 for point in path]
-    symbol = look.symbol + ("-open" if head.origin == "replayed" else "")
-    return {
-        "type": "scatter",
-        "mode": "lines+markers",
-        "name": plain(labels.marked(labels.peer(first.contender), head)),
-        "legendrank": rank_of(first.contender) + 1,
-        "x": [point and x(point) for point in path],
-        "y": [point and y(point) for point in path],
-        "error_y": {"array": errors, "color": look.colour, "thickness": 1, "width": 3},
-        "line": {"color": look.colour, "width": 1.5},
-        "marker": {"color": look.colour, "symbol": symbol, "size": 8},
-        "hovertext": [_hover(point) if point else "" for point in path],
-        "hoverinfo": "text",
-    }
-
-
-def _hover(point: Point) -> str:
-    share = share_of_roof(point)
-    return lines(
-        f"{labels.peer(point.contender)} on {point.finding.result.name}",
-        f"{point.suite}: {point.problem.label}",
-        f"{point.time_us:,.2f} µs ± {point.timing.noise:.2%}",
-        f"{point.tflops:,.0f} TFLOP/s, {point.bandwidth_gbs:,.0f} GB/s",
-        f"{share:.0%} of its roof" if share else "",
-    )
-
-
 def roofline_figure(points: list[Point]) -> go.Figure:
     """Each run's roof is drawn at its highest clock; a point's share is of its own roof."""
     intensities = [point.flop_per_byte for point in points]
     panels = []
-    for gpu, group in sorted(grouped(points, _gpu).items()):
+    for gpu, group in sorted(grouped(points, lambda point: point.gpu).items()):
         roofs = {
             max(filter(None, (roof_of(p.finding) for p in run)), key=lambda roof: roof.sm_mhz)
             for run in grouped(group, lambda point: point.finding.head).values()
@@ -209,8 +79,8 @@ def roofline_figure(points: list[Point]) -> go.Figure:
             line = {"type": "scatter", "mode": "lines", "line": {"color": GREY, "width": 1.5}}
             ys = [roof.tflops_at(x) for x in xs]
             traces.append(line | {"name": "roof", "x": xs, "y": ys, "hoverinfo": "skip"})
-        for series in _series(group):
-            trace = _trace([series], lambda p: p.flop_per_byte, lambda p: p.tflops)
+        for series in by_contender(group):
+            trace = point_trace([series], lambda p: p.flop_per_byte, lambda p: p.tflops)
             shown = len(points) <= _MAX_ROOFLINE_POINTS or series[0].contender == labels.OURS
             markers = {"mode": "markers", "error_y": None, "visible": shown or "legendonly"}
             traces.append(trace | markers)
@@ -219,8 +89,9 @@ def roofline_figure(points: list[Point]) -> go.Figure:
         title = f"{gpu}: {peak} TFLOP/s at {clock} MHz, {bandwidth} GB/s"
         log = {"type": "log", "dtick": "D2", "tickformat": ",~f", "minorloglabels": "complete"}
         xaxis = axis("Arithmetic intensity (FLOP/byte)", **log)
-        narrow = max(r.peak_tflops for r in roofs) < 8 * min(point.tflops for point in points)
-        yaxis = axis("Throughput (TFLOP/s)", **log | ({"dtick": "D1"} if narrow else {}))
+        span = max(r.peak_tflops for r in roofs) / min(point.tflops for point in points)
+        ticks = "D1" if span < 8 else "D2" if span < 300 else 1
+        yaxis = axis("Throughput (TFLOP/s)", **log | {"dtick": ticks})
         panels.append(Panel(title, traces, xaxis, yaxis))
     return panel_grid([panels[i : i + 2] for i in range(0, len(panels), 2)], 340, share_y=True)
 
@@ -238,10 +109,11 @@ def timing_table(points: list[Point]) -> Table:
                 *(point.suite, finding.result.name, labels.peer(point.contender), point.time_us),
                 *(100 * point.timing.noise, point.tflops, point.bandwidth_gbs),
                 *(share and 100 * share, problem.batch, problem.seqlen, problem.kv_len),
-                *(problem.head_dim, point.gpu),
+                *(problem.head_dim, point.gpu, problem.served_as, problem.label),
             )
         )
     columns = {"Suite": TEXT, "Problem": TEXT, "Kernel": TEXT, "Time (µs)": TIME}
-    columns |= {"Noise (%)": PERCENT, "TFLOP/s": WHOLE, "GB/s": WHOLE, "Of roof (%)": WHOLE}
-    columns |= dict.fromkeys(("Batch", "Queries", "Keys", "Head dim"), COUNT) | {"GPU": TEXT}
+    columns |= {"Noise (%)": PERCENT, "TFLOP/s": "%.1f", "GB/s": WHOLE, "Of roof (%)": WHOLE}
+    columns |= dict.fromkeys(("Batch", "Queries", "Keys", "Head dim"), COUNT)
+    columns |= dict.fromkeys(("GPU", "Op", "Shape"), TEXT)
     return Table.of("timings", columns, rows, downloadable=True)

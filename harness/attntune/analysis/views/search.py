@@ -101,7 +101,7 @@ def _stats(search: Search) -> Stats:
     timing = result.winner.timing if result.winner else None
     default = result.default.timing if result.default else None
     if timing:
-        detail = f"{result.problem.tflops(timing.time_us):,.0f} TFLOP/s, noise {timing.noise:.2%}"
+        detail = f"{labels.rate(result.problem, timing.time_us)}, noise {timing.noise:.2%}"
         best = Stat(labels.marked("Winner", head), f"{timing.time_us:,.2f} µs", detail)
     else:
         value = f"{min(trial.time_us for trial in timed):,.2f} µs" if timed else "none"
@@ -128,7 +128,8 @@ def _importance(search: Search, timed: Sequence[Trial]) -> list[Block]:
 
 
 def heat_heading(search: Search) -> Heading:
-    return search.heading("Tile by tile", "The best time in µs for each pair. Blank is untried.")
+    title = "Tile by tile" if any("tile" in knob for knob in search.knobs) else "Knob by knob"
+    return search.heading(title, "The best time in µs for each pair. Blank is untried.")
 
 
 def heat_map(search: Search, across: str, up: str) -> Chart:
