@@ -113,7 +113,7 @@ def test_importance_ranks_knobs_by_their_own_effect():
     found = knobs.importance(folders.sweep("a"))
     assert list(found.shares) == ["query_tile", "key_tile", "stages"]
     assert found.shares["stages"] == pytest.approx(0, abs=1e-9)
-    assert found.explained == pytest.approx(1)
+    assert found.explained == pytest.approx(1) and found.shares["query_tile"] == 1
     assert knobs.importance(folders.sweep("a")[:5]) is None
 
 

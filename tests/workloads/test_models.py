@@ -201,6 +201,7 @@ def test_types_and_doubts_are_stated(tmp_path):
         (encoder("mpnet", relative_attention_num_buckets=32), "position bias"),
         (lm("other", **MLA, index_topk=2048), "an indexer picks"),
         (encoder("swin", **VIT, depths=[2, 2]), "hierarchical"),
+        (encoder("vit", image_size=10**9, patch_size=2), "take up to 536,870,912 tokens"),
         ({"_class_name": "FluxPipeline"}, "transformer or unet folder"),
     ],
 )

@@ -73,7 +73,8 @@ def importance(trials: Sequence[Trial]) -> Importance | None:
         name: max(0.0, unexplained([other for other in knobs if other != name]) - left) / total
         for name in knobs
     }
-    ranked = dict(sorted(shares.items(), key=lambda item: -item[1]))
+    # With few trials, the correction for degrees of freedom can lift a share above the whole.
+    ranked = {name: min(1.0, shares[name]) for name in sorted(shares, key=lambda n: -shares[n])}
     return Importance(ranked, max(0.0, 1 - left / total))
 
 

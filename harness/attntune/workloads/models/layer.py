@@ -4,7 +4,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from attntune.errors import InputError
-from attntune.problem import Dtype, KvDtype, Problem
+from attntune.problem import MAX_LENGTH, Dtype, KvDtype, Problem
 
 MAX_HEAD_DIM = 256
 
@@ -71,6 +71,8 @@ class Model:
     def add(self, layer: Layer, obstacle: str | None = None) -> None:
         if max(layer.shape.head_dim, layer.shape.value_dim) > MAX_HEAD_DIM:
             obstacle = obstacle or f"the kernels take head dims up to {MAX_HEAD_DIM}"
+        if max((*layer.tokens, layer.keys or 0)) > MAX_LENGTH:
+            obstacle = obstacle or f"the kernels take up to {MAX_LENGTH:,} tokens"
         if obstacle:
             what = layers_text(layer.count, layer.name)
             self.left_out.append(f"{what} ({describe(layer.shape)}): {obstacle}.")
