@@ -34,7 +34,7 @@ def changes_between(before: Finding, after: Finding) -> tuple[Change, ...]:
     old, new = before.result.winner, after.result.winner
     if old is None or new is None:
         return ()
-    was, now = before.head.info.environment, after.head.info.environment
+    was, now = (f.head.info.environment_of(f.result) for f in (before, after))
     family = new.config.family
     pairs = (
         (was.source_hashes.get(family), now.source_hashes.get(family)),

@@ -2,6 +2,7 @@
 
 import shlex
 from collections import Counter
+from collections.abc import Iterable
 from typing import Annotated
 
 import typer
@@ -51,7 +52,7 @@ def tune(
         raise typer.Exit(_INTERRUPTED) from None
 
     run = folder.read()
-    _show_run(run, [*folder.trials(), *folder.finalists()])
+    _show_run(run, folder.failures())
     show(f"Run: {folder.path}")
     marked = " (its new entries are marked as replayed)" if run.replayed else ""
     show(f"For attention() to use the table{marked}:")
@@ -59,14 +60,14 @@ def tune(
     raise typer.Exit(exit_status(run))
 
 
-def _show_run(run: Run, trials: list[Trial]) -> None:
+def _show_run(run: Run, failed: Iterable[Trial]) -> None:
     show(heading(run))
     show_table(
         ("Problem", "Winner", *TIMING_HEADERS, ">Gain", ">Tried"),
         ([*winner_cells(r), _gain(r), f"{r.candidates:,}"] for r in run.problems),
     )
     show_troubles(run.problems)
-    failures = Counter(t.outcome.replace("_", " ") for t in trials if t.outcome != "ok")
+    failures = Counter(t.outcome.replace("_", " ") for t in failed)
     causes = ", ".join(f"{count:,} {outcome}" for outcome, count in failures.most_common())
     show(f"Gain is over the untuned default. Failed candidates: {causes or 'none'}.")
     if gaps := [result.self_gap for result in run.problems if result.self_gap is not None]:

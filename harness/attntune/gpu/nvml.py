@@ -19,6 +19,15 @@ _THROTTLE_BITS = {
 class Clock:
     sm_mhz: int
     throttle_reasons: tuple[str, ...]
+    other_processes: int | None = None
+
+    @property
+    def disturbance(self) -> str | None:
+        """Why times taken now do not compare with those of a quiet GPU."""
+        causes = [f"throttled: {reason}" for reason in self.throttle_reasons]
+        if self.other_processes:
+            causes.insert(0, "another process on the GPU")
+        return ", ".join(causes) or None
 
 
 def driver_version() -> str | None:
@@ -41,4 +50,14 @@ class Monitor:
                 mhz = pynvml.nvmlDeviceGetClockInfo(self._handle, pynvml.NVML_CLOCK_SM)
                 bits = pynvml.nvmlDeviceGetCurrentClocksEventReasons(self._handle)
                 return Clock(mhz, tuple(name for bit, name in _THROTTLE_BITS.items() if bits & bit))
+        return None
+
+    def other_processes(self) -> int | None:
+        """Those with a CUDA context, besides the caller, which must have one too.
+
+        They are counted and not named, since in a container NVML may give the host's process ids.
+        """
+        if self._handle is not None:
+            with contextlib.suppress(pynvml.NVMLError):
+                return max(len(pynvml.nvmlDeviceGetComputeRunningProcesses(self._handle)) - 1, 0)
         return None

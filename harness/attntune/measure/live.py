@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from concurrent.futures import Future
 from dataclasses import replace
 
-from attntune.errors import AttntuneError, CudaError, OutOfMemoryError
+from attntune.errors import CudaError, OutOfMemoryError
 from attntune.families import registry
 from attntune.families.base import Config
 from attntune.families.space import Space, space_of
@@ -16,13 +16,13 @@ from attntune.gpu.sources import KernelTree
 from attntune.measure import check_kernels
 from attntune.measure.compiler import Compiled, CompilePool, compile_config
 from attntune.measure.environment import environment_of
-from attntune.measure.rig import FINALISTS, Confirmation, Rig, Room
+from attntune.measure.rig import FINALISTS, Confirmation, GpuLostError, Rig, Room
 from attntune.measure.station import Station
 from attntune.measure.timer import CONFIRM, SCREEN, Protocol
 from attntune.measure.workbench import required_bytes, why_too_big
 from attntune.measure.worker import Worker, WorkerCrashedError, WorkerTimeoutError
 from attntune.problem import Problem
-from attntune.store.records import Measurement, Outcome
+from attntune.store.records import Control, Measurement, Outcome
 from attntune.workloads.study import Case
 
 _MEMORY_SHARE = 0.9  # of what is free; the rest is for graphs, modules and rounding
@@ -37,12 +37,18 @@ def _slowest_call_us(problem: Problem, sm_count: int) -> float:
     return (problem.flops / 3e4 + problem.read_bytes / 500) / sm_count + serial_us
 
 
+def race_cost_s(call_us: float) -> float:
+    entrants = FINALISTS + 3  # the default, the incumbent and a twin
+    return entrants * _TYPICAL_ROUNDS * CONFIRM.round_s(call_us)
+
+
 class LiveRig(Rig):
-    def __init__(self, device: Device, tree: KernelTree) -> None:
+    def __init__(self, device: Device, tree: KernelTree, pool: CompilePool | None = None) -> None:
+        """The GPUs of one machine share a `pool`, and are closed together."""
         self._began = time.monotonic()
         self._device, self._arch = device, device.kind.arch
         self.environment = environment_of(device, tree)
-        self._pool = CompilePool(tree)
+        self._pool = pool or CompilePool(tree)
         self.lookahead = self._pool.jobs
         self._compiled = functools.lru_cache(256)(functools.partial(compile_config, tree))
         self._worker = Worker(Station, device.ordinal)
@@ -97,8 +103,13 @@ class LiveRig(Rig):
         return Confirmation(tuple(results.values()))
 
     def confirm_cost_s(self, call_us: float) -> float:
-        entrants = FINALISTS + 3  # the default, the incumbent and a twin
-        return entrants * _TYPICAL_ROUNDS * CONFIRM.round_s(call_us)
+        return race_cost_s(call_us)
+
+    def control(self) -> Control:
+        return self._worker.call(Station.control, timeout_s=_SETUP_PATIENCE_S)
+
+    def stop_at(self, elapsed_s: float) -> None:
+        self._worker.deadline = self._began + elapsed_s
 
     def close(self) -> None:
         self._worker.stop()
@@ -158,6 +169,6 @@ class LiveRig(Rig):
         except (CudaError, WorkerCrashedError, WorkerTimeoutError) as error:
             taken = isinstance(error, OutOfMemoryError)
             hint = "Another process has taken GPU memory; free it" if taken else "Check the GPU"
-            raise AttntuneError(
-                f"Cannot set up {problem.label}: {error} {hint}, then add --resume."
+            raise GpuLostError(
+                f"Cannot set up {problem.label}: {error} {hint}", ", then add --resume."
             ) from None

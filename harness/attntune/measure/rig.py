@@ -5,14 +5,30 @@ from collections.abc import Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
 
+from attntune.errors import AttntuneError
 from attntune.families.base import Config
 from attntune.families.space import Space
 from attntune.gpu.nvml import Clock
 from attntune.problem import Problem
-from attntune.store.records import Environment, Measurement
+from attntune.store.records import Control, Environment, Measurement
 from attntune.workloads.study import Case
 
 FINALISTS = 4
+
+
+class OutOfTimeError(Exception):
+    """The time given to `Rig.stop_at` came while the GPU was at work."""
+
+
+class GpuLostError(AttntuneError):
+    """A GPU cannot go on, through no fault of a candidate. `cause` suits any command."""
+
+    def __init__(self, cause: str, ending: str = ".") -> None:
+        super().__init__(cause, ending)
+        self.cause = cause
+
+    def __str__(self) -> str:
+        return "".join(self.args)
 
 
 @dataclass(frozen=True)
@@ -64,6 +80,13 @@ class Rig(ABC):
     @abstractmethod
     def confirm_cost_s(self, call_us: float) -> float:
         """What to set aside for confirming a problem that takes this long."""
+
+    def control(self) -> Control | None:
+        """Times the fixed control kernel, and looks at what else is going on. Takes some 50 ms."""
+        return None
+
+    def stop_at(self, elapsed_s: float) -> None:  # noqa: B027 (only a real GPU can hang)
+        """Work that is still going then is cut off with OutOfTimeError."""
 
     @abstractmethod
     def close(self) -> None: ...

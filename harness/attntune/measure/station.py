@@ -7,10 +7,12 @@ from attntune.gpu.nvml import Monitor
 from attntune.gpu.stream import Stream
 from attntune.measure.bandwidth import measure_bandwidth_gbs
 from attntune.measure.bounds import Verdict
+from attntune.measure.control import measure_control
 from attntune.measure.entrants import Program, ProgramEntrant
 from attntune.measure.timer import Protocol, Race, Timer
 from attntune.measure.workbench import Workbench
 from attntune.problem import Problem
+from attntune.store.records import Control
 
 
 @dataclass(frozen=True)
@@ -24,7 +26,8 @@ class Station:
         self._device = open_device(ordinal)
         self._device.make_current()
         self._stream = Stream()
-        self._timer = Timer(self._stream, Monitor(self._device.uuid))
+        self._monitor = Monitor(self._device.uuid)
+        self._timer = Timer(self._stream, self._monitor)
         self._benches: dict[Problem, Workbench] = {}
 
     def clear(self) -> int:
@@ -34,6 +37,9 @@ class Station:
 
     def bandwidth_gbs(self) -> float | None:
         return measure_bandwidth_gbs(self._device, self._stream, self._timer)
+
+    def control(self) -> Control:
+        return measure_control(self._device, self._stream, self._timer, self._monitor)
 
     def prepare(self, problem: Problem) -> None:
         if problem not in self._benches:

@@ -3,16 +3,19 @@
 A kernel that traps ruins its CUDA context, and one that hangs can only be killed.
 """
 
+import math
 import os
 import socket
 import subprocess
 import sys
 import threading
+import time
 from collections.abc import Callable
 from multiprocessing.connection import Connection
 from typing import Any, Generic, TypeVar
 
 from attntune.errors import AttntuneError, NoGpuError
+from attntune.measure.rig import OutOfTimeError
 
 Host = TypeVar("Host")
 Result = TypeVar("Result")
@@ -36,6 +39,7 @@ class Worker(Generic[Host]):
     def __init__(self, make_host: Callable[..., Host], *arguments: object) -> None:
         self._recipe = (make_host, arguments)
         self._running: tuple[subprocess.Popen[bytes], Connection] | None = None
+        self.deadline = math.inf  # on the monotonic clock
 
     def call(self, method: Callable[..., Result], *arguments: object, timeout_s: float) -> Result:
         """Runs `method(host, *arguments)` over there. Any failure costs the process its life."""
@@ -81,7 +85,10 @@ class Worker(Generic[Host]):
         try:
             try:
                 connection.send(request)
-                if not connection.poll(timeout_s):
+                left_s = max(self.deadline - time.monotonic(), 0)
+                if not connection.poll(min(timeout_s, left_s)):
+                    if left_s < timeout_s:
+                        raise OutOfTimeError
                     raise WorkerTimeoutError(f"No answer within {timeout_s:.0f} s.")
                 error, result = connection.recv()
             except (EOFError, OSError):

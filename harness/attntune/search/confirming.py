@@ -21,13 +21,12 @@ def confirm(
     allowance_s: float,
     record: Callable[[Measurement], object],
 ) -> ProblemResult:
-    ranked = sorted((m for m in task.measurements if m.timing), key=lambda m: m.time_us)
-    failed = {m.config: m for m in task.measurements if not m.timing}
-    result = pending.model_copy(update={"candidates": len(task.measurements)})
+    ranked, failed = task.ranked(), dict(task.failures)
+    result = pending.model_copy(update={"candidates": len(task.times_us)})
 
     # Should every finalist fail this time, the next best get their turn.
     for first in range(0, len(ranked), FINALISTS):
-        finalists = [m.config for m in ranked[first : first + FINALISTS]]
+        finalists = ranked[first : first + FINALISTS]
         entered = dict.fromkeys((*finalists, task.space.default, task.incumbent))
         configs = [config for config in entered if config and config not in failed]
         if not configs:
@@ -41,7 +40,7 @@ def confirm(
             default = next((m for m in known if m.config == task.space.default), None)
             update = {"winner": winner, "default": default, "self_gap": race.self_gap}
             return result.model_copy(update=update | {"status": "done", "clock": race.clock})
-    reason = _why_none(list(failed.values()))
+    reason = why_none(list(failed.values()))
     return result.model_copy(update={"status": "failed", "reason": reason})
 
 
@@ -55,7 +54,7 @@ def _winner(task: Task, race: tuple[Measurement, ...]) -> Measurement | None:
     return best
 
 
-def _why_none(failures: list[Measurement]) -> str:
+def why_none(failures: list[Measurement]) -> str:
     counts = Counter(m.outcome.replace("_", " ") for m in failures)
     tally = ", ".join(f"{count} {outcome}" for outcome, count in counts.most_common())
     return f"no candidate was usable ({tally}); the first: {failures[0].detail}"

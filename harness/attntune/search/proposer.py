@@ -5,9 +5,14 @@ config that is still open, and Optuna is told about that config, not about what 
 
 A knob value that is legal in only a small corner, such as a wide query tile, is hardly ever the
 nearest to anything. So some proposals take the best config and force the least-tried value on it.
+
+A suggestion costs more with each trial that TPE has seen: 39 ms at 1,000. So it is now and then
+started afresh on the best trials and a sample of the others.
 """
 
+import heapq
 import math
+import threading
 import warnings
 
 import numpy as np
@@ -22,6 +27,8 @@ Rows = npt.NDArray[np.bool_]  # one flag for each of a family's configs
 
 _FAMILY = "family"
 _PROBE_EVERY = 4
+_MAX_SHOWN, _BEST_SHOWN, _OTHERS_SHOWN = 100, 10, 50
+_QUIETING = threading.Lock()  # each GPU has a thread, and these settings belong to the process
 
 
 def _distribution(values: tuple[KnobValue, ...]) -> BaseDistribution:
@@ -70,13 +77,10 @@ class Proposer:
         self._random = np.random.default_rng(seed)
         self._best: tuple[float, Config] | None = None
         self._suggestions = 0
-        verbosity = optuna.logging.get_verbosity()
-        optuna.logging.set_verbosity(optuna.logging.WARNING)
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore", optuna.exceptions.ExperimentalWarning)
-            sampler = optuna.samplers.TPESampler(seed=seed, multivariate=True, group=True)
-        self._study = optuna.create_study(sampler=sampler)
-        optuna.logging.set_verbosity(verbosity)
+        self._study = _new_study(seed)
+        self._times_us: dict[Config, float] = {}
+        self._unshown: list[Config] = []
+        self._shown = 0
 
     def allows(self, config: Config) -> bool:
         return config.family in self._grids and config in self._grids[config.family].rows
@@ -104,6 +108,7 @@ class Proposer:
                 among = grid.open_with_rarest_value(self._random)
                 return grid.nearest(grid.positions(best), among, self._random)
 
+        self._catch_up()
         trial = self._study.ask()
         grid = self._grids[str(trial.suggest_categorical(_FAMILY, list(self._grids)))]
         target = [_suggest(trial, *item) for item in grid.distributions.items()]
@@ -116,14 +121,41 @@ class Proposer:
         """A failed config has an infinite time, so that TPE learns to stay away."""
         if self._best is None or time_us < self._best[0]:
             self._best = (time_us, config)
+        self._times_us[config] = time_us
+        self._unshown.append(config)
+
+    def _catch_up(self) -> None:
+        if self._shown + len(self._unshown) > _MAX_SHOWN:
+            told = list(self._times_us)
+            best = heapq.nsmallest(_BEST_SHOWN, told, key=self._times_us.__getitem__)
+            others = [told[row] for row in self._random.permutation(len(told))[:_OTHERS_SHOWN]]
+            self._study = _new_study(int(self._random.integers(1 << 32)))
+            self._shown, self._unshown = 0, list(dict.fromkeys((*others, *best)))
+        for config in self._unshown:
+            self._show(config)
+        self._shown += len(self._unshown)
+        self._unshown.clear()
+
+    def _show(self, config: Config) -> None:
         grid = self._grids[config.family]
         positions = dict(zip(grid.distributions, grid.positions(config), strict=True))
         trial = optuna.trial.create_trial(
             params={_FAMILY: config.family, **positions},
             distributions={_FAMILY: self._families, **grid.distributions},
-            value=math.log(time_us),
+            value=math.log(self._times_us[config]),
         )
         self._study.add_trial(trial)
+
+
+def _new_study(seed: int) -> optuna.Study:
+    with _QUIETING, warnings.catch_warnings():
+        warnings.simplefilter("ignore", optuna.exceptions.ExperimentalWarning)
+        verbosity = optuna.logging.get_verbosity()
+        optuna.logging.set_verbosity(optuna.logging.WARNING)
+        sampler = optuna.samplers.TPESampler(seed=seed, multivariate=True, group=True)
+        study = optuna.create_study(sampler=sampler)
+        optuna.logging.set_verbosity(verbosity)
+    return study
 
 
 def _suggest(trial: optuna.Trial, name: str, distribution: BaseDistribution) -> int:

@@ -9,9 +9,7 @@ from attntune.store.records import Run
 
 def find_unfinished(results: Path, wanted: Run) -> RunFolder | None:
     """The study's newest tuning run, if that did not finish. `wanted` is the run to start else."""
-    own = [
-        (f, run) for f, run in read_runs(results) if (run.kind, run.study) == ("tune", wanted.study)
-    ]
+    own = [(f, run) for f, run in read_runs(results) if _is_tune(run) and run.study == wanted.study]
     if not own or own[-1][1].status == "complete":
         return None
     folder, run = own[-1]
@@ -23,14 +21,20 @@ def find_unfinished(results: Path, wanted: Run) -> RunFolder | None:
 
 
 def other_unfinished_studies(results: Path) -> list[str]:
-    newest = {run.study: run for _, run in read_runs(results) if run.kind == "tune"}
+    newest = {run.study: run for _, run in read_runs(results) if _is_tune(run)}
     return [study for study, run in newest.items() if run.status != "complete"]
+
+
+def _is_tune(run: Run) -> bool:
+    return run.kind == "tune" and not run.nightly
 
 
 def _difference(run: Run, wanted: Run) -> str | None:
     then, now = run.environment, wanted.environment
     if run.replay_of != wanted.replay_of:
         return "it was a replay of another recording" if run.replayed else "it ran on a real GPU"
+    if run.cards > 1:
+        return "it ran on several GPUs"
     if (then.gpu, then.card) != (now.gpu, now.card):
         return f"it ran on another GPU ({then.gpu.name}, card {then.card})"
     if then.source_hashes != now.source_hashes:

@@ -11,7 +11,6 @@ from attntune.search.task import Task
 from attntune.store.records import Measurement
 
 _WAIT_S = 0.25
-_TRIES_PAST_DEADLINE = 8  # for a problem that has no correct config yet
 
 
 @dataclass(frozen=True)
@@ -23,6 +22,8 @@ class _Job:
 
 class Screening:
     """Runs until the spaces are used up, or only the time for confirming is left."""
+
+    tries_past_deadline = 8  # for a problem that has no correct config yet
 
     def __init__(
         self,
@@ -47,7 +48,7 @@ class Screening:
 
     def _wants_more(self, task: Task) -> bool:
         """However short the budget, each problem gets a chance of a correct config."""
-        if math.isinf(task.best_us) and len(task.measurements) < _TRIES_PAST_DEADLINE:
+        if math.isinf(task.best_us) and len(task.times_us) < self.tries_past_deadline:
             return True
         timed = (other.best_us for other in self._tasks if math.isfinite(other.best_us))
         reserve_s = sum(map(self._rig.confirm_cost_s, timed))
@@ -63,13 +64,17 @@ class Screening:
             suited = [
                 t
                 for t in wanting
-                if t.problem.variant(arch) == variant and t.proposer.claim(config)
+                if t.problem.variant(arch) == variant and self._takes(t, asker, config)
             ]
             if suited:
                 self._jobs.append(
                     _Job(config, suited, self._rig.compile_ahead(asker.problem, config))
                 )
         return bool(self._jobs)
+
+    def _takes(self, task: Task, asker: Task, config: Config) -> bool:
+        """Whether a config that is being compiled for `asker` is timed on `task`."""
+        return task.proposer.claim(config)
 
     def _starting_points(self) -> Iterator[tuple[Task, Config]]:
         for rank in range(max(len(task.starts) for task in self._tasks)):

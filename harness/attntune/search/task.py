@@ -24,7 +24,8 @@ class Task:
         """A user's restrictions are `binding`. A shipped study's only keep its search short."""
         self.case, self.problem, self.space = case, case.problem, space
         self.proposer = Proposer(space, seed=zlib.crc32(case.name.encode()))
-        self.measurements: list[Measurement] = []
+        self.times_us: dict[Config, float] = {}  # of all that was tried; infinite if it failed
+        self.failures: dict[Config, Measurement] = {}
         self.best_us = math.inf
         self.proposals = 0
 
@@ -46,7 +47,17 @@ class Task:
         return config == self.incumbent or self.proposer.allows(config)
 
     def add(self, measurement: Measurement) -> None:
-        self.proposer.claim(measurement.config)
-        self.proposer.tell(measurement.config, measurement.time_us)
-        self.measurements.append(measurement)
-        self.best_us = min(self.best_us, measurement.time_us)
+        self.recall(measurement.config, measurement.time_us)
+        if measurement.timing is None:
+            self.failures[measurement.config] = measurement
+
+    def recall(self, config: Config, time_us: float) -> None:
+        self.proposer.claim(config)
+        self.proposer.tell(config, time_us)
+        self.times_us[config] = time_us
+        self.best_us = min(self.best_us, time_us)
+
+    def ranked(self) -> list[Config]:
+        """The configs that passed, fastest first."""
+        passed = (config for config, time_us in self.times_us.items() if math.isfinite(time_us))
+        return sorted(passed, key=self.times_us.__getitem__)

@@ -1,12 +1,14 @@
 """A run folder on disk. One process writes it, and readers never block that one."""
 
 import gzip
+import io
+import itertools
 import logging
 import re
 import secrets
 import zlib
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from pathlib import Path
@@ -21,6 +23,8 @@ from attntune.store.records import SCHEMA_VERSION, Run, Trial
 
 _log = logging.getLogger("attntune")
 _RUN, _TRIALS, _FINALISTS = "run.json", "trials.jsonl", "finalists.jsonl"
+_DIGEST = "tried.jsonl"  # only ever gzipped
+_DIGESTED = {"config", "outcome", "timing", "disturbed", "problem", "at_s"}
 
 
 def now() -> datetime:
@@ -60,39 +64,78 @@ class RunFolder:
         write_atomically(self.path / _RUN, f'{head},\n "problems": [\n{lines}\n]}}\n'.encode())
 
     def trials(self) -> list[Trial]:
-        return self._records(_TRIALS)
+        return list(self._records(_TRIALS))
+
+    def screened(self) -> Iterator[Trial]:
+        """The trials one at a time, from the digest if the run has been pruned."""
+        return self._records(_TRIALS if self.has_trials else _DIGEST)
+
+    def failures(self) -> Iterator[Trial]:
+        return (t for t in itertools.chain(self.screened(), self.finalists()) if t.timing is None)
+
+    @property
+    def has_trials(self) -> bool:
+        return self._log(_TRIALS) is not None
 
     def finalists(self) -> list[Trial]:
         """A problem that was confirmed again after a resume keeps its later figures."""
         return list({(t.problem, t.config): t for t in self._records(_FINALISTS)}.values())
 
-    def _records(self, name: str) -> list[Trial]:
+    def _records(self, name: str) -> Iterator[Trial]:
         """Warns of damaged lines, and leaves them out."""
-        trials = []
-        for number, line in enumerate(self._whole_lines(name).splitlines(), start=1):
+        for number, line in enumerate(self._whole_lines(name), start=1):
             try:
-                trials.append(Trial.model_validate_json(line))
+                yield Trial.model_validate_json(line)
             except pydantic.ValidationError:
                 if line.strip():
                     _log.warning("Skipped line %d of %s: not a trial.", number, self.path / name)
-        return trials
 
-    def _whole_lines(self, name: str) -> bytes:
+    def _log(self, name: str) -> Path | None:
+        return next((p for p in (self.path / name, self.path / f"{name}.gz") if p.exists()), None)
+
+    def _whole_lines(self, name: str) -> Iterator[bytes]:
         """Without a last line that is torn, or still being written."""
-        plain, packed = self.path / name, self.path / f"{name}.gz"
         try:
-            if plain.exists():
-                data = plain.read_bytes()
-            else:
-                data = gzip.decompress(packed.read_bytes()) if packed.exists() else b""
+            if path := self._log(name):
+                with gzip.open(path) if path.suffix == ".gz" else path.open("rb") as file:
+                    yield from itertools.takewhile(lambda line: line.endswith(b"\n"), file)
         except (OSError, EOFError, zlib.error) as error:
             raise InputError(f"Cannot read {name} in {self.path}: {error}.") from None
-        return data[: data.rfind(b"\n") + 1]
+
+    def prune(self, *, digest: bool) -> None:
+        """Deletes the logs, unless a run is writing them. run.json stays.
+
+        The `digest` keeps what became of each config, without its samples, for the next search.
+        """
+        packed = self.path / f"{_DIGEST}.gz"
+        logs = [self.path / f"{name}{end}" for name in (_TRIALS, _FINALISTS) for end in ("", ".gz")]
+        if not self.has_trials and (digest or not packed.exists()):
+            return
+        with suppress(filelock.Timeout), self._lock().acquire(blocking=False):
+            if not digest:
+                packed.unlink(missing_ok=True)
+            elif self.has_trials:
+                write_atomically(packed, self._digest())
+            for log in logs:
+                log.unlink(missing_ok=True)
+
+    def _digest(self) -> bytes:
+        lost_races = (trial for trial in self.finalists() if trial.timing is None)
+        with gzip.open(contents := io.BytesIO(), "wb") as file:
+            for trial in itertools.chain(self.screened(), lost_races):
+                timing = trial.timing and trial.timing.model_copy(update={"samples_us": ()})
+                brief = trial.model_copy(update={"timing": timing, "at_s": 0.0})
+                file.write(brief.model_dump_json(include=_DIGESTED, exclude_none=True).encode())
+                file.write(b"\n")
+        return contents.getvalue()
+
+    def _lock(self) -> filelock.BaseFileLock:
+        return filelock.FileLock(self.path / "run.lock")
 
     @contextmanager
     def appending(self) -> Iterator["Logs"]:
         """Claims the folder, and drops torn last lines. The claim dies with the process."""
-        lock = filelock.FileLock(self.path / "run.lock")
+        lock = self._lock()
         try:
             lock.acquire(blocking=False)
         except filelock.Timeout:
@@ -103,7 +146,7 @@ class RunFolder:
             stack.callback(lock.release)
             logs = []
             for name in (_TRIALS, _FINALISTS):
-                write_atomically(self.path / name, self._whole_lines(name))
+                write_atomically(self.path / name, b"".join(self._whole_lines(name)))
                 logs.append(TrialLog(stack.enter_context((self.path / name).open("ab"))))
             yield Logs(*logs)
 

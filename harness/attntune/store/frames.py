@@ -84,12 +84,14 @@ def _measurement_row(measurement: Measurement, problem: Problem) -> dict[str, An
     if timing:
         tflops = problem.tflops(timing.time_us)
         row |= {"time_us": timing.time_us, "noise": timing.noise, "tflops": tflops}
-    return row | {"relative_error": measurement.relative_error}
+    return row | {"relative_error": measurement.relative_error, "disturbed": measurement.disturbed}
 
 
 def _winner_row(result: ProblemResult) -> dict[str, Any]:
     row = _problem_keys(result)
     row |= result.model_dump(include={"status", "reason", "candidates", "self_gap"})
+    if result.watch:
+        row["verdict"] = result.watch.verdict
     if result.winner:
         row |= _measurement_row(result.winner, result.problem)
         if result.default and result.default.timing:

@@ -13,6 +13,18 @@ from attntune.problem import Problem
 SCHEMA_VERSION = 1
 
 Outcome = Literal["ok", "compile_error", "rejected", "wrong", "crashed", "timed_out"]
+Verdict = Literal[
+    "slower",
+    "less_correct",
+    "accepted",
+    "mended",
+    "slower_machine",
+    "disturbed",
+    "unchecked",
+    "no_baseline",
+    "faster",
+    "same",
+]
 
 
 class Record(BaseModel):
@@ -35,6 +47,7 @@ class Measurement(Record):
     relative_error: float | None = None
     registers: int | None = None
     smem_bytes: int | None = None
+    disturbed: str | None = None  # by another process or by throttling; only a nightly looks
 
     @property
     def time_us(self) -> float:
@@ -55,6 +68,51 @@ class PeerResult(Record):
     reason: str | None = None  # why it was not timed
 
 
+class Environment(Record):
+    gpu: GpuKind
+    card: str  # a hash of the GPU's UUID
+    driver: str | None
+    nvrtc: str
+    source_hashes: dict[str, str]
+    attntune: str
+
+
+class Control(Record):
+    """How fast the machine itself was, by kernels that no tuning touches."""
+
+    source_hash: str
+    time_us: float
+    bandwidth_gbs: float | None = None
+    clock: Clock | None = None
+
+
+class Baseline(Record):
+    """What a problem is held to."""
+
+    run: str
+    winner: Measurement
+    control: Control | None = None
+    environment: Environment  # the last in which it was met
+
+
+class Watch(Record):
+    """A night's verdict on a problem, and all that the next night needs to give its own."""
+
+    verdict: Verdict
+    detail: str | None = None
+    causes: tuple[str, ...] = ()
+    since: str | None = None  # the run that first showed the regression
+    baseline_us: float | None = None  # what this night was held to
+    machine_change: float | None = None  # the control's, as a fraction; above zero is slower
+    baseline: Baseline | None = None  # for the next night
+    checked_at: AwareDatetime | None = None
+    searched_at: AwareDatetime | None = None
+
+    @property
+    def regressed(self) -> bool:
+        return self.verdict in ("slower", "less_correct")
+
+
 class ProblemResult(Record):
     name: str
     weight: float
@@ -69,15 +127,12 @@ class ProblemResult(Record):
     clock: Clock | None = None
     peers: tuple[PeerResult, ...] = ()
     against: Measurement | None = None  # the same config from other kernel sources
-
-
-class Environment(Record):
-    gpu: GpuKind
-    card: str  # a hash of the GPU's UUID
-    driver: str | None
-    nvrtc: str
-    source_hashes: dict[str, str]
-    attntune: str
+    card: str | None = None  # of its race, in a run that may have several
+    # A nightly's. The first three are from the winner's race.
+    incumbent: Measurement | None = None
+    retimed: Measurement | None = None  # the baseline's config
+    control: Control | None = None
+    watch: Watch | None = None
 
 
 class Run(Record):
@@ -93,6 +148,8 @@ class Run(Record):
     budget_s: float | None = None
     elapsed_s: float = 0.0
     exhaustive: bool = False
+    nightly: bool = False
+    cards: int = 1  # how many of this kind shared the work
     replay_of: str | None = None  # the recording that all its timings come from
     regime: Literal["burst"] = "burst"
     bandwidth_gbs: float | None = None  # of a kernel that only reads, measured in this run
@@ -102,3 +159,6 @@ class Run(Record):
     @property
     def replayed(self) -> bool:
         return self.replay_of is not None
+
+    def environment_of(self, result: ProblemResult) -> Environment:
+        return self.environment.model_copy(update={"card": result.card or self.environment.card})
