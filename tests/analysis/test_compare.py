@@ -1,6 +1,7 @@
 import pytest
 
-from attntune.analysis.compare import compare, suite_speedup
+from attntune.analysis.compare import compare, suite_speedup, wins_paired
+from attntune.measure.stats import summarize
 from attntune.store.records import PeerResult
 from tests.support.samples import config, problem, result, timing
 
@@ -27,3 +28,9 @@ def test_a_suite_is_the_geometric_mean_over_each_problems_fastest_peer():
     suite = suite_speedup([raced("a", 80, 90), raced("b", None, 5), raced("no peer", None)])
     assert suite.geometric_mean == pytest.approx(2)
     assert (suite.worst, suite.worst_problem, suite.problems) == (0.5, "b", 2)
+
+
+@pytest.mark.parametrize(("wins", "rounds", "clear"), [(8, 9, True), (7, 9, False), (3, 3, False)])
+def test_a_paired_win_needs_more_rounds_than_luck_would_give(wins, rounds, clear):
+    subject = summarize([90] * wins + [101] * (rounds - wins))
+    assert wins_paired(subject, summarize([100] * rounds), margin=0.01) == clear

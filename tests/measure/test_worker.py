@@ -3,10 +3,12 @@ import signal
 import subprocess
 import sys
 import threading
+import time
 
 import pytest
 
 from attntune.errors import CudaError
+from attntune.measure.rig import OutOfTimeError
 from attntune.measure.worker import Worker, WorkerCrashedError, WorkerTimeoutError
 from tests.support import hosts
 from tests.support.processes import is_running, wait_until
@@ -47,6 +49,7 @@ def test_a_failure_replaces_the_process(worker, method, timeout_s, error):
 
 def test_a_hung_worker_does_not_outlive_a_killed_parent():
     script = """
+from attntune.measure.rig import OutOfTimeError
 from attntune.measure.worker import Worker
 from tests.support.hosts import Host
 Worker(Host).call(Host.announce_and_hang, timeout_s=600)
@@ -56,3 +59,11 @@ Worker(Host).call(Host.announce_and_hang, timeout_s=600)
         assert is_running(pid)
         parent.send_signal(signal.SIGKILL)
     wait_until(lambda: not is_running(pid))
+
+
+def test_a_deadline_cuts_a_call_off_without_blaming_it(worker):
+    pid = worker.call(hosts.Host.pid, timeout_s=60)
+    worker.deadline = time.monotonic()
+    with pytest.raises(OutOfTimeError):
+        worker.call(hosts.Host.hang, timeout_s=600)
+    assert not is_running(pid)

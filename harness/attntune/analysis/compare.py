@@ -12,6 +12,7 @@ Comparison = Literal["faster", "slower", "tie"]
 
 TREE_MARGIN = 0.01  # for two kernel trees
 _STANDARD_ERRORS = 2
+_CHANCE = 0.02  # of winning so many rounds with no real lead: 8 of 9 pass, and 19 of 25
 
 
 def compare(subject: Timing, other: Timing, margin: float) -> Comparison:
@@ -20,6 +21,14 @@ def compare(subject: Timing, other: Timing, margin: float) -> Comparison:
     if other.time_us > subject.time_us * (1 + needed):
         return "faster"
     return "slower" if subject.time_us > other.time_us * (1 + needed) else "tie"
+
+
+def wins_paired(subject: Timing, other: Timing, margin: float) -> bool:
+    """For two entrants of one race: faster in the median, and in too many rounds to be luck."""
+    rounds = list(zip(subject.samples_us, other.samples_us, strict=False))
+    wins = sum(ours < theirs for ours, theirs in rounds)
+    as_lucky = sum(math.comb(len(rounds), count) for count in range(wins, len(rounds) + 1))
+    return as_lucky <= _CHANCE * 2 ** len(rounds) and compare(subject, other, margin) == "faster"
 
 
 def fastest_peer(result: ProblemResult) -> PeerResult | None:

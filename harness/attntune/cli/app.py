@@ -7,7 +7,18 @@ from typing import Annotated
 import typer
 
 import attntune
-from attntune.cli import bench, check, dashboard, doctor, lookup, report, tune
+from attntune.cli import (
+    bench,
+    check,
+    compare,
+    dashboard,
+    doctor,
+    export,
+    lookup,
+    nightly,
+    report,
+    tune,
+)
 from attntune.cli.output import say
 from attntune.errors import AttntuneError, InputError
 
@@ -22,6 +33,9 @@ for command in (
     bench.bench,
     check.check,
     lookup.lookup,
+    nightly.nightly,
+    compare.compare,
+    export.export,
     dashboard.dashboard,
     report.report,
     doctor.doctor,

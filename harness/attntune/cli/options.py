@@ -21,6 +21,10 @@ TableOption = Annotated[
     Path | None,
     typer.Option("--table", metavar="FILE", help="In place of the results folder's dispatch.json."),
 ]
+SchedulerOption = Annotated[
+    str | None,
+    typer.Option("--scheduler", metavar="ADDRESS", help="Use the GPUs of this Dask scheduler."),
+]
 JsonOption = Annotated[bool, typer.Option("--json", help="Print JSON in place of a table.")]
 
 

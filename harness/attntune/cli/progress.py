@@ -45,8 +45,9 @@ class LiveProgress(Progress):
         say(text)
 
     def started(self, run: Run, candidates: int, earlier: list[Trial]) -> None:
-        self.run, self._candidates = run, candidates
+        self.run, self._candidates = run, self._candidates + candidates  # a run for each GPU kind
         limit = f"budget {run.budget_s:g} s" if run.budget_s else "exhaustive"
+        limit += f", on {run.cards} x {run.environment.gpu.name}" if run.cards > 1 else ""
         say(
             f"Tuning {run.study}: {len(run.problems)} problems, {candidates:,} candidates, {limit}."
         )

@@ -6,6 +6,7 @@ from attntune.cli.output import microseconds, percent, show
 from attntune.families import registry
 from attntune.store.records import ProblemResult, Run
 
+INTERRUPTED = 130
 TIMING_HEADERS = (">Time (us)", ">TFLOP/s", ">Noise")
 
 

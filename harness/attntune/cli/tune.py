@@ -8,16 +8,21 @@ from typing import Annotated
 import typer
 
 from attntune import paths
-from attntune.cli.options import ResultsOption, StudyArgument
+from attntune.cli.options import ResultsOption, SchedulerOption, StudyArgument
 from attntune.cli.output import percent, say, show, show_table
-from attntune.cli.run_text import TIMING_HEADERS, exit_status, heading, show_troubles, winner_cells
-from attntune.errors import InputError
+from attntune.cli.run_text import (
+    INTERRUPTED,
+    TIMING_HEADERS,
+    exit_status,
+    heading,
+    show_troubles,
+    winner_cells,
+)
+from attntune.errors import InputError, NoGpuError
 from attntune.families.space import load_checked_study
 from attntune.runtime.tables import TABLE_VARIABLE
 from attntune.store.records import ProblemResult, Run, Trial
 from attntune.workloads.values import duration_s
-
-_INTERRUPTED = 130
 
 
 def tune(
@@ -26,8 +31,10 @@ def tune(
         str | None, typer.Option(metavar="TIME", help="Such as 90s or 10m; else the study's.")
     ] = None,
     device: Annotated[
-        str, typer.Option(metavar="auto|N|replay", help="auto replays if there is no NVIDIA GPU.")
+        str,
+        typer.Option(metavar="auto|N|all|replay", help="auto replays if there is no NVIDIA GPU."),
     ] = "auto",
+    scheduler: SchedulerOption = None,
     resume: Annotated[
         bool, typer.Option("--resume", help="Continue the study's unfinished run.")
     ] = False,
@@ -38,26 +45,33 @@ def tune(
 ) -> None:
     """Search for each problem's fastest correct kernel, and update the dispatch table."""
     from attntune.cli.progress import LiveProgress
-    from attntune.search.job import run_job
+    from attntune.search.job import run_fleet_job, run_job
     from attntune.search.tuner import Options
 
     if exhaustive and budget is not None:
         raise InputError("--exhaustive times every config, however long it takes. Drop --budget.")
     options = Options(results, None if budget is None else duration_s(budget), exhaustive, resume)
+    loaded, device = load_checked_study(study), device.lower()
+    several, stranded = device == "all" or scheduler is not None, False
     try:
         with LiveProgress() as progress:
-            folder = run_job(load_checked_study(study), device, options, progress)
+            if several:
+                outcome = run_fleet_job(loaded, device, scheduler, options, progress)
+                folders, stranded = outcome.folders, outcome.stranded
+            else:
+                folders = (run_job(loaded, device, options, progress),)
     except KeyboardInterrupt:
-        say("Interrupted. Finished trials are kept: add --resume to go on.")
-        raise typer.Exit(_INTERRUPTED) from None
+        say(f"Interrupted. Finished trials are kept{'' if several else ': add --resume to go on'}.")
+        raise typer.Exit(INTERRUPTED) from None
 
-    run = folder.read()
-    _show_run(run, folder.failures())
-    show(f"Run: {folder.path}")
-    marked = " (its new entries are marked as replayed)" if run.replayed else ""
+    runs = [folder.read() for folder in folders]
+    for folder, run in zip(folders, runs, strict=True):
+        _show_run(run, folder.failures())
+        show(f"Run: {folder.path}")
+    marked = " (its new entries are marked as replayed)" if runs[0].replayed else ""
     show(f"For attention() to use the table{marked}:")
     show(f"export {TABLE_VARIABLE}={shlex.quote(str(paths.table_in(results).resolve()))}")
-    raise typer.Exit(exit_status(run))
+    raise typer.Exit(NoGpuError.exit_status if stranded else max(map(exit_status, runs)))
 
 
 def _show_run(run: Run, failed: Iterable[Trial]) -> None:

@@ -10,6 +10,7 @@ import filelock
 
 from attntune import paths
 from attntune.dispatch.schema import Entry, Evidence, GpuEntries, TableFile, read_table_file
+from attntune.errors import InputError
 from attntune.families.base import Config
 from attntune.files import write_atomically
 from attntune.gpu.device import GpuKind
@@ -37,6 +38,8 @@ def _entry(run: Run, result: ProblemResult) -> Entry | None:
     winner, default, environment = result.winner, result.default, run.environment
     if winner is None or winner.timing is None or winner.relative_error is None:
         return None
+    if winner.disturbed and result.incumbent and result.incumbent.config == winner.config:
+        return None  # lookup already gives this config, and its earlier figures are the better
     evidence = Evidence(
         run=run.id,
         study=run.study,
@@ -79,11 +82,35 @@ def merged(table: TableFile, runs: Iterable[Run]) -> TableFile:
     )
 
 
+def _stored_table(results: Path) -> TableFile:
+    path = paths.table_in(results)
+    return read_table_file(path) if path.exists() else TableFile()
+
+
+def current_table(results: Path) -> TableFile:
+    return merged(_stored_table(results), (run for _, run in read_runs(results)))
+
+
+def table_as_of(results: Path, last: Run) -> TableFile:
+    """From the runs that had ended when `last` did, and the entries that have stood since."""
+    end = last.finished_at
+    if last.status != "complete" or end is None:
+        raise InputError(f"{last.id} did not finish, so it left no table. Name a run that did.")
+    standing = [
+        GpuEntries(gpu=part.gpu, entries=[e for e in part.entries if e.evidence.measured_at <= end])
+        for part in _stored_table(results).gpus
+    ]
+    runs = (run for _, run in read_runs(results) if run.finished_at and run.finished_at <= end)
+    return merged(TableFile(gpus=standing), runs)
+
+
+def write_table(path: Path, table: TableFile) -> None:
+    write_atomically(path, table.model_dump_json(indent=1).encode() + b"\n")
+
+
 def update_table(results: Path) -> Path:
     """Entries whose runs have been deleted stay. Two processes may do this at once."""
     path = paths.table_in(results)
     with filelock.FileLock(results / "dispatch.lock"):
-        current = read_table_file(path) if path.exists() else TableFile()
-        table = merged(current, (run for _, run in read_runs(results)))
-        write_atomically(path, table.model_dump_json(indent=1).encode() + b"\n")
+        write_table(path, current_table(results))
     return path

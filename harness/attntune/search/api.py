@@ -4,9 +4,11 @@ import logging
 import os
 from pathlib import Path
 
+import pandas as pd
+
 from attntune import paths
 from attntune.families.space import load_checked_study
-from attntune.search.job import run_job
+from attntune.search.job import run_fleet_job, run_job
 from attntune.search.tuner import Options, Progress
 from attntune.store.frames import Results, load_results
 from attntune.workloads.values import duration_s
@@ -29,11 +31,17 @@ def tune(
     Args:
         study: a TOML file, or the name of a shipped study.
         budget: seconds, or text such as `"10m"`; the study's own by default.
-        device: a GPU's number, `"replay"`, or `"auto"`, which replays if there is no NVIDIA GPU.
+        device: a GPU's number, `"all"`, `"replay"`, or `"auto"`, which replays if there is no
+            NVIDIA GPU.
 
     Returns:
         This run, as `load_results` gives it. A problem left without a kernel does not raise: see
         the `status` and `reason` of `winners`.
     """
     options = Options(Path(results), None if budget is None else duration_s(budget))
-    return load_results(run_job(load_checked_study(study), device, options, _Logged()).path)
+    loaded = load_checked_study(study)
+    if str(device).lower() != "all":
+        return load_results(run_job(loaded, device, options, _Logged()).path)
+    folders = run_fleet_job(loaded, "all", None, options, _Logged()).folders  # one for each kind
+    frames = zip(*(load_results(folder.path) for folder in folders), strict=True)
+    return Results(*(pd.concat(parts, ignore_index=True) for parts in frames))

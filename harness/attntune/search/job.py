@@ -11,8 +11,11 @@ from attntune.gpu.driver import NoHardwareError
 from attntune.gpu.sources import shipped_tree
 from attntune.measure.compiler import compile_config, compile_jobs
 from attntune.measure.live import LiveRig
-from attntune.measure.replay import open_recording
+from attntune.measure.replay import ReplayRig, open_recording
 from attntune.measure.rig import Rig
+from attntune.search.crew import Outcome
+from attntune.search.fleet import tune_fleet
+from attntune.search.rigs import open_rigs
 from attntune.search.tuner import Options, Progress, Tuner
 from attntune.store.folder import RunFolder
 from attntune.store.records import Measurement, ProblemResult, Run
@@ -27,6 +30,16 @@ def run_job(study: Study, device: str | int, options: Options, progress: Progres
     return folder
 
 
+def run_fleet_job(
+    study: Study, device: str, scheduler: str | None, options: Options, progress: Progress
+) -> Outcome:
+    if options.resume or options.exhaustive:
+        raise InputError("--resume and --exhaustive need a single GPU. Drop them, or name one.")
+    recording = _open_replay(study, options, progress) if device == "replay" else None
+    with open_rigs(device, scheduler, progress, recording) as rigs:
+        return tune_fleet(study, rigs, options, progress)
+
+
 def _open_rig(study: Study, device: str, options: Options, progress: Progress) -> Rig:
     if device.isdecimal():
         return LiveRig(open_device(int(device)), shipped_tree())
@@ -36,9 +49,12 @@ def _open_rig(study: Study, device: str, options: Options, progress: Progress) -
         except NoHardwareError as error:
             progress.note(str(error))
     elif device != "replay":
-        choices = suggestion(device, ("auto", "replay", "0", "1"))
+        choices = suggestion(device, ("auto", "all", "replay", "0", "1"))
         raise InputError(f"{device!r} is not a device. {choices}")
+    return _open_replay(study, options, progress)
 
+
+def _open_replay(study: Study, options: Options, progress: Progress) -> ReplayRig:
     rig = open_recording(study, options.results)
     progress.note(
         f"Replaying a recording of an {rig.environment.gpu.name} ({rig.replay_of}): "

@@ -28,6 +28,7 @@ class Task:
         self.failures: dict[Config, Measurement] = {}
         self.best_us = math.inf
         self.proposals = 0
+        self.claims = 0  # a nightly counts the configs queued for it, whoever proposed them
 
         similar = []
         for listing in itertools.islice(

@@ -17,7 +17,7 @@ from attntune.store.folder import Logs, RunFolder, TrialLog, new_run_id, now
 from attntune.store.records import Measurement, ProblemResult, Run, Trial
 from attntune.workloads.study import Case, Study
 
-_MAX_WAVE = 32
+MAX_WAVE = 32
 
 
 class Progress:
@@ -42,6 +42,17 @@ class Options:
     budget_s: float | None = None  # in place of the study's
     exhaustive: bool = False
     resume: bool = False
+
+
+def pending_result(case: Case, space: Space) -> ProblemResult:
+    return ProblemResult(
+        name=case.name,
+        weight=case.weight,
+        problem=case.problem,
+        space=space.knobs,
+        status="pending" if space.configs else "failed",
+        reason=space.why_empty,
+    )
 
 
 class Tuner:
@@ -93,15 +104,7 @@ class Tuner:
         )
 
     def _pending(self, case: Case) -> ProblemResult:
-        space = self._spaces[case.name]
-        return ProblemResult(
-            name=case.name,
-            weight=case.weight,
-            problem=case.problem,
-            space=space.knobs,
-            status="pending" if space.configs else "failed",
-            reason=space.why_empty,
-        )
+        return pending_result(case, self._spaces[case.name])
 
     def _take_up(self, folder: RunFolder) -> None:
         """Continues from what the folder holds. A resumed run keeps its budget unless given one."""
@@ -146,7 +149,7 @@ class Tuner:
                 for case in waiting:
                     self._give_up(case, "failed", "the budget ran out first; raise --budget")
                 return
-            room = self._rig.make_room([case.problem for case in waiting[:_MAX_WAVE]])
+            room = self._rig.make_room([case.problem for case in waiting[:MAX_WAVE]])
             if room.count == 0:
                 self._give_up(waiting.pop(0), "skipped", room.reason)
                 continue

@@ -151,15 +151,19 @@ def _checked(result: ProblemResult, file: Path) -> ProblemResult:
     return result
 
 
+def checked_run(folder: RunFolder) -> Run:
+    run = folder.read()
+    for result in run.problems:
+        _checked(result, folder.path / _RUN)
+    return run
+
+
 @functools.lru_cache(maxsize=96)
 def _whole_run(file: FileVersion) -> Run | str:
     try:
-        run = RunFolder(file.path.parent).read()
-        for result in run.problems:
-            _checked(result, file.path)
+        return checked_run(RunFolder(file.path.parent))
     except InputError as error:
         return str(error)
-    return run
 
 
 @functools.lru_cache(maxsize=1 << 14)

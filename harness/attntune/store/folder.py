@@ -24,7 +24,7 @@ from attntune.store.records import SCHEMA_VERSION, Run, Trial
 _log = logging.getLogger("attntune")
 _RUN, _TRIALS, _FINALISTS = "run.json", "trials.jsonl", "finalists.jsonl"
 _DIGEST = "tried.jsonl"  # only ever gzipped
-_DIGESTED = {"config", "outcome", "timing", "disturbed", "problem", "at_s"}
+_DIGESTED = {"config", "outcome", "detail", "timing", "disturbed", "problem", "at_s"}
 
 
 def now() -> datetime:
@@ -66,16 +66,17 @@ class RunFolder:
     def trials(self) -> list[Trial]:
         return list(self._records(_TRIALS))
 
-    def screened(self) -> Iterator[Trial]:
-        """The trials one at a time, from the digest if the run has been pruned."""
-        return self._records(_TRIALS if self.has_trials else _DIGEST)
+    def tried(self) -> Iterator[Trial]:
+        """One at a time: the trials, then the finalists that failed. Pruning leaves a digest."""
+        yield from self._records(_TRIALS if self._log(_TRIALS) else _DIGEST)
+        yield from (trial for trial in self.finalists() if trial.timing is None)
 
     def failures(self) -> Iterator[Trial]:
-        return (t for t in itertools.chain(self.screened(), self.finalists()) if t.timing is None)
+        return (trial for trial in self.tried() if trial.timing is None)
 
     @property
-    def has_trials(self) -> bool:
-        return self._log(_TRIALS) is not None
+    def has_tried(self) -> bool:
+        return bool(self._log(_TRIALS) or self._log(_DIGEST))
 
     def finalists(self) -> list[Trial]:
         """A problem that was confirmed again after a resume keeps its later figures."""
@@ -109,20 +110,19 @@ class RunFolder:
         """
         packed = self.path / f"{_DIGEST}.gz"
         logs = [self.path / f"{name}{end}" for name in (_TRIALS, _FINALISTS) for end in ("", ".gz")]
-        if not self.has_trials and (digest or not packed.exists()):
+        if not self._log(_TRIALS) and (digest or not packed.exists()):
             return
         with suppress(filelock.Timeout), self._lock().acquire(blocking=False):
             if not digest:
                 packed.unlink(missing_ok=True)
-            elif self.has_trials:
+            elif self._log(_TRIALS):
                 write_atomically(packed, self._digest())
             for log in logs:
                 log.unlink(missing_ok=True)
 
     def _digest(self) -> bytes:
-        lost_races = (trial for trial in self.finalists() if trial.timing is None)
         with gzip.open(contents := io.BytesIO(), "wb") as file:
-            for trial in itertools.chain(self.screened(), lost_races):
+            for trial in self.tried():
                 timing = trial.timing and trial.timing.model_copy(update={"samples_us": ()})
                 brief = trial.model_copy(update={"timing": timing, "at_s": 0.0})
                 file.write(brief.model_dump_json(include=_DIGESTED, exclude_none=True).encode())

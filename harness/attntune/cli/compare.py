@@ -1,0 +1,76 @@
+"""`attntune compare`."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from attntune import paths
+from attntune.cli.options import JsonOption, ResultsOption
+from attntune.cli.output import say, show, show_json
+from attntune.cli.report import check_ready
+from attntune.errors import InputError
+from attntune.files import write_atomically
+from attntune.store.catalog import Catalog, checked_run
+from attntune.store.folder import now
+from attntune.store.naming import find_run
+from attntune.store.records import ProblemResult
+
+if TYPE_CHECKING:
+    from attntune.analysis.regressions import Judged
+
+_RUN_HELP = "A run's folder, a part of its id, latest or previous."
+
+
+def compare(
+    before: Annotated[str, typer.Argument(metavar="BEFORE", help=_RUN_HELP)],
+    after: Annotated[str, typer.Argument(metavar="AFTER", help=_RUN_HELP)],
+    out: Annotated[
+        Path | None,
+        typer.Option("--out", metavar="DIR", help="Also write summary.md and report.html there."),
+    ] = None,
+    as_json: JsonOption = False,
+    results: ResultsOption = paths.DEFAULT_RESULTS,
+) -> None:
+    """Show what got slower or less correct between two runs, and what changed."""
+    from attntune.analysis.regressions import judge_pair
+    from attntune.analysis.summary import markdown
+
+    check_ready(results, *(["plotly"] if out else []))
+    folders = [find_run(name, results) for name in (before, after)]
+    old, new = map(checked_run, folders)
+    judged = judge_pair(old, new, {(t.problem, t.config): t for t in folders[1].failures()})
+    if not judged.run.problems:
+        raise InputError(
+            f"{new.id} has no shape that {old.id} has a time for. Compare runs of one study."
+        )
+    text = markdown([judged])
+    if as_json:
+        problems = list(map(_as_json, judged.run.problems))
+        replayed = old.replayed or new.replayed
+        show_json({"before": old.id, "after": new.id, "replayed": replayed, "problems": problems})
+    else:
+        show(text)
+    if out:
+        catalog, other = (Catalog(folder.path, shipped=False) for folder in folders)
+        catalog.heads = sorted({*catalog.heads, *other.heads}, key=lambda h: h.info.started_at)
+        write_summaries(out, text, [judged], catalog)
+    raise typer.Exit(int(judged.regressions > 0))
+
+
+def _as_json(result: ProblemResult) -> dict[str, object]:
+    assert result.watch
+    fields = {"verdict", "detail", "causes", "baseline_us", "machine_change"}
+    time_us = result.winner.time_us if result.winner else None
+    return {"name": result.name, "time_us": time_us} | result.watch.model_dump(include=fields)
+
+
+def write_summaries(folder: Path, text: str, judged: Sequence["Judged"], catalog: Catalog) -> None:
+    from attntune.analysis.summary import html
+
+    folder.mkdir(parents=True, exist_ok=True)
+    write_atomically(folder / "summary.md", text.encode(errors="replace"))
+    page = html(judged, catalog, now())
+    write_atomically(folder / "report.html", page.encode(errors="replace"), durable=False)
+    say(f"Summary: {folder / 'summary.md'}\nReport: {folder / 'report.html'}")

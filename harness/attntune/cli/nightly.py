@@ -1,0 +1,98 @@
+"""`attntune nightly`."""
+
+import signal
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Annotated
+
+import typer
+
+from attntune import paths
+from attntune.cli.compare import write_summaries
+from attntune.cli.options import ResultsOption, SchedulerOption
+from attntune.cli.output import say, show
+from attntune.cli.report import check_ready
+from attntune.cli.run_text import INTERRUPTED, exit_status
+from attntune.errors import InputError, NoGpuError
+from attntune.families.space import load_checked_study
+from attntune.files import write_atomically
+from attntune.workloads.values import duration_s
+
+
+def nightly(
+    studies: Annotated[
+        list[str], typer.Argument(metavar="STUDY...", help="TOML files, or shipped names.")
+    ],
+    budget: Annotated[
+        str | None,
+        typer.Option(metavar="TIME", help="For everything, such as 2h; else the studies' sum."),
+    ] = None,
+    device: Annotated[str, typer.Option(metavar="auto|N|all", help="It never replays.")] = "auto",
+    scheduler: SchedulerOption = None,
+    accept: Annotated[
+        bool, typer.Option("--accept", help="Make the regressed figures the new baseline.")
+    ] = False,
+    keep: Annotated[
+        int | None,
+        typer.Option(metavar="N", min=1, help="Prune the trials of all but the newest N nights."),
+    ] = None,
+    results: ResultsOption = paths.DEFAULT_RESULTS,
+) -> None:
+    """Re-time the table, search on from earlier nights, and report regressions. For a timer."""
+    began = time.monotonic()
+    from attntune.analysis.regressions import Judged
+    from attntune.analysis.summary import markdown
+    from attntune.cli.progress import LiveProgress
+    from attntune.search.earlier import prune
+    from attntune.search.nightly import Night, run_night
+    from attntune.search.rigs import open_rigs
+    from attntune.search.tuner import Options
+    from attntune.store.catalog import Catalog
+
+    check_ready(results, "plotly")
+    options = Options(results, None if budget is None else duration_s(budget))
+    loaded = [load_checked_study(study) for study in dict.fromkeys(studies)]
+    names = [study.name for study in loaded]
+    if twice := next((name for name in names if names.count(name) > 1), None):
+        raise InputError(f"Two of the studies are named {twice!r}. Give each its own `name`.")
+    if device.lower() == "replay":
+        raise InputError("A nightly measures, and never replays. Drop --device replay.")
+
+    try:
+        with (
+            _interrupted_by_sigterm(),
+            LiveProgress() as progress,
+            open_rigs(device.lower(), scheduler, progress) as rigs,
+        ):
+            night = Night(options, accept, spent_s=time.monotonic() - began)
+            outcome = run_night(loaded, rigs, night, progress)
+    except KeyboardInterrupt:
+        say("Interrupted. Finished trials are kept, and the next night starts from them.")
+        raise typer.Exit(INTERRUPTED) from None
+
+    judged = [Judged(folder.read(), "its baselines") for folder in outcome.folders]
+    text = markdown(judged, outcome.notes)
+    show(text)
+    for folder in outcome.folders:
+        write_atomically(folder.path / "summary.md", text.encode(errors="replace"))
+    write_summaries(results, text, judged, Catalog(results))
+    say(f"Table: {paths.table_in(results)}")
+    if keep is not None:
+        prune(results, keep)
+    if any(item.regressions for item in judged):
+        say("A regression is reported each night until it is mended, or taken with --accept.")
+        raise typer.Exit(1)
+    if outcome.stranded:
+        raise typer.Exit(NoGpuError.exit_status)
+    raise typer.Exit(max(exit_status(item.run) for item in judged))
+
+
+@contextmanager
+def _interrupted_by_sigterm() -> Iterator[None]:
+    """That is how systemd and CI runners stop a job."""
+    previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, previous)

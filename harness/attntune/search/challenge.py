@@ -1,0 +1,123 @@
+"""A night's race: the incumbent against its challengers on one card, beside the control."""
+
+import contextlib
+from concurrent.futures import Future, wait
+
+from attntune.analysis.compare import wins_paired
+from attntune.analysis.regressions import judge
+from attntune.errors import InputError
+from attntune.families import registry
+from attntune.families.base import Config
+from attntune.measure.rig import Confirmation, OutOfTimeError
+from attntune.search.confirming import why_none
+from attntune.search.crew import Card
+from attntune.search.ledger import Order
+from attntune.search.task import Task
+from attntune.store.records import Control, Measurement, ProblemResult
+
+PROMOTION_MARGIN = 0.01
+
+
+class Challenge:
+    def __init__(self, card: Card, order: Order, end_s: float) -> None:
+        """No race starts that would last beyond `end_s` of the budget."""
+        self.task: Task = card.ledger.task(order)
+        self._card, self._order, self._end_s = card, order, end_s
+        self._baseline = order.earlier.baseline if order.earlier else None
+        self._held: Config | None = None  # the baseline's config, if it can still run
+        if self._baseline:
+            arch = card.rig.environment.gpu.arch
+            with contextlib.suppress(InputError):
+                stored = self._baseline.winner.config
+                self._held = registry.modernized(stored, order.case.problem, arch)
+
+    def compile_ahead(self, challengers: list[Config]) -> list[Future[None]]:
+        rig, problem = self._card.rig, self.task.problem
+        return [rig.compile_ahead(problem, config) for config in self._entrants(challengers)]
+
+    def run(self, challengers: list[Config], allowance_s: float) -> bool:
+        """Updates the order's result, and says whether there was time to."""
+        order = self._order
+        result = self._race(challengers, allowance_s)
+        if result and self._is_newly_slower(result):  # only two slow races in a row count
+            result = self._race(challengers, allowance_s) or result
+        if result is None:
+            return False
+        old, new = order.result.winner, result.winner
+        sound = old and old.config not in order.failures and self._held not in order.failures
+        if not (old and new and sound and new.disturbed and new.config == old.config):
+            order.result = result  # or else the earlier, quieter figures stand
+        return True
+
+    def _is_newly_slower(self, result: ProblemResult) -> bool:
+        run = self._card.ledger.run
+        watch = judge(self._order.earlier, run, result)
+        return watch.verdict == "slower" and watch.since == run.id
+
+    def _entrants(self, challengers: list[Config]) -> list[Config]:
+        task, leader = self.task, self._order.result.winner
+        standing = (task.incumbent, self._held, leader.config if leader else None)
+        entered = dict.fromkeys((*standing, *challengers, task.space.default))
+        return [config for config in entered if config and config not in self._order.failures]
+
+    def _race(self, challengers: list[Config], allowance_s: float) -> ProblemResult | None:
+        card, order, entrants = self._card, self._order, self._entrants(challengers)
+        card.check_in()
+        left_s = self._end_s - card.elapsed_s
+        if wait(self.compile_ahead(challengers), max(left_s, 0)).not_done:
+            raise OutOfTimeError
+        if card.elapsed_s + race_cost_s(card, order) > self._end_s:
+            return None
+        race = Confirmation(())
+        if entrants:
+            race = card.rig.confirm(self.task.problem, entrants, allowance_s)
+        control = card.rig.control()
+        control = control and control.model_copy(update={"bandwidth_gbs": card.bandwidth_gbs})
+        clocks = (control.clock if control else None, race.clock)
+        disturbed = next((c.disturbance for c in clocks if c and c.disturbance), None)
+        raced = [m.model_copy(update={"disturbed": disturbed}) for m in race.measurements]
+        for measurement in raced:
+            card.ledger.raced(order, measurement, card.elapsed_s)
+        return self._result({m.config: m for m in raced} | order.failures, race, control)
+
+    def _result(
+        self, known: dict[Config, Measurement], race: Confirmation, control: Control | None
+    ) -> ProblemResult:
+        task, order = self.task, self._order
+        incumbent, retimed, default = (
+            known.get(config) if config else None
+            for config in (task.incumbent, self._held, task.space.default)
+        )
+        eligible = [m for m in known.values() if m.timing and task.may_win(m.config)]
+        if incumbent and incumbent.timing:
+            # Time slices fall unevenly on the entrants. Throttling slows them all alike.
+            shared = control and control.clock and control.clock.other_processes
+            margin = max(PROMOTION_MARGIN, race.self_gap or 0)
+            eligible = [
+                m
+                for m in eligible
+                if m.timing and not shared and wins_paired(m.timing, incumbent.timing, margin)
+            ] or [incumbent]
+        winner = min(eligible, key=lambda m: m.time_us, default=None)
+        failed = winner is None and bool(order.failures)
+        return order.result.model_copy(
+            update={
+                "status": "done" if winner else "failed" if failed else "pending",
+                "reason": why_none(list(order.failures.values())) if failed else None,
+                "winner": winner,
+                "default": default,
+                "incumbent": incumbent,
+                "retimed": retimed,
+                "control": control,
+                "self_gap": race.self_gap,
+                "clock": race.clock,
+                "card": self._card.rig.environment.card,
+            }
+        )
+
+
+def race_cost_s(card: Card, order: Order) -> float:
+    """By the last time known of it."""
+    winner, earlier = order.result.winner, order.earlier
+    known = winner or (earlier.baseline.winner if earlier and earlier.baseline else None)
+    return card.rig.confirm_cost_s(known.time_us if known else 0.0)

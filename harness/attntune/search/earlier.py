@@ -1,0 +1,82 @@
+"""What a night takes from earlier runs, and how their logs are pruned."""
+
+import logging
+import math
+from collections.abc import Sequence
+from pathlib import Path
+
+from attntune.analysis.suites import grouped
+from attntune.errors import InputError
+from attntune.families.base import Config
+from attntune.search.ledger import Ledger, Order
+from attntune.store.catalog import Catalog, RunHead
+from attntune.store.folder import RunFolder
+from attntune.store.records import Environment
+
+_log = logging.getLogger("attntune")
+
+
+def unchanged_families(then: Environment, now: Environment) -> set[str]:
+    """Those whose trials still hold. Any card of the kind will do."""
+    if (then.gpu, then.driver, then.nvrtc) != (now.gpu, now.driver, now.nvrtc):
+        return set()
+    return {name for name, _ in then.source_hashes.items() & now.source_hashes.items()}
+
+
+def _measured_tunes(catalog: Catalog) -> list[RunHead]:
+    return [h for h in catalog.heads if h.info.kind == "tune" and not h.info.replayed]
+
+
+def recall_watches(ledger: Ledger, catalog: Catalog) -> None:
+    """Gives each order the watch of the newest finished night that had its problem."""
+    wanting = grouped(ledger.orders, lambda order: order.case.problem)
+    for head in reversed(_measured_tunes(catalog)):
+        info = head.info
+        same_kind = info.environment.gpu == ledger.run.environment.gpu
+        if wanting and info.nightly and info.status == "complete" and same_kind:
+            run = catalog.run(head)
+            for result in run.problems if run else ():
+                orders = wanting.get(result.problem, [])
+                for order in orders:
+                    if order.earlier is None or order.case.name == result.name:
+                        order.earlier = result.watch
+            wanting = {shape: group for shape, group in wanting.items() if not group[0].earlier}
+
+
+def recall_trials(ledger: Ledger, catalog: Catalog) -> None:
+    """Gives each order what is known of its configs, from finished and unfinished runs alike."""
+    by_shape = grouped(ledger.orders, lambda order: order.case.problem)
+    spaces = {id(order.space.configs): order.space.configs for order in ledger.orders}
+    legal = {key: {config: config for config in configs} for key, configs in spaces.items()}
+
+    def tell(orders: Sequence[Order], config: Config, time_us: float) -> None:
+        for order in orders:
+            # The space's own object, so that each trial costs a dictionary slot and no more.
+            own = legal[id(order.space.configs)].get(config)
+            if own and order.times_us.get(own) != math.inf:
+                order.times_us[own] = time_us
+
+    for head in _measured_tunes(catalog):
+        families = unchanged_families(head.info.environment, ledger.run.environment)
+        folder = RunFolder(head.folder)
+        if not families or not folder.has_tried or not (run := catalog.run(head)):
+            continue
+        named = {r.name: by_shape[r.problem] for r in run.problems if r.problem in by_shape}
+        try:
+            for trial in folder.tried() if named else ():
+                if trial.config.family in families and not trial.disturbed and trial.time_us > 0:
+                    tell(named.get(trial.problem, ()), trial.config, trial.time_us)
+        except InputError as error:
+            _log.warning("%s Its configs will be measured again.", error)
+
+
+def prune(results: Path, keep: int) -> None:
+    """Leaves the logs of each GPU kind's newest `keep` nights, and of every other kind of run."""
+    nights = [head for head in Catalog(results, shipped=False).heads if head.info.nightly]
+    for heads in grouped(nights, lambda head: head.info.environment.gpu).values():
+        for head in heads[: max(len(heads) - keep, 0)]:
+            holds = unchanged_families(head.info.environment, heads[-1].info.environment)
+            try:
+                RunFolder(head.folder).prune(digest=bool(holds))
+            except InputError as error:
+                _log.warning("%s It was not pruned.", error)

@@ -1,0 +1,52 @@
+"""How a night's time is shared out: by weight, staleness and likely gain."""
+
+import math
+from datetime import datetime
+
+from attntune.families.base import Config
+from attntune.search.confirming import TIE_MARGIN
+from attntune.search.ledger import Order
+from attntune.search.screening import Screening
+from attntune.search.task import Task
+
+_WEEK_S = 7 * 86400
+_NEVER_WEEKS = 4
+_PATIENCE_TRIALS = 200
+_LEAST_GAIN = 0.01  # the best of a finished space still race the incumbent, if there is time
+
+
+def staleness(order: Order, now: datetime) -> float:
+    """1, and 1 more for each week since its last search. It has no limit, so nothing starves."""
+    searched_at = order.earlier and order.earlier.searched_at
+    if not searched_at:
+        return 1 + _NEVER_WEEKS
+    return 1 + max((now - searched_at).total_seconds(), 0) / _WEEK_S
+
+
+def likely_gain(order: Order) -> float:
+    """The untried share of its space, less the longer that its trials have found nothing better."""
+    best_us, fruitless = math.inf, 0
+    for time_us in order.times_us.values():
+        fruitless += 1
+        if time_us < best_us * (1 - TIE_MARGIN):
+            best_us, fruitless = time_us, 0
+    untried = 1 - len(order.times_us) / max(len(order.space.configs), 1)
+    return max(untried / (1 + fruitless / _PATIENCE_TRIALS), _LEAST_GAIN)
+
+
+def priority(order: Order, now: datetime) -> float:
+    return order.case.weight * staleness(order, now) * likely_gain(order)
+
+
+class RationedScreening(Screening):
+    """Keeps to its deadline, and gives problems trials in proportion to their weights."""
+
+    tries_past_deadline = 0
+
+    def _takes(self, task: Task, asker: Task, config: Config) -> bool:
+        """A cubin is still shared, but not with a problem that is ahead of its share."""
+        ahead = task.claims / task.case.weight > asker.claims / asker.case.weight
+        if ahead or not task.proposer.claim(config):
+            return False
+        task.claims += 1
+        return True

@@ -1,0 +1,54 @@
+"""Opening the GPUs that `--device` and `--scheduler` name."""
+
+import contextlib
+from collections.abc import Iterator
+
+from attntune.errors import InputError, NoGpuError, suggestion
+from attntune.families import registry
+from attntune.gpu.device import best_ordinal, device_count, open_device
+from attntune.gpu.sources import shipped_tree
+from attntune.measure.compiler import CompilePool
+from attntune.measure.live import LiveRig
+from attntune.measure.remote import remote_rigs
+from attntune.measure.replay import ReplayRig
+from attntune.measure.rig import Rig
+from attntune.search.tuner import Progress
+
+
+@contextlib.contextmanager
+def open_rigs(
+    device: str, scheduler: str | None, progress: Progress, recording: ReplayRig | None = None
+) -> Iterator[list[Rig]]:
+    """Nothing is replayed, except a `recording` on a scheduler's workers."""
+    if scheduler is not None:
+        if device not in ("auto", "all") and recording is None:
+            raise InputError(f"Each Dask worker has its own GPU. Drop --device {device}.")
+        with remote_rigs(scheduler, recording, progress.note) as rigs:
+            yield rigs
+        return
+
+    with contextlib.ExitStack() as stack:
+        ordinals, tree = _ordinals(device), shipped_tree()
+        pool = stack.enter_context(contextlib.closing(CompilePool(tree)))
+        rigs = []
+        for ordinal in ordinals:
+            try:
+                rig = LiveRig(open_device(ordinal), tree, pool)
+                rigs.append(stack.enter_context(contextlib.closing(rig)))
+            except NoGpuError as error:
+                if len(ordinals) == 1:
+                    raise
+                progress.note(f"Left out GPU {ordinal}: {error}")
+        if not rigs:
+            raise NoGpuError("This machine has no usable GPU. Run `attntune doctor`.")
+        yield rigs
+
+
+def _ordinals(device: str) -> list[int]:
+    if device.isdecimal():
+        return [int(device)]
+    if device == "auto":
+        return [best_ordinal(registry.ARCHS)]
+    if device == "all":
+        return list(range(device_count()))
+    raise InputError(f"{device!r} is not a device. {suggestion(device, ('auto', 'all', '0', '1'))}")

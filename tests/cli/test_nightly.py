@@ -1,0 +1,153 @@
+"""`nightly`, `compare` and `export`, with a scripted GPU in place of the real one."""
+
+import json
+import os
+import shutil
+import signal
+
+import pytest
+
+from attntune import paths
+from attntune.search import rigs
+from attntune.store.folder import read_runs
+from tests.support import folders, nights, samples
+from tests.support.cli import invoke
+from tests.support.nights import EDITED, STUDY, NightRig, scaled
+
+
+@pytest.fixture
+def run(capsys, tmp_path):
+    return lambda *arguments: invoke(capsys, *arguments, "--results", tmp_path)
+
+
+@pytest.fixture
+def nightly(run, monkeypatch, tmp_path):
+    def nightly(rig, *arguments, text=STUDY):
+        monkeypatch.setattr(rigs, "open_device", lambda ordinal: None)
+        monkeypatch.setattr(rigs, "LiveRig", lambda *_: rig)
+        return run("nightly", samples.write_study(tmp_path, text), "--device", "0", *arguments)
+
+    return nightly
+
+
+def slow():
+    return NightRig(scaled(1.05), source_hashes=EDITED)
+
+
+def test_a_regression_exits_1_with_a_summary_and_a_report_until_accepted(nightly, tmp_path):
+    status, output, _ = nightly(NightRig())
+    assert (status, output.splitlines()[0]) == (0, "# attntune: no baseline yet")
+    assert "Promoted: " in output
+
+    status, output, _ = nightly(slow(), "--keep", "1")
+    assert (status, output.splitlines()[0]) == (1, "# attntune: 2 regressions")
+    assert "Changed: source: " in output
+    assert (tmp_path / "summary.md").read_text() + "\n" == output
+    page = (tmp_path / "report.html").read_text()
+    assert page.index("Verdicts: 2 regressions") < page.index('<h2 id="overview">')
+    assert [bool(folder.trials()) for folder, _ in read_runs(tmp_path)] == [False, True]
+
+    assert nightly(slow(), "--accept")[0] == 0
+
+
+def test_sigterm_keeps_the_trials_and_leaves_no_table(nightly, run, tmp_path):
+    class Stopped(NightRig):
+        def screen(self, problem, config):
+            if len(self.screened) == 4:
+                os.kill(os.getpid(), signal.SIGTERM)
+            return super().screen(problem, config)
+
+    assert nightly(Stopped())[0] == 130
+    ((folder, stopped),) = read_runs(tmp_path)
+    assert (stopped.status, len(folder.trials())) == ("interrupted", 4)
+    status, _, error = run("export", "--as-of", stopped.id, "--out", tmp_path / "table.json")
+    assert (status, "did not finish" in error) == (2, True)
+
+
+def test_a_lost_gpu_exits_3_and_says_so(nightly):
+    rig = NightRig()
+    rig.lost_at = 2
+    status, output, _ = nightly(rig)
+    assert (status, "it fell off the bus" in output) == (3, True)
+
+
+@pytest.mark.parametrize("device", ["auto", "all", "0"])
+def test_without_a_gpu_it_exits_3_and_writes_nothing(run, machine, tmp_path, device):
+    machine(None, hardware=False)
+    status, output, error = run("nightly", "quick", "--device", device)
+    assert (status, output, list(tmp_path.iterdir())) == (3, "", [])
+    assert "no NVIDIA GPU" in error
+
+
+def test_every_earlier_table_comes_back_even_after_pruning_and_moving(capsys, tmp_path):
+    results, tables = tmp_path / "results", []
+    results.mkdir()
+    shutil.copy(paths.table_in(paths.REFERENCE), results)  # entries whose runs are elsewhere
+    for rig in (NightRig(), NightRig(lambda knobs: knobs["key_tile"], source_hashes=EDITED)):
+        (folder,) = nights.night(results, rig).folders
+        tables.append((folder.path.name, paths.table_in(results).read_bytes()))
+        folder.prune(digest=False)
+    assert tables[0][1] != tables[1][1]
+    moved, out = results.rename(tmp_path / "moved"), tmp_path / "new" / "table.json"
+    cases = [(("--as-of", name), table) for name, table in tables]
+    for arguments, table in (*cases, (("--as-of", "previous"), tables[0][1]), ((), tables[1][1])):
+        assert invoke(capsys, "export", "--out", out, "--results", moved, *arguments)[0] == 0
+        assert out.read_bytes() == table
+
+
+def test_compare_judges_any_two_runs(run, tmp_path):
+    for rig in (NightRig(), slow(), NightRig(machine=1.1)):
+        nights.night(tmp_path, rig)
+    first, second, third = (folder.path for folder, _ in read_runs(tmp_path))
+
+    status, output, _ = run("compare", first.name[-6:], second, "--out", tmp_path / "out")
+    assert (status, "Changed: source: " in output) == (1, True)
+    assert "Verdicts: 2 regressions" in (tmp_path / "out" / "report.html").read_text()
+    for pair, verdict in (((first, "latest"), "slower_machine"), ((third, first), "faster")):
+        status, output, _ = run("compare", *pair, "--json")
+        assert (status, {p["verdict"] for p in json.loads(output)["problems"]}) == (0, {verdict})
+
+
+def test_the_shipped_runs_of_one_kernel_show_no_regression(run):
+    for pair in (("9b3fd5", "66c98d"), ("6be4d1", "906605"), ("41f71d", "2fcb1d")):
+        status, output, _ = run("compare", *pair)
+        assert (status, "no control" in output) == (0, True)
+
+
+def test_compare_finds_a_winner_that_went_wrong_and_keeps_names_as_text(run, tmp_path):
+    name = folders.MARKUP + " | @all www.x.test"
+    wrong = folders.trial(name, None, detail="<b>bad</b>\n# x", key_tile=64)
+    folders.write(tmp_path, [folders.tuned(folders.SHORT, 10, name=name, key_tile=64)], 0)
+    after = [folders.tuned(folders.SHORT, 10, name=name)]
+    folders.write(tmp_path, after, 1, [wrong], study=name, replay_of="recording")
+    status, output, _ = run("compare", "previous", "latest", "--out", tmp_path)
+    assert (status, "less correct" in output, "REPLAYED" in output) == (1, True, True)
+    for markup in ("<b>", "**y**", "[l](", " | @all", "www.x", "\n# x", "$z$"):
+        assert markup not in output
+    assert "<img src=x>" not in (tmp_path / "report.html").read_text()
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [
+        (("nightly", "quick", "--budget", "all night"), "not a length of time"),
+        (("nightly", "quick", "--device", "replay"), "never replays"),
+        (("nightly", "quick", "--device", "al"), "Did you mean 'all'?"),
+        (("nightly", "quick", "Quick"), "Two of the studies"),
+        (("nightly", "quick", "--scheduler", ""), "no scheduler's address"),
+        (("nightly", "quick", "--scheduler", "127.0.0.1:1", "--device", "1"), "Drop --device"),
+        (("tune", "--device", "all", "--resume"), "need a single GPU"),
+        (("compare", "lates", "latest"), "Did you mean 'latest'?"),
+        (("compare", "previous", "latest"), "no previous run"),
+        (("compare", "quick", "grid"), "runs match 'quick'"),
+        (("compare", "66c98d", "6be4d1"), "has no shape"),
+        (("export", "--out", "x", "--format", "jsno"), "Did you mean 'json'?"),
+        (("export", "--out", "x"), "no tuned entry"),
+        (("export", "--out", "."), "not a file"),
+    ],
+)
+def test_bad_input_exits_2(run, tmp_path, monkeypatch, arguments, words):
+    monkeypatch.chdir(tmp_path)
+    status, output, error = run(*arguments)
+    assert (status, output, list(tmp_path.iterdir())) == (2, "", [])
+    assert words in error
