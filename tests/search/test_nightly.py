@@ -14,7 +14,7 @@ from attntune.search.earlier import prune
 from attntune.search.ledger import orders_for
 from attntune.search.nightly import Night, run_night
 from attntune.search.priority import likely_gain, staleness
-from attntune.search.tuner import Options, Progress
+from attntune.search.tuner import Options, Progress, Tuner
 from attntune.store.folder import read_runs
 from attntune.store.records import Watch
 from tests.support import nights, samples
@@ -277,6 +277,16 @@ def test_nights_at_the_same_time_lose_nothing(tmp_path):
         list(threads.map(run, studies))
     entries = read_table_file(paths.table_in(tmp_path)).gpus[0].entries
     assert [(e.problem.seqlen, e.config) for e in entries] == [(n, BEST) for n in (20, 21, 22)]
+
+
+def test_tune_does_not_resume_an_interrupted_night(night, tmp_path):
+    rig = NightRig()
+    rig.interrupt_at = 3
+    with pytest.raises(KeyboardInterrupt):
+        night(rig)
+    study = load_checked_study(tmp_path / "study.toml")
+    Tuner(study, NightRig(), Options(tmp_path, 20, resume=True), Progress()).run()
+    assert [run.status for _, run in read_runs(tmp_path)] == ["interrupted", "complete"]
 
 
 def test_it_refuses_a_replay(night):

@@ -43,3 +43,14 @@ def test_it_beats_random_choice_on_a_recorded_space(tmp_path):
     searched = [min(map(times.get, search(space, times.get, 80, seed))) for seed in range(5)]
     drawn = [min(random.Random(seed).sample(list(times.values()), 80)) for seed in range(50)]
     assert statistics.median(searched) < 0.99 * statistics.median(drawn)
+
+
+def test_tpe_is_shown_a_bounded_part_of_a_long_history_with_the_best_in_it():
+    space = space_of(Case("x", 1, samples.problem()), "sm_90")
+    proposer = Proposer(space, seed=0)
+    for rank, config in enumerate(space.configs[:3000]):
+        proposer.claim(config)
+        proposer.tell(config, 1 + abs(rank - 1500))
+    assert proposer.claim(proposer.suggest())
+    shown = [trial.value for trial in proposer._study.trials if trial.value is not None]
+    assert (len(shown) <= 100, min(shown)) == (True, math.log(1))

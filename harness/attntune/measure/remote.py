@@ -6,6 +6,7 @@ that has died, or move to another card.
 
 import asyncio
 import contextlib
+import logging
 import re
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -176,6 +177,16 @@ def _why_unfit(rig: RemoteRig, taken: Sequence[Rig]) -> str | None:
 
 
 @contextlib.contextmanager
+def _without_dasks_tracebacks() -> Iterator[None]:
+    """It logs one for each broken connection. The loss itself reaches the user as a note."""
+    with contextlib.ExitStack() as stack:
+        for logger in map(logging.getLogger, ("distributed", "distributed.client", "tornado")):
+            stack.callback(logger.setLevel, logger.level)
+            logger.setLevel(logging.CRITICAL)
+        yield
+
+
+@contextlib.contextmanager
 def _connected(address: str) -> Iterator[Any]:
     if not _ADDRESS.fullmatch(address):
         raise InputError(f"{address!r} is no scheduler's address. Write tcp://127.0.0.1:8786.")
@@ -191,7 +202,7 @@ def _connected(address: str) -> Iterator[Any]:
         raise NoGpuError(
             f"Cannot reach a Dask scheduler at {address} ({error}). Start `dask scheduler` there."
         ) from None
-    with contextlib.closing(client):
+    with _without_dasks_tracebacks(), contextlib.closing(client):
         lock = distributed.Lock("attntune")
         if not lock.acquire(timeout=_LEASE_S):
             raise NoGpuError(f"Another attntune is using the GPUs of {address}. Wait for it.")

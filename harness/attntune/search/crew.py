@@ -147,9 +147,11 @@ class Crew:
 
     def give_up_the_rest(self, status: str) -> None:
         for ledger in self.ledgers:
-            reason = "the budget ran out first; raise --budget"
             for order in ledger.orders:
-                order.give_up(status, reason if self.cards_of(ledger) else "its GPU was lost")
+                if self.cards_of(ledger):
+                    order.give_up(status, "the budget ran out first; raise --budget")
+                else:
+                    order.give_up("skipped", "its GPU was lost")
 
     def publish(self, options: Options) -> Outcome:
         """The runs end at one moment, so that `export --as-of` any of them has them all."""

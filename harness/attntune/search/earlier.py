@@ -2,7 +2,7 @@
 
 import logging
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from attntune.analysis.suites import grouped
@@ -43,7 +43,7 @@ def recall_watches(ledger: Ledger, catalog: Catalog) -> None:
             wanting = {shape: group for shape, group in wanting.items() if not group[0].earlier}
 
 
-def recall_trials(ledger: Ledger, catalog: Catalog) -> None:
+def recall_trials(ledger: Ledger, catalog: Catalog, in_time: Callable[[], bool]) -> None:
     """Gives each order what is known of its configs, from finished and unfinished runs alike."""
     by_shape = grouped(ledger.orders, lambda order: order.case.problem)
     spaces = {id(order.space.configs): order.space.configs for order in ledger.orders}
@@ -64,6 +64,8 @@ def recall_trials(ledger: Ledger, catalog: Catalog) -> None:
         named = {r.name: by_shape[r.problem] for r in run.problems if r.problem in by_shape}
         try:
             for trial in folder.tried() if named else ():
+                if not in_time():
+                    return
                 if trial.config.family in families and not trial.disturbed and trial.time_us > 0:
                     tell(named.get(trial.problem, ()), trial.config, trial.time_us)
         except InputError as error:

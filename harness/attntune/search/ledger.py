@@ -40,7 +40,8 @@ class Order:
     def give_up(self, status: str, reason: str | None) -> None:
         """A result that it already has, it keeps."""
         if self.result.status == "pending":
-            self.result = self.result.model_copy(update={"status": status, "reason": reason})
+            update = {"status": status, "reason": reason, "candidates": len(self.times_us)}
+            self.result = self.result.model_copy(update=update)
 
 
 def orders_for(studies: Sequence[Study], rig: Rig) -> list[Order]:

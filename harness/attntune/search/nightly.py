@@ -49,8 +49,7 @@ def run_night(
         crew.work(functools.partial(_retime, end_s=end_s), _has_configs, home=_baseline_card)
 
         for ledger in crew.ledgers:
-            if any(card.elapsed_s < end_s for card in crew.cards_of(ledger)):
-                recall_trials(ledger, catalog)
+            recall_trials(ledger, catalog, functools.partial(_in_time, crew.cards, end_s))
             for order in ledger.orders:
                 order.priority = priority(order, ledger.run.started_at)
         crew.work(functools.partial(_search, end_s=end_s), _has_configs)
@@ -61,6 +60,10 @@ def run_night(
         for ledger in crew.ledgers:
             _judge_all(ledger, night.accept)
         return crew.publish(options)
+
+
+def _in_time(cards: list[Card], end_s: float) -> bool:
+    return any(card.elapsed_s < end_s for card in cards)
 
 
 def _has_configs(order: Order) -> bool:

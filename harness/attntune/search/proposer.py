@@ -5,12 +5,14 @@ config that is still open, and Optuna is told about that config, not about what 
 
 A knob value that is legal in only a small corner, such as a wide query tile, is hardly ever the
 nearest to anything. So some proposals take the best config and force the least-tried value on it.
+As many again try the best config's nearest neighbour, which TPE is slow to get round to.
 
 A suggestion costs more with each trial that TPE has seen: 39 ms at 1,000. So it is now and then
 started afresh on the best trials and a sample of the others.
 """
 
 import heapq
+import itertools
 import math
 import threading
 import warnings
@@ -26,7 +28,8 @@ from attntune.families.space import Space
 Rows = npt.NDArray[np.bool_]  # one flag for each of a family's configs
 
 _FAMILY = "family"
-_PROBE_EVERY = 4
+_TURNS = ("tpe", "neighbour", "tpe", "rarest")
+_RANDOM_TRIALS = 5  # before there is anything to learn from
 _MAX_SHOWN, _BEST_SHOWN, _OTHERS_SHOWN = 100, 10, 50
 _QUIETING = threading.Lock()  # each GPU has a thread, and these settings belong to the process
 
@@ -76,7 +79,7 @@ class Proposer:
         self._families = CategoricalDistribution(list(families))
         self._random = np.random.default_rng(seed)
         self._best: tuple[float, Config] | None = None
-        self._suggestions = 0
+        self._turns = itertools.cycle(_TURNS)
         self._study = _new_study(seed)
         self._times_us: dict[Config, float] = {}
         self._unshown: list[Config] = []
@@ -101,12 +104,13 @@ class Proposer:
         return next(g.configs[int(g.open.argmax())] for g in self._grids.values() if g.open.any())
 
     def suggest(self) -> Config:
-        self._suggestions += 1
-        if self._best and self._suggestions % _PROBE_EVERY == 0:
-            best = self._best[1]
-            if (grid := self._grids[best.family]).open.any():
-                among = grid.open_with_rarest_value(self._random)
-                return grid.nearest(grid.positions(best), among, self._random)
+        turn = next(self._turns)
+        if self._best and (grid := self._grids[self._best[1].family]).open.any():
+            best = grid.positions(self._best[1])
+            if turn == "rarest":
+                return grid.nearest(best, grid.open_with_rarest_value(self._random), self._random)
+            if turn == "neighbour" and len(self._times_us) >= _RANDOM_TRIALS:
+                return grid.nearest(best, grid.open, self._random)
 
         self._catch_up()
         trial = self._study.ask()
@@ -152,7 +156,9 @@ def _new_study(seed: int) -> optuna.Study:
         warnings.simplefilter("ignore", optuna.exceptions.ExperimentalWarning)
         verbosity = optuna.logging.get_verbosity()
         optuna.logging.set_verbosity(optuna.logging.WARNING)
-        sampler = optuna.samplers.TPESampler(seed=seed, multivariate=True, group=True)
+        sampler = optuna.samplers.TPESampler(
+            n_startup_trials=_RANDOM_TRIALS, seed=seed, multivariate=True, group=True
+        )
         study = optuna.create_study(sampler=sampler)
         optuna.logging.set_verbosity(verbosity)
     return study
