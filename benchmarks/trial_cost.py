@@ -6,7 +6,6 @@ go to a temporary folder and are never shown: only this process's own time and m
 
 import argparse
 import random
-import resource
 import subprocess
 import sys
 import tempfile
@@ -96,7 +95,8 @@ def measure(trials: int) -> None:
     with tempfile.TemporaryDirectory() as results:
         watch, study = Stopwatch(trials), Study("cost", trials, (case,))
         Tuner(study, InstantRig(), Options(Path(results)), watch).run()
-    peak_mb = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
+    # Not getrusage, whose peak may be the parent's.
+    peak_mb = int(Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0]) / 1024
     print(f"{trials:8,}{watch.wall_ms:16.1f}{watch.cpu_ms:16.1f}{peak_mb:12.0f}")
 
 

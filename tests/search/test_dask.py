@@ -18,6 +18,16 @@ from tests.support.cluster import Cluster
 
 pytest.importorskip("distributed")
 
+# Two shapes of the shipped recording, and a part of their space that the budget more than covers.
+RECORDED = """
+families = "prefill_wgmma"
+space.prefill_wgmma = { query_tile = 192, stages = 2, query_stages = 2, l2_group_mb = 0 }
+workload = [
+    { dtype = "bf16", batch = 64, seqlen = 257, heads = 16, head_dim = 64 },
+    { dtype = "bf16", batch = 32, seqlen = 512, heads = 16, head_dim = 64 },
+]
+"""
+
 
 @pytest.fixture(scope="module")
 def _cluster(tmp_path_factory):
@@ -71,23 +81,23 @@ def test_a_worker_is_killed_midway_and_nothing_is_lost(cluster, tmp_path):
 
         def screened(self, trial):
             self.seen.append(trial)
-            if len(self.seen) == 40:
+            if len(self.seen) == 10:
                 cluster.workers[0][1].kill()
 
-    study, progress = load_checked_study("quick"), Saboteur()
-    outcome = run_fleet_job(study, "replay", cluster.address, Options(tmp_path, 2.5), progress)
-    (folder,) = outcome.folders
+    study, progress = load_checked_study(samples.write_study(tmp_path, RECORDED)), Saboteur()
+    outcome = run_fleet_job(study, "replay", cluster.address, Options(tmp_path), progress)
+    (folder,), (note,) = outcome.folders, outcome.notes
     run, trials = folder.read(), folder.trials()
-    (note,) = outcome.notes
     assert ("Dask worker" in note, "The others take over" in note) == (True, True)
-    assert (run.status, run.cards, run.replayed) == ("complete", 2, True)
-    assert trials == progress.seen
-    assert len({(trial.problem, trial.config) for trial in trials}) == len(trials) > 40
-    assert {trial.problem for trial in trials[40:]} == {case.name for case in study.cases}
+    assert (run.status, run.cards, run.replayed, trials) == ("complete", 2, True, progress.seen)
 
     recording = open_recording(study, tmp_path)
-    problems = {result.name: result.problem for result in run.problems}
-    for trial in trials:
-        assert trial.timing == recording.screen(problems[trial.problem], trial.config).timing
+    whole_space = {
+        (case.name, config): recording.screen(case.problem, config).timing
+        for case in study.cases
+        for config in recording.space(case).configs
+    }
+    assert {(trial.problem, trial.config): trial.timing for trial in trials} == whole_space
+    assert len(trials) == len(whole_space) > 40
     (part,) = read_table_file(paths.table_in(tmp_path)).gpus
-    assert {entry.problem for entry in part.entries} == set(problems.values())
+    assert {entry.problem for entry in part.entries} == {case.problem for case in study.cases}

@@ -29,7 +29,8 @@ from attntune.workloads.study import Case
 
 # Given no host, or inproc://, Dask would start a cluster of its own and look for a public route.
 _ADDRESS = re.compile(r"(?:(?:tcp|tls)://)?(?:[\w.-]+|\[[0-9a-fA-F:.]+\]):\d{1,5}")
-_CONNECT_S, _POLL_S = 10, 0.5
+_CONNECT_S, _CLOSE_S, _POLL_S = 10, 2, 0.5
+_THREADS = 32  # more than a worker compiles at once
 _LEASE_S = 45  # Dask frees the lock of a dead client after 30 s, and looks every 10
 
 # In a Dask worker.
@@ -76,7 +77,7 @@ class RemoteRig(Rig):
     def __init__(self, client: Any, address: str, recording: ReplayRig | None) -> None:
         """The worker replays the `recording`, which is sent to it, or else opens its GPU."""
         self._client, self._address, self._recording = client, address, recording
-        self._calls, self._compiles = ThreadPoolExecutor(1), ThreadPoolExecutor(32)
+        self._calls, self._compiles = (ThreadPoolExecutor(_THREADS) for _ in range(2))
         self._heard = (0.0, time.monotonic())  # the worker's clock, and ours at that time
         self._stop_s = float("inf")
         self._lost = False
@@ -98,10 +99,10 @@ class RemoteRig(Rig):
         return result
 
     def _call(self, name: str, *arguments: object) -> Any:
+        """It watches the scheduler's list, since a call to a dead worker is retried for 30 s."""
         answer = self._calls.submit(self._exchange, name, *arguments)
         while not wait([answer], _POLL_S).done:
             if self.elapsed_s() > self._stop_s:
-                self._lost = True  # so that closing does not wait for it either
                 raise OutOfTimeError
             if not self._is_listed():
                 self._lost = True
@@ -132,7 +133,7 @@ class RemoteRig(Rig):
         return room
 
     def compile_ahead(self, problem: Problem, config: Config) -> Future[None]:
-        return self._compiles.submit(self._exchange, "compile_ahead", problem, config)
+        return self._compiles.submit(self._call, "compile_ahead", problem, config)
 
     def screen(self, problem: Problem, config: Config) -> Measurement:
         measurement: Measurement = self._call("screen", problem, config)
@@ -157,7 +158,7 @@ class RemoteRig(Rig):
     def close(self) -> None:
         self._compiles.shutdown(wait=False, cancel_futures=True)
         if not self._lost:
-            self._stop_s = self.elapsed_s() + _CONNECT_S
+            self._stop_s = self.elapsed_s() + _CLOSE_S
             with contextlib.suppress(AttntuneError, OutOfTimeError):
                 self._call("close")
         self._lost = True
