@@ -7,7 +7,19 @@ from typing import Annotated
 import typer
 
 import attntune
-from attntune.cli import bench, check, dashboard, doctor, lookup, report, study, tune
+from attntune.cli import (
+    bench,
+    check,
+    compare,
+    dashboard,
+    doctor,
+    export,
+    lookup,
+    nightly,
+    report,
+    study,
+    tune,
+)
 from attntune.cli.output import say
 from attntune.errors import AttntuneError, InputError
 
@@ -23,6 +35,9 @@ for command in (
     check.check,
     study.study,
     lookup.lookup,
+    nightly.nightly,
+    compare.compare,
+    export.export,
     dashboard.dashboard,
     report.report,
     doctor.doctor,
