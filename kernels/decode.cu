@@ -119,10 +119,11 @@ struct Entries {
   }
 };
 
+DEVICE int own_warp() { return ptx::uniform(threadIdx.x / kWarpSize); }
+
 // Neighbouring steps go to different blocks, so that a short sequence still spreads over the SMs.
 DEVICE int first_key_of_warp(int split) {
-  return split * kRoundKeys +
-         (threadIdx.x / kWarpSize * kCluster + blockIdx.x % kCluster) * kKeyTile;
+  return split * kRoundKeys + (own_warp() * kCluster + blockIdx.x % kCluster) * kKeyTile;
 }
 
 // Eight query rows in one warp, as the B operand and as the softmax's state.
@@ -398,7 +399,7 @@ struct Merger {
   }
 
   DEVICE void merge_splits() const {
-    constexpr int kAtOnce = 16;
+    constexpr int kAtOnce = kBlocksPerSm * kWarps > 12 ? 12 : 16;  // as registers allow
     PartialRow* results =
         static_cast<PartialRow*>(params.workspace) + share.first_result(params) * kRows;
     for_each_own_quad([&](int row, int quad) {
@@ -459,7 +460,7 @@ extern "C" __global__ void CLUSTER_DIMS __launch_bounds__(kThreads, kBlocksPerSm
     if (item != team) __syncthreads();  // the previous item's results have been read
     if constexpr (kCluster > 1) ptx::cluster_arrive<false>();
 
-    Stream stream(params, task, share, smem.warps[threadIdx.x / kWarpSize]);
+    Stream stream(params, task, share, smem.warps[own_warp()]);
     if (kWindow || item != team || !splitter.even()) entries = stream.first_entries();
     stream.run(entries);
     entries = {};  // or they would stay alive in registers

@@ -23,9 +23,9 @@ def why_no_gpu():
 
 
 def _emulated_too(item):
-    """`EMULATE_ALL=1` gives the emulator the contract's larger cases too, which takes a while."""
-    wanted = os.environ.get("EMULATE_ALL") and item.path.parent.name == "contract"
-    return wanted and not item.get_closest_marker("large")
+    """`EMULATE_ALL=1` gives the emulator the larger cases too, which takes a while."""
+    able = item.path.parent.name == "contract" or item.path.name == "test_workbench.py"
+    return os.environ.get("EMULATE_ALL") and able and not item.get_closest_marker("large")
 
 
 def pytest_runtest_setup(item):

@@ -10,12 +10,8 @@ import attntune
 from attntune.gpu.memory import Array, Buffer, View
 from attntune.runtime.kernels import copy_tensor
 from tests.support import gpu, oracle, samples
+from tests.support.marks import on_gpu
 from tests.support.spread import SPREAD
-
-
-def on_gpu(*values):
-    return pytest.param(*values, marks=pytest.mark.gpu)
-
 
 every_config = pytest.mark.parametrize(
     "name", [on_gpu(name) if entry.gpu_only else name for name, entry in SPREAD.items()]

@@ -9,11 +9,8 @@ import attntune
 from attntune.gpu.memory import Array, Buffer, View
 from attntune.runtime.kernels import copy_tensor
 from tests.support import gpu, oracle, samples
+from tests.support.marks import on_gpu
 from tests.support.spread import SERVED
-
-
-def on_gpu(*values):
-    return pytest.param(*values, marks=pytest.mark.gpu)
 
 
 def configs(wanted=lambda name, problem: True):

@@ -3,6 +3,7 @@ import pytest
 from attntune import DispatchTable
 from attntune.dispatch.table import choose
 from attntune.errors import InputError
+from attntune.families import registry
 from attntune.families.base import Config
 from attntune.gpu.device import GpuKind
 from tests.support.samples import H100, H200, config, entry, problem, table, table_file
@@ -23,11 +24,28 @@ TABLE = table([entry(SHORT, A), entry(LONG, B)])
         ({"seqlen": 65536}, "default", None),
         ({"seqlen": 512, "causal": True}, "default", None),
         ({"seqlen": 512, "head_dim": 128}, "default", None),
+        ({"seqlen": 512, "window": (400, 400)}, "default", None),
+        ({"seqlen": 512, "tokens": 512}, "default", None),
+        ({"seqlen": 512, "page_size": 16}, "nearest", A),
+        ({"seqlen": 512, "page_size": 1}, "default", None),
     ],
 )
 def test_exact_then_nearest_then_default(changes, match, expected):
     choice = choose(TABLE, problem(**changes), H100)
-    assert (choice.match, choice.config) == (match, expected or config(problem(**changes)))
+    default = registry.preferred_family(problem(**changes), "sm_90").default(
+        problem(**changes), "sm_90"
+    )
+    assert (choice.match, choice.config) == (match, expected or default)
+
+
+def test_a_decode_without_a_hint_gets_the_entry_for_its_batch():
+    def decode(batch, kv_len):
+        return problem(op="decode", seqlen=1, batch=batch, kv_len=kv_len, page_size=16)
+
+    one, eight = (config(decode(1, 1), "decode", cluster=size) for size in (8, 2))
+    tuned = table([entry(decode(1, 32768), one), entry(decode(8, 3000), eight)])
+    assert choose(tuned, decode(8, 4000), H100).match == "exact"
+    assert choose(tuned, decode(8, 128 << 10), H100).config == eight
 
 
 def test_the_users_table_lies_over_the_one_below():

@@ -10,6 +10,8 @@ from attntune.gpu.sources import KernelTree
 from attntune.runtime import kernels
 from tests.emulator.build import HERE
 from tests.support.pinned import Pinned
+from tests.support.served import Served
+from tests.support.spread import SERVED
 
 WRONG = (AssertionError, None)
 
@@ -18,8 +20,8 @@ BUGS = {
     "mask off by one": (
         "d64-default",
         "attention/mask.cuh",
-        "params.q_len + 1",
-        "params.q_len",
+        "params.causal ? shift + 1",
+        "params.causal ? shift",
         WRONG,
     ),
     "wrong swizzle": (
@@ -60,8 +62,8 @@ BUGS = {
     "LSE past its end": (
         "mma-d64",
         "attention/lse.cuh",
-        "row < params.q_len",
-        "row <= params.q_len",
+        "row < queries.length",
+        "row <= queries.length",
         (CudaError, "out of bounds"),
     ),
     "copies not awaited": (
@@ -70,6 +72,27 @@ BUGS = {
         "2 * kStages - 2>",
         "2 * kStages - 1>",
         WRONG,
+    ),
+    "V's tail not clipped": (
+        "wgmma-paged",
+        "attention/hopper_loader.cuh",
+        "end - (position - place.row)",
+        "kPageSize",
+        WRONG,
+    ),
+    "split left out": (
+        "decode-paged",
+        "decode.cu",
+        "merged<kAtOnce>(share.splits,",
+        "merged<kAtOnce>(share.splits - 1,",
+        WRONG,
+    ),
+    "cluster not awaited": (
+        "decode-cluster",
+        "decode.cu",
+        "ptx::cluster_wait();  // every",
+        "//",
+        (CudaError, "arrived twice"),
     ),
     "wgmma not awaited": (
         "d64-default",
@@ -87,9 +110,11 @@ def test_a_planted_bug_is_caught(emulator, monkeypatch, tmp_path, bug):
     source = shutil.copytree(paths.KERNELS, tmp_path / "kernels") / file
     assert right in source.read_text()
     source.write_text(source.read_text().replace(right, wrong))
-    cases = [
-        Pinned(emulator, monkeypatch, name, causal=c, seqlen=70, kv_len=150) for c in (True, False)
-    ]
+    if name in SERVED:
+        cases = [Served(emulator, monkeypatch, name, [(1, 900)], heads=1, kv_heads=1)]
+    else:
+        shape = {"seqlen": 70, "kv_len": 150}
+        cases = [Pinned(emulator, monkeypatch, name, causal=c, **shape) for c in (True, False)]
     monkeypatch.setattr(kernels, "shipped_tree", lambda: KernelTree(tmp_path / "kernels"))
     with pytest.raises(error, match=words):
         for case in cases:

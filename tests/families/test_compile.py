@@ -8,7 +8,6 @@ import pytest
 
 from attntune.errors import CompileError
 from attntune.families import registry
-from attntune.families.prefill_wgmma import HEAD_DIMS
 from attntune.families.space import space_of
 from attntune.gpu import cache
 from attntune.gpu.archs import ARCHS
@@ -16,11 +15,14 @@ from attntune.gpu.sources import KernelSpec, shipped_tree
 from attntune.gpu.toolchain import why_not_compiled_for
 from attntune.measure import check_kernels
 from attntune.measure.compiler import compile_config
-from attntune.workloads.study import Case
+from attntune.workloads.study import Case, load_study
 from tests.support import samples
-from tests.support.spread import SPREAD, problem_and_config
+from tests.support.served import config_of
+from tests.support.spread import SERVED, SPREAD, problem_and_config
 
 pytestmark = pytest.mark.usefixtures("nvrtc")
+
+HEAD_DIMS = (64, 96, 128, 256)
 
 
 def record_of(config, problem, arch="sm_90"):
@@ -48,9 +50,44 @@ def test_a_default_neither_spills_nor_serializes(dtype, head_dim):
     assert record.outcome == "ok", record.detail
 
 
-@pytest.mark.parametrize("name", [name for name in SPREAD if name.startswith("d")])
+def all_or_one(*cases):
+    """`ALL_DEFAULTS=1` takes them all, as CI does."""
+    return cases if os.environ.get("ALL_DEFAULTS") else cases[:1]
+
+
+DECODES = all_or_one(
+    {"kv_dtype": "e4m3", "page_size": 16},
+    {"head_dim": 256, "page_size": 1},
+    {"head_dim": 64, "seqlen": 8, "kv_dtype": "int8", "window": (127, 0), "sinks": True},
+)
+
+
+@pytest.mark.parametrize("arch", registry.FAMILIES["decode"].archs)
+def test_the_decode_defaults_compile_cleanly_for_every_arch(arch):
+    for shape in DECODES:
+        problem = samples.problem(
+            op="decode", heads=8, kv_heads=2, **{"seqlen": 1, "head_dim": 128} | shape
+        )
+        record = record_of(samples.config(problem, "decode", arch), problem, arch)
+        assert record.outcome == "ok", (shape, record.detail)
+
+
+@pytest.mark.parametrize("study", all_or_one("varlen", "decode", "serving"))
+def test_the_serving_studies_defaults_compile_cleanly(study):
+    for case in load_study(study).cases:
+        record = record_of(space_of(case, "sm_90").default, case.problem)
+        assert record.outcome == "ok", (case.name, record.detail)
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        *(n for n in SPREAD if n[0] == "d"),
+        *all_or_one(*(n for n in SERVED if n.startswith("wgmma"))),
+    ],
+)
 def test_the_spread_compiles_with_the_registers_that_it_trades(name):
-    problem, config = problem_and_config(name)
+    problem, config = config_of(name, "sm_90") if name in SERVED else problem_and_config(name)
     record, recipe = record_of(config, problem), registry.recipe(config, problem.variant("sm_90"))
     assert record.outcome == "ok", record.detail
     defines = dict(recipe.spec.defines)
@@ -86,9 +123,15 @@ def test_the_helper_kernels_compile_and_share_nothing_with_the_families():
     tree, variant = shipped_tree(), samples.problem(dtype="fp16", head_dim=96).variant("sm_90")
     specs = [check_kernels.spec_of(name, variant) for name in check_kernels.KERNELS]
     theirs = {name for family in registry.FAMILIES.values() for name in tree.files_of(family.file)}
-    for spec in (*specs, KernelSpec("strided_copy.cu", "sm_90")):
+    for spec in (*specs, KernelSpec("strided_copy.cu", "sm_90", (("ELEMENT", "short"),))):
         assert cache.build(tree, spec).cubin.startswith(b"\x7fELF")
         assert not theirs & set(tree.files_of(spec.file))
+
+
+def test_merge_states_compiles():
+    defines = {"DTYPE": "Dtype::kFp16", "ARCH": "75", "ALIGNED": "1", "MAX_STATES": "64"}
+    spec = KernelSpec("merge_states.cu", "sm_75", tuple(defines.items()))
+    assert cache.build(shipped_tree(), spec).why_rejected() is None
 
 
 def test_inline_ptx_stays_in_its_folder():

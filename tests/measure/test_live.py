@@ -30,7 +30,7 @@ class ScriptedWorker:
                 raise self.setup_fault
             return None
         programs = arguments[1]
-        if any(program.plan.l2_group_bytes for program in programs):
+        if any(program.plan.rule.l2_group_bytes for program in programs):
             if isinstance(self.fault, Verdict):
                 return Evaluation([self.fault] * len(programs), None)
             raise self.fault

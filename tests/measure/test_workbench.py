@@ -1,24 +1,38 @@
 """The kernels that judge the families, judged in their turn by NumPy."""
 
+from unittest import mock
+
 import numpy as np
 import pytest
 
+from attntune.dispatch.table import choose
 from attntune.gpu.driver import api, checked
+from attntune.gpu.sources import shipped_tree
 from attntune.gpu.stream import Stream
+from attntune.measure.batch import CACHE_SCALES, extras_of
 from attntune.measure.check_kernels import CheckKernels, Operands
+from attntune.measure.compiler import compile_config
+from attntune.measure.entrants import ApiEntrant, ProgramEntrant
 from attntune.measure.workbench import Workbench
 from tests.support import gpu, oracle, samples
-
-pytestmark = pytest.mark.gpu
+from tests.support.marks import on_gpu
 
 
 @pytest.mark.parametrize(
     "shape",
     [
         {"dtype": "bf16", "head_dim": 64, "seqlen": 100, "kv_len": 45, "causal": True},
-        {"dtype": "fp16", "head_dim": 96, "seqlen": 33, "kv_len": 300, "causal": True},
-        {"dtype": "bf16", "head_dim": 256, "seqlen": 70, "kv_len": 70, "scale": -0.2},
-        {"dtype": "fp16", "head_dim": 21, "head_dim_v": 70, "seqlen": 9, "kv_len": 50},
+        on_gpu({"dtype": "fp16", "head_dim": 96, "seqlen": 33, "kv_len": 300, "causal": True}),
+        on_gpu({"dtype": "bf16", "head_dim": 256, "seqlen": 70, "kv_len": 70, "scale": -0.2}),
+        {
+            "seqlen": 40,
+            "kv_len": 90,
+            "window": (20, 3),
+            "softcap": 2.0,
+            "alibi": True,
+            "sinks": True,
+        },
+        on_gpu({"dtype": "fp16", "head_dim": 21, "head_dim_v": 70, "seqlen": 9, "kv_len": 50}),
     ],
 )
 def test_the_reference_matches_float64(device, shape):
@@ -30,15 +44,68 @@ def test_the_reference_matches_float64(device, shape):
         gpu.upload(gpu.nans(problem.lse_shape, "fp32")),
     )
     plain = exact._replace(out=gpu.upload(gpu.nans(problem.out_shape, problem.dtype)), lse=None)
-    kernels = CheckKernels(device, problem, Stream())
+    extras = extras_of(device, problem)
+    kernels = CheckKernels(device, problem, extras, Stream())
     kernels.attend(exact)
     kernels.attend(plain)
 
-    out, lse = oracle.attend(*inputs, problem.causal, problem.scale)
+    math = {key: getattr(problem, key) for key in ("causal", "scale", "window", "softcap")}
+    math |= {name: gpu.download(array) for name, array in extras.items()}
+    out, lse = oracle.attend(*inputs, **math)
     np.testing.assert_allclose(gpu.download(exact.out), out, atol=3e-5)
     np.testing.assert_allclose(gpu.download(exact.lse), lse, atol=3e-5)
-    rounded, _ = oracle.attend(*inputs, problem.causal, problem.scale, rounded=True)
+    rounded, _ = oracle.attend(*inputs, **math, rounded=True)
     assert (gpu.download(plain.out).astype(np.float64) == rounded).mean() > 0.9
+
+
+def small_bench(device, problem):
+    with mock.patch.object(device, "l2_bytes", 1):  # one input copy is enough here
+        return Workbench(device, problem, Stream())
+
+
+@pytest.mark.parametrize(
+    "shape",
+    [
+        {"seqlens": (30, 0, 70), "kv_lens": (50, 9, 20), "seqlen": 70, "causal": True},
+        {"op": "decode", "kv_lens": (600, 0, 33), "seqlen": 2, "page_size": 16, "kv_dtype": "e4m3"},
+        on_gpu(
+            {
+                "op": "decode",
+                "kv_lens": (5, 600, 33),
+                "seqlen": 1,
+                "kv_dtype": "int8",
+                "sinks": True,
+            }
+        ),
+        on_gpu(
+            {
+                "seqlens": (1, 90, 1),
+                "kv_lens": (99, 90, 7),
+                "seqlen": 90,
+                "page_size": 32,
+                "window": (31, 0),
+            }
+        ),
+        on_gpu({"kv_lens": (99, 90, 7), "seqlen": 40, "alibi": True}),
+    ],
+    ids=["ragged", "paged e4m3", "contiguous int8", "mixed", "contiguous prefill"],
+)
+def test_a_served_problem_passes_as_a_program_and_through_the_public_call(device, shape):
+    """The contract suite holds the kernels to NumPy, so this holds the reference's layouts to it."""
+    problem = samples.problem(batch=3, heads=2, kv_heads=1, kv_len=max(shape["kv_lens"]), **shape)
+    bench, table = small_bench(device, problem), samples.table([], device.kind)
+    keys = gpu.download(bench.copies[0].k).astype(np.float64) * CACHE_SCALES[problem.kv_dtype]
+    assert (round(keys.mean(), 1), round(keys.std(), 1)) == (0, 1)
+
+    config = choose(table, problem, device.kind).config
+    program = compile_config(shipped_tree(), config, problem.variant(device.kind.arch)).program
+    for entrant in (ProgramEntrant(bench, program), ApiEntrant(bench, table)):
+        verdict = entrant.check()
+        assert verdict.complaint is None and verdict.relative_error > 1e-3
+
+    lengths = bench.extras["kv_lens" if problem.cached else "cu_seqlens_k"]
+    write(lengths, np.maximum(gpu.download(lengths) - 1, 0))
+    assert ApiEntrant(bench, table).check().complaint
 
 
 def write(array, host, offset_bytes=0):
@@ -91,9 +158,7 @@ def write_past_the_end(operands, inputs, out, lse):
     ],
 )
 def test_the_check_passes_only_a_right_result(device, spoil, words):
-    device.l2_bytes, real = 1, device.l2_bytes  # one input copy is enough here
-    bench = Workbench(device, samples.problem(seqlen=64, kv_len=2000), Stream())
-    device.l2_bytes = real
+    bench = small_bench(device, samples.problem(seqlen=64, kv_len=300))
     keys = gpu.download(bench.copies[0].k).astype(np.float64)
     assert (round(keys.mean(), 1), round(keys.std(), 1)) == (0, 1)
 

@@ -1,13 +1,16 @@
+import functools
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import pytest
 
 import attntune
 from attntune.gpu.stream import Graph, Stream
-from attntune.runtime import attention as attention_module
+from attntune.runtime import forward
 from tests.support import gpu, oracle, samples
+from tests.support.served import Served
 
 pytestmark = [pytest.mark.gpu, pytest.mark.hopper]
 
@@ -57,6 +60,58 @@ def test_threads_and_streams_share_one_prepared_call(device):
     assert all(job.out.pull().tobytes() == job.expected_bytes() for job in jobs)
 
 
+SKEWED, EVEN = [(1, 9000), (1, 3), (1, 700), (1, 0)], [(1, 2500)] * 4
+
+
+class Server:
+    """Tensors on the GPU that stay in place while their contents change, as under a graph."""
+
+    def __init__(self, case):
+        self.named = case.lay_out(table_width=600)
+        self._case, self._mirrors = case, {}
+        for name, value in self.named.items():
+            if isinstance(value, np.ndarray):
+                room = np.resize(value, (700, *value.shape[1:])) if "cache" in name else value
+                self._mirrors[name] = gpu.Mirror(room)
+
+    def enqueue(self, stream):
+        twins = {name: mirror.twin() for name, mirror in self._mirrors.items()}
+        attntune.paged_attention(**self.named | twins, stream=stream.handle)
+
+    def hold(self, case):
+        self._case = case
+        for name, value in case.lay_out(table_width=600).items():
+            if name in self._mirrors:
+                self._mirrors[name].host[: len(value)] = value
+                self._mirrors[name].push()
+
+    def assert_right(self):
+        self._case.assert_right(self._mirrors["out"].pull(), None)
+
+
+@pytest.mark.parametrize("name", ["decode-paged", "wgmma-paged"])
+def test_one_graph_follows_new_lengths_and_page_tables(device, monkeypatch, name):
+    cases = [Served(device, monkeypatch, name, lengths) for lengths in (EVEN, SKEWED, EVEN)]
+    server, stream = Server(cases[0]), Stream()
+    graph = Graph(stream, lambda: server.enqueue(stream))
+    for case in cases:
+        server.hold(case)
+        graph.replay()
+        server.assert_right()
+
+
+@pytest.mark.parametrize("captured", [False, True], ids=["streams", "graphs"])
+def test_two_decodes_run_at_once(device, monkeypatch, captured):
+    servers = [Server(Served(device, monkeypatch, "decode-paged", n)) for n in (EVEN, SKEWED)]
+    launches = [functools.partial(server.enqueue, Stream()) for server in servers]
+    if captured:
+        launches = [Graph(launch.args[0], launch).replay for launch in launches]
+    for launch in launches * 50:
+        launch()
+    for server in servers:
+        server.assert_right()
+
+
 def test_the_table_in_the_environment_decides_and_is_read_again_when_it_changes(
     device, tmp_path, monkeypatch
 ):
@@ -69,7 +124,7 @@ def test_the_table_in_the_environment_decides_and_is_read_again_when_it_changes(
             samples.table_file([samples.entry(problem, config)], device.kind).model_dump_json()
         )
         oracle.assert_right(*gpu.run(*inputs), *inputs)
-        assert list(attention_module._calls.values())[-1].choice.config == config
+        assert list(forward._calls.values())[-1].choice.config == config
 
 
 @pytest.mark.large

@@ -7,10 +7,11 @@ import numpy as np
 import pytest
 
 import attntune
-from attntune.gpu.memory import Array, View, dense_strides
+from attntune.gpu.memory import Array, View, byte_span, dense_strides
 from attntune.gpu.tensor_map import is_mappable
 from attntune.runtime import call
-from attntune.runtime.validate import byte_span
+from attntune.workloads.recording import active_recorder
+from attntune.workloads.study import load_study
 from tests.support import gpu, oracle, samples
 
 
@@ -22,7 +23,7 @@ def tensor(shape=(2, 8, 4, 64), dtype="bf16", device=0, strides=None):
     ("changes", "words"),
     [
         ({"q": tensor((8, 4, 64))}, r"\[batch, tokens, heads, dim\]"),
-        ({"k": tensor(dtype="fp16")}, "must be the same"),
+        ({"k": tensor(dtype="fp16")}, "Here it must be bf16"),
         ({"q": tensor(dtype="fp32")}, "Convert it"),
         ({"v": tensor((2, 9, 4, 64))}, "be alike"),
         (dict.fromkeys("kv", tensor((1, 8, 4, 64))), "match q's batch"),
@@ -39,6 +40,16 @@ def tensor(shape=(2, 8, 4, 64), dtype="bf16", device=0, strides=None):
         ({"accumulate": "int8"}, "Pass 'fp32' or 'fp16'"),
         ({"scale": "big"}, "Pass a number"),
         ({"causal": "no"}, "True or False"),
+        ({"window": 128}, r"Pass \(left, right\)"),
+        ({"window": (-2, 0)}, "-1 for no limit"),
+        ({"softcap": -1}, "positive number"),
+        ({"sinks": tensor((3,), "fp32")}, r"needs \(4,\)"),
+        ({"alibi_slopes": tensor((4,), "bf16")}, "must be fp32"),
+        ({"cu_seqlens_q": tensor((3,), "int32")}, "needs both"),
+        (dict.fromkeys(("cu_seqlens_q", "cu_seqlens_k"), tensor((3,), "int32")), r"\[total, heads"),
+        (dict.fromkeys(("cu_seqlens_q", "cu_seqlens_k"), tensor((3,), "int64")), "must be int32"),
+        ({"max_seqlen_q": 2.5}, "whole number"),
+        (dict.fromkeys("kv", tensor(dtype="e4m3")), "must be bf16"),
         ({"stream": "main"}, "Pass a CUDA stream"),
         ({"table": "no-such-table.json"}, "no dispatch table"),
         ({"table": {}}, "Pass a DispatchTable"),
@@ -48,6 +59,61 @@ def test_what_cannot_be_taken_raises(changes, words):
     arguments = dict.fromkeys(("q", "k", "v", "out"), tensor()) | changes
     with pytest.raises(ValueError, match=words):
         attntune.attention(**arguments)
+
+
+@pytest.mark.parametrize(
+    ("changes", "words"),
+    [
+        (dict.fromkeys(("k_cache", "v_cache"), tensor((9, 48, 2, 64))), "power of two"),
+        (dict.fromkeys(("k_cache", "v_cache"), tensor((9, 16, 2, 64), "uint8")), "e4m3 or int8"),
+        ({"v_cache": tensor((9, 16, 2, 64), "int8")}, "v is int8"),
+        ({"kv_layout": "nhd"}, "'NHD' or 'HND'"),
+        ({"kv_layout": "HND"}, "whole multiple"),
+        ({"kv_lens": None}, "each sequence's length"),
+        ({"kv_lens": [5, 6]}, "kv_lens is a list"),
+        ({"kv_lens": tensor((3,), "int32")}, r"needs \(2,\)"),
+        ({"page_table": tensor((2,), "int32")}, "max_pages"),
+        ({"page_table": tensor((2, 3), "int32", device=1)}, "GPU 1"),
+        ({"page_table": tensor((2, 1 << 26), "int32")}, "the limit is"),
+        ({"page_table": None}, "match q's batch"),
+        ({"k_scale": 0.5}, "for 8-bit caches"),
+        ({"q": tensor((2, 4, 64))}, "with cu_seqlens"),
+    ],
+)
+def test_what_paged_attention_cannot_take_raises(changes, words):
+    arguments = {
+        **dict.fromkeys(("q", "out"), tensor((2, 1, 4, 64))),
+        **dict.fromkeys(("k_cache", "v_cache"), tensor((9, 16, 2, 64))),
+        "page_table": tensor((2, 3), "int32"),
+        "kv_lens": tensor((2,), "int32"),
+    }
+    with pytest.raises(ValueError, match=words):
+        attntune.paged_attention(**arguments | changes)
+
+
+@pytest.mark.parametrize(
+    ("outs", "lses", "words"),
+    [
+        ([], [], "one LSE for each"),
+        (3, 4, "lists of tensors"),
+        ([tensor(dtype="fp32")], [tensor((2, 4, 8), "fp32")], "Pass fp16 or bf16"),
+        ([tensor()], [tensor((2, 8, 4), "fp32")], r"must be fp32 \(2, 4, 8\)"),
+    ],
+)
+def test_what_merge_states_cannot_take_raises(device, outs, lses, words):
+    with pytest.raises(ValueError, match=words):
+        attntune.merge_states(outs, lses)
+
+
+def test_calls_are_counted_while_recording(emulator, tmp_path, monkeypatch):
+    monkeypatch.setenv("ATTNTUNE_RECORD", str(tmp_path / "calls.toml"))
+    problem = samples.problem(seqlen=20, causal=True)
+    for _ in range(3):
+        gpu.run(*oracle.gaussian_qkv(problem), causal=True)
+    active_recorder().save()
+    assert [(c.problem, c.weight) for c in load_study(tmp_path / "calls.toml").cases] == [
+        (problem, 3)
+    ]
 
 
 @pytest.mark.parametrize(
@@ -71,7 +137,7 @@ def test_a_reversed_view_begins_before_its_address():
 
 def test_an_untuned_gpu_gets_one_hint(emulator, caplog):
     call._hint_once.cache_clear()
-    for seqlen in (8, 9):
+    for seqlen in (18, 19):
         inputs = oracle.gaussian_qkv(samples.problem(seqlen=seqlen))
         oracle.assert_right(*gpu.run(*inputs), *inputs)
     assert ["Run `attntune tune`" in message for message in caplog.messages] == [True]
@@ -80,7 +146,7 @@ def test_an_untuned_gpu_gets_one_hint(emulator, caplog):
 def test_the_api_imports_no_heavy_library():
     script = """
 import sys, attntune
-attntune.attention, attntune.DispatchTable
+attntune.attention, attntune.paged_attention, attntune.merge_states, attntune.DispatchTable
 print(sorted({"optuna", "pandas", "plotly", "streamlit", "torch"} & set(sys.modules)))
 """
     assert subprocess.check_output([sys.executable, "-c", script], text=True).strip() == "[]"

@@ -26,7 +26,7 @@ tile_order = "dynamic"
 dtype = "bf16"
 heads = 1
 head_dim = 64
-seqlen = [16, 32]
+seqlen = [24, 32]
 """
 DEFAULT = samples.config()
 
@@ -72,7 +72,7 @@ def test_any_budget_gives_a_checked_kernel(tune):
 def test_waves_share_the_budget_by_weight(tune):
     rig = ScriptedRig(bowl)
     rig.room = 1
-    text = STUDY.replace("[16, 32]", "16\nweight = 2") + STUDY[STUDY.index("[[") :]
+    text = STUDY.replace("[24, 32]", "24\nweight = 2") + STUDY[STUDY.index("[[") :]
     run = tune(rig, text, budget_s=40).read()
     assert [result.candidates for result in run.problems] == [15, 5, 5]
 
@@ -139,7 +139,7 @@ def test_a_problem_without_a_correct_kernel_gets_no_entry(tune, tmp_path):
 
 def test_the_rest_is_tuned_around_problems_that_cannot_be(tune):
     text = STUDY.replace("head_dim = 64", "head_dim = [64, 400]\nbatch = [2000, 1]")
-    run = tune(ScriptedRig(), text.replace("[16, 32]", "16")).read()
+    run = tune(ScriptedRig(), text.replace("[24, 32]", "24")).read()
     assert [r.status for r in run.problems] == ["skipped", "failed", "done", "failed"]
     assert run.problems[0].reason == "too big"
 
@@ -180,7 +180,7 @@ class TestResume:
             ({"gpu": samples.H200}, STUDY, "another GPU"),
             ({"card": "another"}, STUDY, "another GPU"),
             ({"nvrtc": "13.9.0"}, STUDY, "NVRTC 13.0.88"),
-            ({}, STUDY.replace("[16, 32]", "[16, 48]"), "problems or knobs"),
+            ({}, STUDY.replace("[24, 32]", "[24, 48]"), "problems or knobs"),
             ({}, STUDY.replace("stages = 2", "stages = 3", 1), "problems or knobs"),
         ],
     )

@@ -132,7 +132,7 @@ class Served:
     def assert_right(self, out, lse, only=None):
         ends = _offsets(len(q) for q, _, _ in self.sequences)
         if out.ndim == 4:
-            out, lse = np.concatenate(out), np.concatenate(lse, axis=1)
+            out, lse = np.concatenate(out), None if lse is None else np.concatenate(lse, axis=1)
         assert np.isnan(out[ends[-1] :].astype(np.float32)).all()
         for b, (q, k, v) in enumerate(self.sequences):
             if len(q) == 0 or (only is not None and b not in only):
@@ -144,7 +144,9 @@ class Served:
                 )
             rows = slice(ends[b], ends[b + 1])
             oracle.assert_right(
-                *(x[None] for x in (out[rows], lse[:, rows], q, k, v)),
+                out[None, rows],
+                None if lse is None else lse[None, :, rows],
+                *(x[None] for x in (q, k, v)),
                 **self.math,
                 sinks=self.sinks,
                 alibi_slopes=None if self.slopes is None else self.slopes[b],

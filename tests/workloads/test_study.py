@@ -132,3 +132,50 @@ def test_shipped_studies_are_found_by_name():
     assert sizes == {"quick": 6, "grid": 18, "models": 12}
     with pytest.raises(InputError, match="Did you mean 'quick'"):
         load_study("quik")
+
+
+SERVING = 'workload = [{dtype = "bf16", heads = 2, head_dim = 64, %s}]'
+
+
+@pytest.mark.parametrize(
+    ("keys", "expected"),
+    [
+        (
+            'op = "Decode", kv_len = "4k", page_size = 16, kv_dtype = ["FP8", "bf16"]',
+            [
+                {"op": "decode", "seqlen": 1, "kv_len": 4096, "causal": True, "page_size": 16} | own
+                for own in ({"kv_dtype": "e4m3"}, {})
+            ],
+        ),
+        (
+            'seqlens = [3, 0, "1k"]',
+            [{"batch": 3, "seqlen": 1024, "seqlens": (3, 0, 1024), "kv_lens": (3, 0, 1024)}],
+        ),
+        (
+            "seqlens = [40, 1], kv_len = 90",
+            [{"batch": 2, "seqlen": 40, "seqlens": (40, 1), "kv_len": 90}],
+        ),
+        ("seqlen = 256, window = [127, 0]", [{"window": (127, 0)}]),
+        ("seqlen = 256, window = [[8, 8], [-1, -1]]", [{"window": (8, 8)}, {}]),
+    ],
+)
+def test_serving_keys(tmp_path, keys, expected):
+    cases = load_study(write_study(tmp_path, SERVING % keys)).cases
+    assert [case.problem for case in cases] == [problem(**own) for own in expected]
+
+
+@pytest.mark.parametrize(
+    ("keys", "words"),
+    [
+        ('op = "decode", seqlen = 4', "kv_len must be given"),
+        ('op = "decode", seqlen = 4096, kv_len = 4096', "up to 16 query tokens"),
+        ("seqlen = 256, window = 128", r"Write \[left, right\]"),
+        ("seqlens = [5, 6], batch = 3", "2 lengths for a batch of 3"),
+        ("seqlens = 5", "not a list of lengths"),
+        ('seqlen = 256, kv_dtype = "fp16"', "same as dtype"),
+        ("seqlen = 256, page_size = 48", "power of two"),
+    ],
+)
+def test_serving_keys_that_make_no_sense(tmp_path, keys, words):
+    with pytest.raises(InputError, match=words):
+        load_study(write_study(tmp_path, SERVING % keys))

@@ -1,9 +1,9 @@
 """The format of dispatch.json."""
 
 from pathlib import Path
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
-from pydantic import AwareDatetime, BaseModel, ConfigDict, Field
+from pydantic import AwareDatetime, BaseModel, ConfigDict, Field, WrapSerializer
 
 from attntune.families.base import Config
 from attntune.files import read_versioned
@@ -11,6 +11,19 @@ from attntune.gpu.device import GpuKind
 from attntune.problem import Problem
 
 SCHEMA_VERSION = 1
+
+_ALWAYS_STORED = ("head_dim_v", "causal", "scale")
+
+
+def _without_unused_features(problem: Problem, serialize: Any) -> dict[str, Any]:
+    return {
+        key: value
+        for key, value in serialize(problem).items()
+        if key in _ALWAYS_STORED or not (value is None or value is False)
+    }
+
+
+StoredProblem = Annotated[Problem, WrapSerializer(_without_unused_features)]
 
 
 class _Part(BaseModel):
@@ -35,7 +48,7 @@ class Evidence(_Part):
 
 
 class Entry(_Part):
-    problem: Problem
+    problem: StoredProblem
     config: Config
     evidence: Evidence
 

@@ -32,9 +32,11 @@ def distance(a: Problem, b: Problem) -> float:
     def doublings(x: float, y: float) -> float:
         return abs(math.log2(max(x, 1) / max(y, 1)))
 
+    # A decode fits its splits to the real lengths, and without a hint its kv_len is only a bound.
+    per_key_doubling = 1 / 4 if a.op == "decode" else 1
     return (
         doublings(a.seqlen, b.seqlen)
-        + doublings(a.keys_seen, b.keys_seen)
+        + doublings(a.keys_seen, b.keys_seen) * per_key_doubling
         + doublings(a.tokens or 1, b.tokens or 1) / 2
         + doublings(a.batch * a.heads, b.batch * b.heads) / 2
         + doublings(a.heads / a.kv_heads, b.heads / b.kv_heads) / 4

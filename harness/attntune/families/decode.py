@@ -13,6 +13,7 @@ _CACHE_TYPES = {None: "CacheType::k16Bit", "e4m3": "CacheType::kE4m3", "int8": "
 _SLICE_KEYS, _OCTET_ROWS, _PIECE_BYTES = 16, 8, 16
 # Registers beside the matrices: the fewest that ever suffice, and enough that ptxas has room.
 _FEWEST_SPARE_REGISTERS, _AMPLE_SPARE_REGISTERS = 40, 56
+_MOST_DEFAULT_REGISTERS = 188  # of matrices, so that no feature on any GPU makes a default spill
 _MAX_WARPS_PER_SM = 16
 _USUAL_SM_COUNT = 132
 
@@ -128,7 +129,7 @@ class Decode(Family[Knobs]):
             knobs
             for knobs in candidates
             if not self.why_illegal(knobs, variant)
-            and _Layout(knobs, variant).wanted_registers <= MAX_REGISTERS_PER_THREAD + 1
+            and _Layout(knobs, variant).matrix_registers <= _MOST_DEFAULT_REGISTERS
         )
         knobs = next(roomy, candidates[-1])
         tasks = (

@@ -16,6 +16,7 @@ from attntune.runtime.kernels import copy_tensor, loaded_kernel
 from attntune.runtime.launch import OPERANDS, Launch
 from attntune.runtime.libraries import Library
 from attntune.runtime.validate import Request
+from attntune.workloads.recording import active_recorder
 
 Addresses = tuple[int, ...]  # in the order of a request's views
 _OUT = OPERANDS.index("out")
@@ -39,6 +40,8 @@ class Call:
             device, recipe.spec, plan.threads, plan.smem_bytes, plan.dependent_launch
         )
         self._counters = counter_pool(device)
+        recorder = active_recorder()
+        self._count = recorder.counter(problem) if recorder else None
         self._may_alias = request.out_is_given
         self._spans = [byte_span(request.views[name]) for name in OPERANDS]
         self._launches: dict[tuple[str, ...], Launch] = {}  # by which tensors are copied
@@ -47,6 +50,8 @@ class Call:
         if not self._device.is_current():
             with self._device.current():
                 return self.run(library, addresses, lse, stream)
+        if self._count:
+            self._count()
         aliased = self._may_alias and self._out_overlaps_input(addresses)
         low_bits = addresses[0] | addresses[1] | addresses[2] | addresses[3]
         launch = self._launches.get(())

@@ -4,11 +4,11 @@ from typing import Literal
 
 from pydantic import AwareDatetime, BaseModel, ConfigDict
 
+from attntune.dispatch.schema import StoredProblem
 from attntune.families.base import Config
 from attntune.families.space import KnobLists
 from attntune.gpu.device import GpuKind
 from attntune.gpu.nvml import Clock
-from attntune.problem import Problem
 
 SCHEMA_VERSION = 1
 
@@ -117,7 +117,7 @@ class Watch(Record):
 class ProblemResult(Record):
     name: str
     weight: float
-    problem: Problem
+    problem: StoredProblem
     status: Literal["pending", "done", "skipped", "failed"] = "pending"
     reason: str | None = None
     space: KnobLists = {}

@@ -35,6 +35,7 @@ struct Fiber {
   jmp_buf resume;
   bool started = false, finished = true;
   Wait wait;
+  bool in_cluster_barrier;
   u32 cluster_round;  // that it last arrived in
   InFlight in_flight;
 };
@@ -117,6 +118,7 @@ void run_cluster() {
   for (u32 t = 0; t < threads; ++t) {
     fibers[t].finished = false;
     fibers[t].wait = {};
+    fibers[t].in_cluster_barrier = false;
     fibers[t].in_flight = {};
   }
   for (auto& warp : warps) warp.arrived = 0;
@@ -199,6 +201,8 @@ void barrier(int id, int threads, bool wait) {
 
 void cluster_arrive() {
   across_warp("the rest of the warp, for the cluster's barrier", nullptr, nullptr);
+  if (self().in_cluster_barrier) fail("arrived twice at the cluster's barrier without a wait");
+  self().in_cluster_barrier = true;
   self().cluster_round = cluster_barrier.round;
   if (++cluster_barrier.arrived < cluster_size * block_size.x) return;
   cluster_barrier.arrived = 0;
@@ -207,6 +211,7 @@ void cluster_arrive() {
 
 void cluster_wait() {
   block_while(&cluster_barrier.round, ~0u, self().cluster_round, "the cluster's barrier", -1);
+  self().in_cluster_barrier = false;
 }
 
 void* in_block(void* own, u32 rank) {
