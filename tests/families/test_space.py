@@ -77,3 +77,14 @@ def test_run_time_knobs_share_a_cubin():
 def test_only_declared_values_can_reach_the_compiler(value):
     with pytest.raises(InputError, match="key_tile cannot be"):
         samples.config(key_tile=value)
+
+
+@pytest.mark.parametrize(("listed", "searched"), [("", {False}), ("[false, true]", {False, True})])
+def test_dependent_launch_is_searched_only_if_the_study_lists_it(tmp_path, listed, searched):
+    text = """
+        families = ["decode"]
+        workload = [{op = "decode", dtype = "bf16", heads = 8, head_dim = 64, kv_len = 999}]
+    """
+    text += listed and f"space.decode.dependent_launch = {listed}"
+    (case,) = load_study(samples.write_study(tmp_path, text)).cases
+    assert {c.knobs["dependent_launch"] for c in space_of(case, "sm_90").configs} == searched

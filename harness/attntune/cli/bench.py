@@ -123,7 +123,7 @@ def _show_run(run: Run, against: Path | None) -> None:
     extra = [">Other (us)", ">Speed-up", "Ours is"] if against else [f">{p} (us)" for p in peers]
     if peers:
         extra.append(">Speed-up")
-    floors = (">GB/s", ">Floor (us)", ">x floor") if any(r.floor for r in run.problems) else ()
+    floors = (">Floor (us)", ">x floor") if any(r.floor for r in run.problems) else ()
     show(heading(run))
     show_table(
         ("Problem", "Config", *TIMING_HEADERS, *floors, *extra),
@@ -143,10 +143,9 @@ def _show_run(run: Run, against: Path | None) -> None:
 
 def _floor_cells(result: ProblemResult) -> list[str]:
     if not (result.winner and result.floor):
-        return ["-"] * 3
+        return ["-", "-"]
     ours_us, floor_us = result.winner.time_us, result.floor.time_us
     return [
-        f"{result.problem.gbs(ours_us):,.0f}",
         microseconds(floor_us),
         f"{ours_us / floor_us:.2f}",
     ]

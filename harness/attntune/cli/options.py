@@ -12,7 +12,7 @@ from attntune.families import registry
 from attntune.gpu.device import GpuKind, best_ordinal, open_device
 
 StudyArgument = Annotated[
-    str, typer.Argument(metavar="STUDY", help="A TOML file, or quick, grid or models.")
+    str, typer.Argument(metavar="STUDY", help="A TOML file, or a shipped study such as quick.")
 ]
 ResultsOption = Annotated[
     Path, typer.Option("--results", metavar="DIR", help="Where runs and dispatch.json are kept.")

@@ -7,7 +7,7 @@ from attntune.families import registry
 from attntune.store.records import ProblemResult, Run
 
 INTERRUPTED = 130
-TIMING_HEADERS = (">Time (us)", ">TFLOP/s", ">Noise")
+TIMING_HEADERS = (">Time (us)", ">TFLOP/s", ">GB/s", ">Noise")
 
 
 def heading(run: Run) -> str:
@@ -22,13 +22,14 @@ def heading(run: Run) -> str:
 def winner_cells(result: ProblemResult) -> list[str]:
     """The problem, its config, and the columns of TIMING_HEADERS."""
     if result.winner is None or result.winner.timing is None:
-        return [result.name, result.status, "", "", ""]
+        return [result.name, result.status, *("" for _ in TIMING_HEADERS)]
     timing = result.winner.timing
     return [
         result.name,
         registry.summary(result.winner.config),
         microseconds(timing.time_us),
         f"{result.problem.tflops(timing.time_us):.0f}",
+        f"{result.problem.gbs(timing.time_us):,.0f}",
         percent(timing.noise),
     ]
 

@@ -35,9 +35,14 @@ class Config:
         return ",".join(f"{name}={spell(value)}" for name, value in self.knobs.items())
 
 
-def knob(*values: KnobValue) -> Any:
-    """Declares a field of a family's knobs with the values that it can take, in order."""
-    return dataclasses.field(metadata={"values": values})
+def knob(*values: KnobValue, opt_in: bool = False) -> Any:
+    """Declares a field of a family's knobs with the values that it can take, in order.
+
+    With `opt_in`, the search keeps to the first unless a study lists the others.
+    """
+    return dataclasses.field(
+        metadata={"values": values, "searched": values[:1] if opt_in else values}
+    )
 
 
 class Family(ABC, Generic[Knobs]):
@@ -72,8 +77,15 @@ class Family(ABC, Generic[Knobs]):
 
     @property
     def knob_values(self) -> dict[str, tuple[KnobValue, ...]]:
+        return self._declared("values")
+
+    @property
+    def searched_values(self) -> dict[str, tuple[KnobValue, ...]]:
+        return self._declared("searched")
+
+    def _declared(self, key: str) -> dict[str, tuple[KnobValue, ...]]:
         knobs_type: Any = self.knobs_type
-        return {field.name: field.metadata["values"] for field in dataclasses.fields(knobs_type)}
+        return {field.name: field.metadata[key] for field in dataclasses.fields(knobs_type)}
 
     def default(self, problem: Problem, arch: str) -> Config:
         return Config(self.name, dict(vars(self.default_knobs(problem, arch))))

@@ -27,7 +27,8 @@ class Knobs:
     query_source: str = knob("smem", "registers")
     split_warps: int = knob(2, 4, 8, 12, 16, 32)
     split_rounds: int = knob(1, 2, 4)
-    dependent_launch: bool = knob(False, True)
+    # The timer launches a kernel back to back, so overlapping launches would flatter it.
+    dependent_launch: bool = knob(False, True, opt_in=True)
 
 
 @dataclass(frozen=True)

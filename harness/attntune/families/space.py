@@ -67,7 +67,7 @@ def space_of(case: Case, arch: str) -> Space:
         family = registry.FAMILIES[name]
         reason = registry.why_unsuited(family, variant) or problem.why_too_large()
         if reason is None:
-            knobs[name] = family.knob_values | restricted
+            knobs[name] = family.searched_values | restricted
         reasons.append(reason)
     lists = tuple((name, tuple(values.items())) for name, values in knobs.items())
     configs, shut_out = _legal_configs(lists, variant)

@@ -156,10 +156,14 @@ class Bench:
 def _peer_result(
     peer: Peer, timings: dict[str, Timing], reasons: dict[str, str | None]
 ) -> PeerResult:
-    result = PeerResult(name=peer.name, version=peer.version, reason=peer.why_missing)
-    if timed := [way.name for way in peer.ways if way.name in timings]:
-        fastest = min(timed, key=lambda name: timings[name].time_us)
-        return result.model_copy(update={"timing": timings[fastest], "way": fastest})
-    if said := dict.fromkeys(filter(None, (reasons[way.name] for way in peer.ways))):
-        return result.model_copy(update={"reason": "; ".join(said)})
-    return result
+    untimed = {way.name: reason for way in peer.ways if (reason := reasons[way.name])}
+    timed = [way.name for way in peer.ways if way.name in timings]
+    fastest = min(timed, key=lambda name: timings[name].time_us, default=None)
+    return PeerResult(
+        name=peer.name,
+        version=peer.version,
+        way=fastest,
+        untimed_ways=untimed,
+        timing=timings[fastest] if fastest else None,
+        reason=None if fastest else next(iter(untimed.values()), peer.why_missing),
+    )

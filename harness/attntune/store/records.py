@@ -65,6 +65,7 @@ class PeerResult(Record):
     name: str
     version: str | None = None
     way: str | None = None  # the fastest of the ways to call it
+    untimed_ways: dict[str, str] = {}  # and why
     timing: Timing | None = None
     reason: str | None = None  # why it was not timed
 

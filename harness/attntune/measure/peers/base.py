@@ -46,7 +46,7 @@ def refuse_if(condition: object, reason: str) -> None:
 
 def refuse_features(problem: Problem, *features: str) -> None:
     for feature in features:
-        refuse_if(getattr(problem, feature), f"has no {feature}")
+        refuse_if(getattr(problem, feature), f"this interface takes no {feature}")
 
 
 def has_one_length(problem: Problem) -> bool:
