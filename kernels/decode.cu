@@ -426,8 +426,8 @@ struct Merger {
     reinterpret_cast<uint2*>(task.address(params.out.strided, row))[quad] =
         partial.packed<kDtype>(normalizer);
     if (quad == 0 && params.lse) {
-      lse_of_head(params, task.batch,
-                  task.head(row))[task.sequence.own_queries.start + task.token(row)] = lse;
+      float* own_lse = lse_of_head(params, task.batch, task.head(row));
+      own_lse[task.sequence.own_queries.start + task.token(row)] = lse;
     }
   }
 };
@@ -448,8 +448,9 @@ extern "C" __global__ void CLUSTER_DIMS __launch_bounds__(kThreads, kBlocksPerSm
   // trip to memory off the start of the kernel.
   const Share likely = even_share(params, team);
   Entries entries = {};
-  if constexpr (!kWindow)
+  if constexpr (!kWindow) {
     entries = Entries::load(params, likely.batch, first_key_of_warp(likely.split));
+  }
   const Splitter<kRoundKeys> splitter(params);
 
 #pragma unroll 1

@@ -14,10 +14,11 @@ from tests.support.marks import on_gpu
 from tests.support.spread import SPREAD
 
 every_config = pytest.mark.parametrize(
-    "name", [on_gpu(name) if entry.gpu_only else name for name, entry in SPREAD.items()]
+    "name", [on_gpu(n) if entry.gpu_only else n for n, entry in SPREAD.items() if n != "decode"]
 )
 both_masks = pytest.mark.parametrize("causal", [False, True], ids=["full", "causal"])
 both_families = pytest.mark.parametrize("name", ["d64-default", "mma-d64"])
+every_family = pytest.mark.parametrize("name", ["d64-default", "mma-d64", "decode"])
 both_softmaxes = pytest.mark.parametrize(
     "name",
     [
@@ -77,8 +78,9 @@ def test_every_single_key_can_decide_a_row_and_no_masked_key_can(pin, name, caus
     ("head_dim", "head_dim_v"),
     [(1, 1), (72, 72), (64, 100), *(on_gpu(d, d) for d in (8, 80, 160, 250)), on_gpu(256, 32)],
 )
-def test_head_dims_off_the_beaten_path(device, causal, head_dim, head_dim_v):
-    problem = samples.problem(head_dim=head_dim, head_dim_v=head_dim_v, seqlen=70, kv_len=131)
+@pytest.mark.parametrize("seqlen", [70, on_gpu(3)])
+def test_head_dims_off_the_beaten_path(device, causal, head_dim, head_dim_v, seqlen):
+    problem = samples.problem(head_dim=head_dim, head_dim_v=head_dim_v, seqlen=seqlen, kv_len=131)
     inputs = oracle.gaussian_qkv(problem)
     oracle.assert_right(*gpu.run(*inputs, causal=causal), *inputs, causal=causal)
 
@@ -160,18 +162,21 @@ VIEWS = {
 }
 
 
-@both_families
+@every_family
 @pytest.mark.parametrize("view", VIEWS)
 def test_any_strides(pin, name, view):
-    options = pin(name, causal=True, batch=2, seqlen=90).options
+    queries = 5 if name == "decode" else 90
+    options = pin(name, causal=True, batch=2, seqlen=queries, kv_len=90).options
     shape, take = VIEWS[view]
     mirrors = [gpu.Mirror(oracle.gaussian(shape, "bf16", seed)) for seed in range(3)]
     q, k, v = (take(mirror.host) for mirror in mirrors)
     out_shape, take_out = VIEWS["transposed" if "broadcast" in view else view]
     out = gpu.Mirror(gpu.nans(out_shape, "bf16"))
-    twins = (mirror.twin(take(mirror.host)) for mirror in mirrors)
-    attntune.attention(*twins, out=out.twin(take_out(out.host)), **options)
-    oracle.assert_right(take_out(out.pull()), None, q, k, v, causal=True)
+    q, out_view = q[:, :queries], take_out(out.host)[:, :queries]
+    twins = map(gpu.Mirror.twin, mirrors, (q, k, v))
+    attntune.attention(*twins, out=out.twin(out_view), **options)
+    out.pull()
+    oracle.assert_right(out_view, None, q, k, v, causal=True)
 
 
 @both_families
@@ -191,7 +196,7 @@ def test_no_queries(device, shape):
     assert (out.shape, lse.shape) == (shape, (shape[0], 2, shape[1]))
 
 
-@both_families
+@every_family
 @pytest.mark.gpu
 @pytest.mark.large
 @pytest.mark.parametrize("shape", [{"batch": 70_000, "heads": 1}, {"batch": 1, "heads": 70_000}])

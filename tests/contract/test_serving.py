@@ -158,6 +158,20 @@ def test_every_8_bit_value_and_a_scale_that_is_a_number(serve, name):
     case.assert_right(*case.run(case.lay_out() | {"k_scale": 0.03, "v_scale": 3}))
 
 
+@eight_bit
+def test_scales_of_zero(serve, name):
+    case = serve(name, [(2, 60), (2, 60)])
+    case.scales[0, 0], case.scales[1, 1] = 0, 0
+    case.assert_right(*case.run())
+
+
+@configs(lambda name, _: name in ("decode-int8", "sm80-decode-e4m3"))
+@pytest.mark.large
+def test_an_8_bit_caches_error_does_not_grow_with_its_length(serve, name):
+    case = serve(name, [(1, 128 << 10)], heads=2, kv_heads=1)
+    case.assert_right(*case.run())
+
+
 @configs(lambda name, _: name in ("decode-everything", "sm80-decode-e4m3"))
 @pytest.mark.parametrize("size", [0.0, 1e-12, 1e9])
 def test_bf16_queries_beyond_the_range_of_fp16(serve, name, size):

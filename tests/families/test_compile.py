@@ -3,6 +3,7 @@
 import dataclasses
 import os
 import random
+import re
 
 import pytest
 
@@ -82,7 +83,7 @@ def test_the_serving_studies_defaults_compile_cleanly(study):
 @pytest.mark.parametrize(
     "name",
     [
-        *(n for n in SPREAD if n[0] == "d"),
+        *(n for n in SPREAD if re.match(r"d\d", n)),
         *all_or_one(*(n for n in SERVED if n.startswith("wgmma"))),
     ],
 )

@@ -91,7 +91,7 @@ def small_bench(device, problem):
     ids=["ragged", "paged e4m3", "contiguous int8", "mixed", "contiguous prefill"],
 )
 def test_a_served_problem_passes_as_a_program_and_through_the_public_call(device, shape):
-    """The contract suite holds the kernels to NumPy, so this holds the reference's layouts to it."""
+    """The contract suite holds the kernels to NumPy, and this the reference to them."""
     problem = samples.problem(batch=3, heads=2, kv_heads=1, kv_len=max(shape["kv_lens"]), **shape)
     bench, table = small_bench(device, problem), samples.table([], device.kind)
     keys = gpu.download(bench.copies[0].k).astype(np.float64) * CACHE_SCALES[problem.kv_dtype]

@@ -27,6 +27,10 @@ def tensors(torch):
     return [torch.from_numpy(x).cuda() for x in INPUTS]
 
 
+def foreign(x):
+    return SimpleNamespace(__dlpack__=x.__dlpack__, __dlpack_device__=x.__dlpack_device__)
+
+
 def assert_right(out, lse=None):
     oracle.assert_right(out, lse, *INPUTS, causal=True)
 
@@ -104,6 +108,19 @@ def test_the_output_takes_the_head_dim_of_v(tensors):
     oracle.assert_right(out.cpu().numpy(), None, *INPUTS[:2], INPUTS[2][..., :40], causal=True)
 
 
+@pytest.mark.parametrize("producer", ["pytorch", "dlpack"])
+def test_an_fp8_cache_decoded_in_two_halves_and_merged(torch, producer):
+    q = torch.from_numpy(INPUTS[0][:, -1:]).cuda()
+    k, v = (torch.from_numpy(x).cuda().to(torch.float8_e4m3fn) for x in INPUTS[1:])
+    lengths = torch.full((2,), 150, dtype=torch.int32, device="cuda")
+    states = []
+    for half in (slice(150), slice(150, None)):
+        caches = [x[:, half] if producer == "pytorch" else foreign(x[:, half]) for x in (k, v)]
+        states.append(attntune.paged_attention(q, *caches, None, lengths, return_lse=True))
+    out, lse = attntune.merge_states(*map(torch.stack, zip(*states, strict=True)))
+    oracle.assert_right(*(x.cpu().numpy() for x in (out, lse, q, k.half(), v.half())))
+
+
 def test_tensors_on_a_gpu_that_is_not_the_current_one(torch, tensors):
     if torch.cuda.device_count() < 2:
         pytest.skip("needs two GPUs")
@@ -124,9 +141,6 @@ def test_cupy_in_gives_cupy_out():
 
 
 def test_any_dlpack_producer(torch, tensors):
-    def foreign(x):
-        return SimpleNamespace(__dlpack__=x.__dlpack__, __dlpack_device__=x.__dlpack_device__)
-
     out = torch.empty_like(tensors[0])
     attntune.attention(*map(foreign, tensors), causal=True, out=foreign(out))
     assert_right(out.cpu().numpy())

@@ -63,6 +63,8 @@ SPREAD = {
     "mma-fp16-sums": mma(
         "fp16", 80, accumulate="fp16", fp16_accumulate=True, lazy_rescale=False, key_tile=32
     ),
+    # Only for few queries. SERVED has the rest of this family.
+    "decode": Entry({"dtype": "bf16", "head_dim": 64}, {"family": "decode", "cluster": 1}),
     # Older GPUs' code, which a newer one runs from PTX.
     "sm70-d64": mma("fp16", 64, "sm_70"),
     "sm70-d136": mma("fp16", 136, "sm_70"),

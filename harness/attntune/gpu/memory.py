@@ -104,7 +104,8 @@ class Buffer:
 
     def write(self, data: bytes) -> None:
         """Has finished when it returns, so every stream sees it."""
-        checked(api().cuMemcpyHtoD(self.address, data, len(data)))
+        host = ctypes.create_string_buffer(data)
+        checked(api().cuMemcpyHtoD(self.address, ctypes.addressof(host), len(data)))
         checked(api().cuCtxSynchronize())
 
     def read(self) -> bytes:

@@ -90,9 +90,9 @@ class _KeptScratch(Library):
 
 
 class ApiEntrant(Entrant):
-    """Whatever the public call makes of the table."""
+    """Whatever the public call makes of the table, with any `changes` to its arguments."""
 
-    def __init__(self, bench: Workbench, table: DispatchTable) -> None:
+    def __init__(self, bench: Workbench, table: DispatchTable, **changes: Any) -> None:
         super().__init__(bench)
         problem = bench.problem
         self._query_type = type("Query", (Array,), {"attntune_library": _KeptScratch()})
@@ -109,6 +109,7 @@ class ApiEntrant(Entrant):
             self._options |= dict.fromkeys(("k_scale", "v_scale"), CACHE_SCALES[problem.kv_dtype])
         else:
             self._options["accumulate"] = problem.accumulate
+        self._options |= changes
 
     def run(self, operands: Operands) -> None:
         q, k, v, out, _ = operands
