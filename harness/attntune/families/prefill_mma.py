@@ -14,11 +14,11 @@ _SLAB_ROWS = 16
 _MAX_BLOCKS_PER_SM = 4
 # Registers beside the matrices: the fewest that ever suffice, and enough that ptxas has room.
 _FEWEST_SPARE_REGISTERS, _AMPLE_SPARE_REGISTERS = 60, 68
+_VARIABLE_LENGTH_REGISTERS = 16
 # Plain loads wait in registers, and Volta's shuffles need more again.
 _STAGING_REGISTERS = 24
-_VARIABLE_LENGTH_REGISTERS = 16
-_REGISTERS_BEFORE_HOPPER = {"sm_70": 80, "sm_75": _STAGING_REGISTERS} | dict.fromkeys(
-    ("sm_80", "sm_86", "sm_87", "sm_89"), 8
+_REGISTERS_BEYOND_HOPPERS = {"sm_70": 80, "sm_75": _STAGING_REGISTERS} | dict.fromkeys(
+    ("sm_80", "sm_86", "sm_87", "sm_89", "sm_100", "sm_120"), 8
 )
 # (query tile, key tile, stages, query source) with four warps, fastest on an H100 first. A default
 # is the first that fits with registers to spare.
@@ -76,9 +76,9 @@ class _Layout:
     @property
     def wanted_registers(self) -> int:
         unaligned = 0 if self.aligned else _STAGING_REGISTERS
-        older = _REGISTERS_BEFORE_HOPPER.get(self.variant.arch, 0)
+        by_arch = _REGISTERS_BEYOND_HOPPERS.get(self.variant.arch, 0)
         variable = _VARIABLE_LENGTH_REGISTERS * self.variant.variable_lengths
-        return self.matrix_registers + _AMPLE_SPARE_REGISTERS + unaligned + older + variable
+        return self.matrix_registers + _AMPLE_SPARE_REGISTERS + unaligned + by_arch + variable
 
     @property
     def blocks_per_sm(self) -> int:
