@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from attntune.families.base import Family, knob
 from attntune.families.grids import SplitRule, ceil_div
 from attntune.families.params import LaunchPlan, common_defines
-from attntune.gpu.archs import ARCHS, MAX_REGISTERS_PER_THREAD, WARP_THREADS
+from attntune.gpu.archs import ARCHS, WARP_THREADS
 from attntune.gpu.sources import KernelSpec
 from attntune.problem import MAX_HEAD_DIM, Problem, Variant
 
@@ -99,11 +99,9 @@ class Decode(Family[Knobs]):
             return "needs Hopper or newer for clusters and dependent launches"
         if knobs.query_rows > variant.query_rows:
             return f"has no more than {variant.query_rows} query rows to take"
-        if layout.smem_bytes > (limit := arch.smem_per_block()):
-            return f"needs {layout.smem_bytes} bytes of shared memory, and a block can have {limit}"
-        if (needed := layout.matrix_registers + _FEWEST_SPARE_REGISTERS) > MAX_REGISTERS_PER_THREAD:
-            return f"needs at least {needed} registers, which is more than a thread can have"
-        return None
+        return arch.why_over_limits(
+            layout.smem_bytes, layout.matrix_registers + _FEWEST_SPARE_REGISTERS
+        )
 
     def default_knobs(self, problem: Problem, arch: str) -> Knobs:
         """As many rows as fit, about 8 KB in flight a warp, and clusters where tasks are few."""

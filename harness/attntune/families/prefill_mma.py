@@ -112,11 +112,8 @@ class PrefillMma(Family[Knobs]):
                 return "fp16_accumulate needs accumulate = 'fp16', and Turing or newer"
             if knobs.lazy_rescale:
                 return "fp16_accumulate would overflow with lazy_rescale"
-        if layout.smem_bytes > (limit := ARCHS[variant.arch].smem_per_block()):
-            return f"needs {layout.smem_bytes} bytes of shared memory, and a block can have {limit}"
-        if (needed := layout.matrix_registers + _FEWEST_SPARE_REGISTERS) > MAX_REGISTERS_PER_THREAD:
-            return f"needs at least {needed} registers, which is more than a thread can have"
-        return None
+        registers = layout.matrix_registers + _FEWEST_SPARE_REGISTERS
+        return ARCHS[variant.arch].why_over_limits(layout.smem_bytes, registers)
 
     def default_knobs(self, problem: Problem, arch: str) -> Knobs:
         variant = problem.variant(arch)

@@ -19,6 +19,13 @@ class Arch:
     def smem_per_block(self, blocks_per_sm: int = 1) -> int:
         return 1024 * (self.sm_smem_kib // blocks_per_sm - self.reserved_smem_kib)
 
+    def why_over_limits(self, smem_bytes: int, registers: int) -> str | None:
+        if smem_bytes > (limit := self.smem_per_block()):
+            return f"needs {smem_bytes} bytes of shared memory, and a block can have {limit}"
+        if registers > MAX_REGISTERS_PER_THREAD:
+            return f"needs at least {registers} registers, which is more than a thread can have"
+        return None
+
     def resident_blocks(self, warps: int, registers: int, smem_bytes: int, most: int) -> int:
         """As many as shared memory and registers hold. ptxas keeps to their share of the latter."""
         most = min(most, REGISTERS_PER_SM // (warps * WARP_THREADS * registers))
