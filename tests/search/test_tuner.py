@@ -7,21 +7,10 @@ from attntune.search.tuner import Options, Progress, Tuner
 from attntune.store.folder import read_runs
 from attntune.workloads.study import load_study
 from tests.support import samples
+from tests.support.nights import SPACE
 from tests.support.rig import ScriptedRig
 
-# Far from every shipped entry, so that the default is the incumbent. Each problem has 20 configs.
-STUDY = """
-families = ["prefill_wgmma"]
-[space.prefill_wgmma]
-query_tile = 192
-key_tile = [64, 80, 96, 112, 128]
-stages = 2
-query_stages = 2
-query_source = "smem"
-ping_pong = true
-lazy_rescale = true
-tile_order = "dynamic"
-
+STUDY = f"""{SPACE}
 [[workload]]
 dtype = "bf16"
 heads = 1
