@@ -135,7 +135,7 @@ class Octet {
   }
 
   DEVICE void load_queries(const Params& params, const Task& task, int first_row, int lane) {
-    const u16* row = task.address(params.q.strided, first_row + lane / 4);
+    const u16* row = task.address(params.q, first_row + lane / 4);
 #pragma unroll
     for (int i = 0; i < kQueryChunks; ++i) {
       const int column = KeySlice::column(8 * i, lane % 4);
@@ -260,8 +260,8 @@ class Stream {
         smem_(smem),
         mask_(Mask::of(params, task.sequence)),
         lane_(threadIdx.x % kWarpSize),
-        k_(params.k.strided, task.batch, task.kv_head, KeySlice::piece_column(0, lane_ % 4)),
-        v_(params.v.strided, task.batch, task.kv_head, ValueSlice::piece_column(0, lane_ / 4)),
+        k_(params.k, task.batch, task.kv_head, KeySlice::piece_column(0, lane_ % 4)),
+        v_(params.v, task.batch, task.kv_head, ValueSlice::piece_column(0, lane_ / 4)),
         stride_(share.splits * kRoundKeys),
         end_(mask_.end(task.token(kRows - 1))),
         key_(first_key_of_warp(share.split)) {}
@@ -423,7 +423,7 @@ struct Merger {
     float normalizer, lse;
     finish_row(params, task.head(row), partial.total, normalizer, lse);
     if constexpr (k8BitCache) normalizer *= task.scale(params.v_scales, params.v_scale);
-    reinterpret_cast<uint2*>(task.address(params.out.strided, row))[quad] =
+    reinterpret_cast<uint2*>(task.address(params.out, row))[quad] =
         partial.packed<kDtype>(normalizer);
     if (quad == 0 && params.lse) {
       float* own_lse = lse_of_head(params, task.batch, task.head(row));

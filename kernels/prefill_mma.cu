@@ -84,14 +84,14 @@ class Loader {
  public:
   DEVICE Loader(const Params& params, Storage& smem, const Tile& tile)
       : smem_(smem),
-        k_(params, params.k.strided, tile.batch, tile.kv_head, tile.sequence.keys(params)),
-        v_(params, params.v.strided, tile.batch, tile.kv_head, tile.sequence.keys(params)),
+        k_(params, params.k, tile.batch, tile.kv_head, tile.sequence.keys(params)),
+        v_(params, params.v, tile.batch, tile.kv_head, tile.sequence.keys(params)),
         first_block_(tile.first_block),
         block_(tile.end_block - 1) {
     // With packed heads, each warp loads its own.
     const int warp = kPackHeads ? threadIdx.x / kWarpSize : 0;
     const Slab slab = tile.slab<kShape>(params, warp);
-    HeadRows<kHeadDim, kAligned>(params, params.q.strided, tile.batch, slab.head,
+    HeadRows<kHeadDim, kAligned>(params, params.q, tile.batch, slab.head,
                                  tile.sequence.queries(params))
         .load<kPackHeads ? kWarpSize : kThreads, kPackHeads ? kRowsPerWarp : kQueryTile>(
             smem.q, warp * kRowsPerWarp, slab.row);
@@ -228,7 +228,7 @@ class WarpRows {
       }
     }
     ptx::sync_warp();
-    HeadRows<kValueDim, kAligned>(params_, params_.out.strided, batch, slab_.head, queries_span_)
+    HeadRows<kValueDim, kAligned>(params_, params_.out, batch, slab_.head, queries_span_)
         .store<kRowsPerWarp>(smem_.q, offset_, slab_.row, lane_);
   }
 

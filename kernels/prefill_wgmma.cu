@@ -87,7 +87,7 @@ using ValueLoader = RingLoader<ValueTile, kStages, kKeyBoxRows>;
 DEVICE void schedule(const Params& params, Storage& smem) {
   Scheduler<kShape> scheduler(params);
   Cursor<kTileSlots> tile_at;
-  KeyLoader keys(params, params.k.map, smem.k, smem.k_pipe);
+  KeyLoader keys(params, params.k, params.maps.k, smem.k, smem.k_pipe);
   for (u32 parity = 0;; scheduler.advance(), parity ^= 1) {
     const Tile tile = scheduler.current_skipping_spares();
     ptx::Mbarrier& published = smem.tile_pipe.acquire(tile_at);
@@ -104,14 +104,14 @@ DEVICE void schedule(const Params& params, Storage& smem) {
 }
 
 DEVICE void load_keys(const Params& params, Storage& smem) {
-  KeyLoader keys(params, params.k.map, smem.k, smem.k_pipe);
+  KeyLoader keys(params, params.k, params.maps.k, smem.k, smem.k_pipe);
   for (TileFeed feed{smem}; feed.wait().exists(); feed.pop()) {
     keys.load(feed.front(), [&] { smem.tile_wanted.arrive_if(true); });
   }
 }
 
 DEVICE void load_values(const Params& params, Storage& smem) {
-  ValueLoader values(params, params.v.map, smem.v, smem.v_pipe);
+  ValueLoader values(params, params.v, params.maps.v, smem.v, smem.v_pipe);
   for (TileFeed feed{smem}; feed.wait().exists(); feed.pop()) values.load(feed.front(), [] {});
 }
 
@@ -123,7 +123,7 @@ DEVICE void for_each_query_box(const Params& params, const Tile& tile, int consu
   for (int row = 0; row < kGroupRows; row += kQueryBoxRows) {
     Slab slab = tile.slab<kShape>(params, consumer * kWarpsPerGroup + row / kWarpRows);
     if (kVariableLengths && slab.row < 0) slab.row = queries.length;
-    visit(row, box_at(params.q_len, queries, slab.row, slab.head, tile.batch));
+    visit(row, box_at(params.q, params.q_len, queries, slab.row, slab.head, tile.batch));
   }
 }
 
@@ -138,7 +138,7 @@ DEVICE void load_queries(const Params& params, Storage& smem) {
 #pragma unroll 1
       for (int c = 0; c < kConsumers; ++c) {
         for_each_query_box(params, tile, c, [&](int, ptx::BoxOrigin origin) {
-          QueryTile::prefetch(params.q.map, origin);
+          QueryTile::prefetch(params.maps.q, origin);
         });
       }
     }
@@ -148,7 +148,7 @@ DEVICE void load_queries(const Params& params, Storage& smem) {
       ptx::Mbarrier& full = smem.q_pipe[c].acquire(at);
       full.arrive_expecting(QueryTile::kBytes);
       for_each_query_box(params, tile, c, [&](int row, ptx::BoxOrigin origin) {
-        buffer.load(row, params.q.map, origin, full);
+        buffer.load(row, params.maps.q, origin, full);
       });
     }
   }
@@ -356,7 +356,7 @@ class Consumer {
     const Tile& tile = feed_.front();
     const int head = tile.slab<kShape>(params_, warp_).head, batch = tile.batch;
     const Span queries = tile.sequence.queries(params_);
-    ptx::BoxOrigin origin = box_at(params_.q_len, queries, row_, head, batch);
+    ptx::BoxOrigin origin = box_at(params_.out, params_.q_len, queries, row_, head, batch);
     float normalizer[kLaneRows], lse[kLaneRows];
 #pragma unroll
     for (int r = 0; r < kLaneRows; ++r)
@@ -377,7 +377,7 @@ class Consumer {
       ptx::fence_async_proxy();
       ptx::sync_warp();
       origin.column = panel * kPanelColumns;
-      ptx::tma_store_if<kMapRank>(lane_ == 0, params_.out.map, origin, &buffer);
+      ptx::tma_store_if<kMapRank>(lane_ == 0, params_.maps.out, origin, &buffer);
     }
 
     store_lse(params_, batch, head, queries, row_, lane_, lse);
@@ -419,10 +419,10 @@ extern "C" __global__ void __launch_bounds__(kThreads, kBlocksPerSm)
   const int warp = ptx::uniform(threadIdx.x / kWarpSize);
   if (warp == 0 && ptx::elect_one()) init_barriers(smem);
   if (warp == 1 && ptx::elect_one()) {
-    ptx::prefetch_tensor_map(params.q.map);
-    ptx::prefetch_tensor_map(params.k.map);
-    ptx::prefetch_tensor_map(params.v.map);
-    ptx::prefetch_tensor_map(params.out.map);
+    ptx::prefetch_tensor_map(params.maps.q);
+    ptx::prefetch_tensor_map(params.maps.k);
+    ptx::prefetch_tensor_map(params.maps.v);
+    ptx::prefetch_tensor_map(params.maps.out);
   }
   __syncthreads();
 

@@ -7,9 +7,9 @@
 template <class Buffer, int kStages, int kBoxRows>
 class RingLoader {
  public:
-  DEVICE RingLoader(const Params& params, const ptx::TensorMap& map, Buffer (&buffers)[kStages],
-                    Pipeline<kStages>& pipe)
-      : params_(params), map_(map), buffers_(buffers), pipe_(pipe) {}
+  DEVICE RingLoader(const Params& params, const StridedTensor& tensor, const ptx::TensorMap& map,
+                    Buffer (&buffers)[kStages], Pipeline<kStages>& pipe)
+      : params_(params), tensor_(tensor), map_(map), buffers_(buffers), pipe_(pipe) {}
 
   // Backwards, with a call of before_last() ahead of the last block.
   template <class Hook>
@@ -21,7 +21,8 @@ class RingLoader {
       const int key = block * Buffer::kRows;
       const Span keys = tile.sequence.keys(params_);
       if constexpr (kPageSize == 0) {
-        const ptx::BoxOrigin origin = box_at(params_.kv_len, keys, key, tile.kv_head, tile.batch);
+        const ptx::BoxOrigin origin =
+            box_at(tensor_, params_.kv_len, keys, key, tile.kv_head, tile.batch);
         buffers_[at_.stage].load(0, map_, origin, acquire());
       } else if (kPagesFitRegisters && key + Buffer::kRows <= keys.length) {
         load_full_pages(tile, keys.start + key);
@@ -50,7 +51,8 @@ class RingLoader {
     ptx::Mbarrier& full = acquire();
 #pragma unroll
     for (int i = 0; i < kBoxes; ++i) {
-      const ptx::BoxOrigin origin = box_at(kPageSize, {0, kPageSize}, 0, tile.kv_head, pages[i]);
+      const ptx::BoxOrigin origin =
+          box_at(tensor_, kPageSize, {0, kPageSize}, 0, tile.kv_head, pages[i]);
       buffers_[at_.stage].load(i * kPageSize, map_, origin, full);
     }
   }
@@ -65,12 +67,14 @@ class RingLoader {
       const Span filled = {0, min(max(end - (position - place.row), 0), kPageSize)};
       position += kBoxRows;
       if (row + kBoxRows < Buffer::kRows) entry = page_entry(params_, tile.batch, position);
-      const ptx::BoxOrigin origin = box_at(kPageSize, filled, place.row, tile.kv_head, place.slice);
+      const ptx::BoxOrigin origin =
+          box_at(tensor_, kPageSize, filled, place.row, tile.kv_head, place.slice);
       buffers_[at_.stage].load(row, map_, origin, full);
     }
   }
 
   const Params& params_;
+  const StridedTensor& tensor_;
   const ptx::TensorMap& map_;
   Buffer (&buffers_)[kStages];
   Pipeline<kStages>& pipe_;

@@ -5,15 +5,24 @@
 #include "ptx/tma.cuh"
 #include "ptx/wgmma.cuh"
 
-// TMA clips a box at the tensor's end alone. So where lengths vary, a map starts `rows` rows before
-// its tensor, and a fifth index moves it on by whole rows until its end is that of the sequence or
-// page. Loads then give zeros past that end, and stores leave the next sequence alone.
+// TMA clips a box at the tensor's end alone. So where lengths vary, a map has two indices in place
+// of the head, which together move it by any distance, until its last row is that of the sequence
+// or page. Loads then give zeros past that end, and stores leave the next sequence alone.
+//
+// A move backwards wraps round the address space. Starting the map before its tensor would be
+// simpler, but TMA reads the map's own address for every element that it fills with zeros.
 constexpr int kMapRank = kVariableLengths ? 5 : 4;
+constexpr int kNearStepBits = 4, kFarStepBits = 34;  // as in attntune/gpu/tensor_map.py
 
 // For a tensor of `rows` rows. Where lengths vary, `row` must not be negative.
-DEVICE ptx::BoxOrigin box_at(int rows, Span span, int row, int head, int batch) {
+DEVICE ptx::BoxOrigin box_at(const StridedTensor& tensor, int rows, Span span, int row, int head,
+                             int batch) {
   if constexpr (!kVariableLengths) return {0, row, head, batch};
-  return {0, rows - span.length + row, head, batch, span.start + span.length};
+  const i64 moved_rows = span.start + span.length - rows;
+  const u64 bytes = (head * tensor.head_stride + moved_rows * static_cast<int>(tensor.row_stride)) *
+                    kElementBytes;
+  const int near = bytes % (1ull << kFarStepBits) >> kNearStepBits, far = bytes >> kFarStepBits;
+  return {0, rows - span.length + row, near, batch, far};
 }
 
 template <int kRows, int kColumns, int kPanelColumns>

@@ -12,10 +12,9 @@ struct StridedTensor {
   i64 batch_stride, row_stride, head_stride;
 };
 
-// A family reads one of these. Both begin with the tensor's address.
-union Operand {
-  ptx::TensorMap map;
-  StridedTensor strided;
+// For the families that use TMA, which then read only the strides of a StridedTensor.
+struct TensorMaps {
+  ptx::TensorMap q, k, v, out;
 };
 
 // Divides numbers below 2^31 in two instructions. A real division takes over a hundred cycles, and
@@ -28,7 +27,7 @@ struct Divisor {
 };
 
 struct Params {
-  Operand q, k, v, out;
+  StridedTensor q, k, v, out;
   float* lse;    // [batch, heads, q_len], or [heads, q_len] if ragged; or null
   u32* counter;  // as many as the plan asks for, all zero before and after every launch
   int batch, heads, kv_heads;
@@ -56,6 +55,8 @@ struct Params {
   // See attention/split.cuh.
   Divisor by_kv_heads, parts, tasks, split_rounds;
   int splits, split_budget;
+
+  TensorMaps maps;
 };
 
 static_assert(sizeof(Params) == PARAMS_BYTES, "Params differs from its Python mirror");

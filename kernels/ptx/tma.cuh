@@ -10,10 +10,10 @@ struct alignas(64) TensorMap {
 
 // A box's corner, innermost dimension first. Only maps of rank 5 have the last.
 struct BoxOrigin {
-  int column, row, head, batch, end;
+  int column, row, head, batch, far;
 };
 
-#define TMA_ORIGIN(at) "r"(at.column), "r"(at.row), "r"(at.head), "r"(at.batch), "r"(at.end)
+#define TMA_ORIGIN(at) "r"(at.column), "r"(at.row), "r"(at.head), "r"(at.batch), "r"(at.far)
 
 DEVICE void prefetch_tensor_map(const TensorMap& map) {
   asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory");

@@ -23,11 +23,15 @@ class Divisor(ctypes.Structure):
         return Divisor(value, -(-(1 << shift) // value), shift)
 
 
+class StridedTensor(ctypes.Structure):
+    _fields_ = _fields(ctypes.c_int64, "values batch_stride row_stride head_stride")
+
+
 class Params(ctypes.Structure):
     """Mirrors kernels/attention/params.cuh."""
 
     _fields_ = (
-        *_fields(ctypes.c_byte * TENSOR_MAP_BYTES, "q k v out"),
+        *_fields(StridedTensor, "q k v out"),
         *_fields(ctypes.c_uint64, "lse counter"),
         *_fields(ctypes.c_int, "batch heads kv_heads q_len kv_len causal"),
         *_fields(ctypes.c_float, "scale_log2"),
@@ -42,6 +46,7 @@ class Params(ctypes.Structure):
         *_fields(Divisor, "by_kv_heads parts tasks split_rounds"),
         *_fields(ctypes.c_int, "splits split_budget"),
         *_fields(ctypes.c_byte * 16, "padding"),
+        *_fields(ctypes.c_byte * TENSOR_MAP_BYTES, "q_map k_map v_map out_map"),
     )
 
     def set(self, **integers: int) -> None:

@@ -11,6 +11,7 @@ from attntune.problem import ELEMENT_BYTES
 TENSOR_MAP_BYTES = 128
 ALIGNMENT_BYTES = 16
 _MAX_STRIDE_BYTES, _MAX_ROW_BYTES = 1 << 40, 1 << 32
+_FAR_STEP_BYTES = 1 << 34
 
 
 @dataclass(frozen=True)
@@ -36,22 +37,29 @@ def is_mappable(view: View, alignment_bytes: int = ALIGNMENT_BYTES) -> bool:
     )
 
 
-def encode(destination: int, view: View, box: Box, clipped: bool) -> int:
+def encode(destination: int, view: View, box: Box, clipped: bool) -> None:
     """Writes a descriptor to host memory. Its first 8 bytes are the tensor's address.
 
     Launches overwrite those bytes themselves, as `tensormap.replace` does on the GPU, because four
     calls into the driver would be a large part of their host time.
 
-    A `clipped` map has the fifth axis that kernels/attention/hopper_tile.cuh explains. Returns how
-    many bytes before the tensor a launch must then make it start.
+    A `clipped` map has the two axes in place of the heads that kernels/attention/hopper_tile.cuh
+    explains.
     """
     cuda = api()
     dim = view.shape[3]
     axes = (1, 2, 0)  # innermost first: rows, heads, batch
-    strides = [view.strides[axis] if view.shape[axis] > 1 else dim for axis in axes]
+    strides = [ELEMENT_BYTES * (view.strides[a] if view.shape[a] > 1 else dim) for a in axes]
     sizes = [dim, *(view.shape[axis] for axis in axes)]
     if clipped:
-        sizes, strides = [*sizes, view.shape[1] + 1], [*strides, strides[0]]
+        sizes = [
+            dim,
+            sizes[1],
+            _FAR_STEP_BYTES // ALIGNMENT_BYTES,
+            sizes[3],
+            2**64 // _FAR_STEP_BYTES,
+        ]
+        strides = [strides[0], ALIGNMENT_BYTES, strides[2], _FAR_STEP_BYTES]
     sides = [box.columns, box.rows] + [1] * (len(sizes) - 2)
     row_bytes = box.columns * ELEMENT_BYTES
     encoded = checked(
@@ -60,7 +68,7 @@ def encode(destination: int, view: View, box: Box, clipped: bool) -> int:
             len(sizes),
             view.address,
             [cuda.cuuint64_t(size) for size in sizes],
-            [cuda.cuuint64_t(stride * ELEMENT_BYTES) for stride in strides],
+            [cuda.cuuint64_t(stride) for stride in strides],
             [cuda.cuuint32_t(side) for side in sides],
             [cuda.cuuint32_t(1)] * len(sizes),
             cuda.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
@@ -72,4 +80,3 @@ def encode(destination: int, view: View, box: Box, clipped: bool) -> int:
     ctypes.memmove(destination, encoded.getPtr(), TENSOR_MAP_BYTES)
     if ctypes.c_uint64.from_address(destination).value != view.address:
         raise CudaError("This driver lays tensor maps out in an unknown way. Upgrade attntune.")
-    return view.shape[1] * strides[0] * ELEMENT_BYTES if clipped else 0

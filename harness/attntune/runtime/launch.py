@@ -21,9 +21,7 @@ def _word(field: str) -> int:
     return int(getattr(Params, field).offset // 8)
 
 
-_Q, _K, _V, _OUT, _LSE, _COUNTER, _WORKSPACE = map(
-    _word, (*OPERANDS, "lse", "counter", "workspace")
-)
+_LSE, _COUNTER, _WORKSPACE = map(_word, ("lse", "counter", "workspace"))
 
 
 def key_capacity(problem: Problem, views: Mapping[str, View]) -> int:
@@ -91,18 +89,22 @@ class Launch:
         if "cu_seqlens_k" in views:
             k, v = (_for_every_sequence(view, problem.batch) for view in (k, v))
         clipped = problem.variant(device.kind.arch).variable_lengths
-        self._leads = [
-            self._describe(word, view, getattr(plan.boxes, role, None), clipped)
-            for word, view, role in ((_Q, q, "q"), (_K, k, "kv"), (_V, v, "kv"), (_OUT, out, "out"))
+        self._operand_words = [
+            self._describe(name, view, getattr(plan.boxes, role, None), clipped)
+            for name, view, role in zip(
+                OPERANDS, (q, k, v, out), ("q", "kv", "kv", "out"), strict=True
+            )
         ]
 
-    def _describe(self, word: int, view: View, box: tensor_map.Box | None, clipped: bool) -> int:
-        """Fills in an Operand. Returns how many bytes before the tensor its address must point."""
-        if box:
-            return tensor_map.encode(self._arguments.address + 8 * word, view, box, clipped)
+    def _describe(self, name: str, view: View, box: tensor_map.Box | None, clipped: bool) -> int:
+        """Fills in all of an operand but its address, and returns the word where that goes."""
         for axis in range(3):
-            self._words[word + 1 + axis] = view.strides[axis] if view.shape[axis] > 1 else 0
-        return 0
+            self._words[_word(name) + 1 + axis] = view.strides[axis] if view.shape[axis] > 1 else 0
+        if box is None:
+            return _word(name)
+        word = _word(f"{name}_map")
+        tensor_map.encode(self._arguments.address + 8 * word, view, box, clipped)
+        return word
 
     def __call__(
         self,
@@ -116,10 +118,9 @@ class Launch:
         q, k, v, out, *extras = addresses
         if not self._has_keys:
             k = v = q
-        words, leads = self._words, self._leads
+        words, (q_word, k_word, v_word, out_word) = self._words, self._operand_words
         with self._lock:  # the launch releases the GIL before the driver has copied the struct
-            words[_Q], words[_K] = q - leads[0], k - leads[1]
-            words[_V], words[_OUT] = v - leads[2], out - leads[3]
+            words[q_word], words[k_word], words[v_word], words[out_word] = q, k, v, out
             words[_LSE], words[_COUNTER] = lse, counter
             if workspace:
                 words[_WORKSPACE] = workspace

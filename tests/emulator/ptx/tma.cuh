@@ -8,7 +8,7 @@ struct alignas(64) TensorMap {
 };
 
 struct BoxOrigin {
-  int column, row, head, batch, end;
+  int column, row, head, batch, far;
 };
 
 inline void prefetch_tensor_map(const TensorMap&) {}
@@ -19,13 +19,13 @@ void tma_prefetch_to_l2(const TensorMap&, BoxOrigin) {}
 
 template <int kRank>
 void tma_load(void* destination, const TensorMap& map, BoxOrigin at, Mbarrier& barrier) {
-  const int origin[] = {at.column, at.row, at.head, at.batch, at.end};
+  const int origin[] = {at.column, at.row, at.head, at.batch, at.far};
   emu::tma_load(destination, &map, origin, kRank, &barrier);
 }
 
 template <int kRank>
 void tma_store_if(bool condition, const TensorMap& map, BoxOrigin at, const void* source) {
-  const int origin[] = {at.column, at.row, at.head, at.batch, at.end};
+  const int origin[] = {at.column, at.row, at.head, at.batch, at.far};
   if (condition) emu::tma_store(&map, origin, kRank, source);
   emu::tma_commit();
 }

@@ -99,9 +99,10 @@ void tma_load(void* destination, const void* map, const int* origin, int rank, v
   const Box box(map, origin, rank, destination);
   memset(shared_bytes(box.shared, box.bytes()), 0xff, box.bytes());
   when_idle([box, barrier] {
-    box.for_each_chunk([](char* shared, const char* global, u64 count) {
+    box.for_each_chunk([&](char* shared, const char* global, u64 count) {
       memset(shared, 0, kChunkBytes);
       if (count) memcpy(shared, global, count);
+      if (!count) global_bytes(box.map.address, 1);  // the hardware reads this, and drops it
     });
     mbarrier_at(barrier).bytes -= box.bytes();
     mbarrier_at(barrier).complete_if_due();
