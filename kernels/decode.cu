@@ -46,6 +46,14 @@ struct alignas(16) PartialRow {
     out[quad] = partial.out;
     if (quad == 0) total = {partial.total.reference, partial.total.sum};
   }
+
+  // put(), to this row in another block. Its barrier counts kSentBytes for a whole row.
+  static constexpr int kSentBytes = sizeof(out) + sizeof(total);
+  DEVICE void send(int rank, int quad, const Partial& partial, ptx::Mbarrier& barrier) {
+    ptx::send_to_block(rank, &out[quad], partial.out, barrier);
+    const float2 both = {partial.total.reference, partial.total.sum};
+    if (quad == 0) ptx::send_to_block(rank, &total, both, barrier);
+  }
 };
 
 union WarpStorage {
@@ -56,6 +64,7 @@ union WarpStorage {
 struct Storage {
   WarpStorage warps[kWarps];
   PartialRow inbox[kCluster > 1 ? kRows : 1];  // row r of block b comes to block r % kCluster
+  ptx::Mbarrier inbox_full;
   bool arrived_last;
 };
 
@@ -124,6 +133,35 @@ DEVICE int own_warp() { return ptx::uniform(threadIdx.x / kWarpSize); }
 // Neighbouring steps go to different blocks, so that a short sequence still spreads over the SMs.
 DEVICE int first_key_of_warp(int split) {
   return split * kRoundKeys + (own_warp() * kCluster + blockIdx.x % kCluster) * kKeyTile;
+}
+
+// A team's first step, should the batch prove even. Its data travels to the L2 while the task is
+// worked out in earnest, which takes about as long. Returns the step's entries.
+DEVICE Entries prefetch_first_step(const Params& params, u32 team) {
+  const Share share = even_share(params, team);
+  const int first_key = first_key_of_warp(share.split), lane = threadIdx.x % kWarpSize;
+  const Entries entries = Entries::load(params, share.batch, first_key);
+  int length = params.kv_len;
+  if (params.kv_lens) length = params.kv_lens[share.batch];
+
+  const u32 kv_head = params.by_kv_heads.remainder(share.part);
+  const u32 head = kv_head * params.group.value + min(threadIdx.x, params.group.value - 1);
+  if (threadIdx.x < kRows) {
+    prefetch_row<kHeadDim * sizeof(u16)>(params.q.values + share.batch * params.q.batch_stride +
+                                         head * params.q.head_stride);
+  }
+
+  // Half the lanes take a key each, and half a value.
+  const CacheHead cache(lane < kSliceKeys ? params.k : params.v, share.batch, kv_head, 0);
+#pragma unroll
+  for (int s = 0; s < kSlices; ++s) {
+    const int key = first_key + s * kSliceKeys;
+    const char* row = cache.row(params, {entries.of_slice[s], key, kSliceKeys}, lane % kSliceKeys);
+    if (key + lane % kSliceKeys < min(length, params.kv_len)) {
+      prefetch_row<(kHeadDim < kValueDim ? kHeadDim : kValueDim) * kCacheBytes>(row);
+    }
+  }
+  return entries;
 }
 
 // Eight query rows in one warp, as the B operand and as the softmax's state.
@@ -347,6 +385,7 @@ struct Merger {
   const Task& task;
   const Share& share;
   Storage& smem;
+  const u32 inbox_parity;
   const int rank = blockIdx.x % kCluster;
 
   DEVICE void run() const {
@@ -388,18 +427,19 @@ struct Merger {
   }
 
   DEVICE void deliver_to_cluster() const {
+    const int own_rows = ceil_div(task.rows - rank, kCluster);
+    if (threadIdx.x == 0)
+      smem.inbox_full.arrive_expecting(own_rows * kCluster * PartialRow::kSentBytes);
+    ptx::sync_warp();
     ptx::cluster_wait();  // every block has started, and has emptied its inbox
     for_each_quad(0, 1, [&](int row, int quad) {
-      ptx::in_block(&smem.inbox[row / kCluster * kCluster + rank], row % kCluster)
-          ->put(quad, of_block(row, quad));
+      smem.inbox[row / kCluster * kCluster + rank].send(row % kCluster, quad, of_block(row, quad),
+                                                        smem.inbox_full);
     });
-    ptx::sync_warp();
-    ptx::cluster_arrive<true>();
-    ptx::cluster_wait();
+    smem.inbox_full.wait(inbox_parity);
   }
 
   DEVICE void merge_splits() const {
-    constexpr int kAtOnce = kBlocksPerSm * kWarps > 12 ? 12 : 16;  // as registers allow
     PartialRow* results =
         static_cast<PartialRow*>(params.workspace) + share.first_result(params) * kRows;
     for_each_own_quad([&](int row, int quad) {
@@ -412,6 +452,17 @@ struct Merger {
     }
     __syncthreads();
     if (!smem.arrived_last) return;
+    // A wide merge has all its loads in flight at once, but runs its whole length for two splits.
+    constexpr int kNarrow = 4, kWide = kBlocksPerSm * kWarps > 12 ? 12 : 16;  // as registers allow
+    if (share.splits <= kNarrow) {
+      finish_splits<kNarrow>(results);
+    } else {
+      finish_splits<kWide>(results);
+    }
+  }
+
+  template <int kAtOnce>
+  DEVICE void finish_splits(const PartialRow* results) const {
     for_each_own_quad([&](int row, int quad) {
       finish(row, quad, Partial::merged<kAtOnce>(share.splits, params.scale_log2, [&](int split) {
                return (results + row)[static_cast<i64>(split) * kRows].get_from_l2(quad);
@@ -432,6 +483,11 @@ struct Merger {
   }
 };
 
+DEVICE void open_inbox(Storage& smem) {
+  if (threadIdx.x == 0) smem.inbox_full.init(1);
+  ptx::publish_mbarriers();
+}
+
 #if CLUSTER > 1  // GPUs before Hopper refuse even a cluster of one
 #define CLUSTER_DIMS __cluster_dims__(kCluster, 1, 1)
 #else
@@ -444,14 +500,11 @@ extern "C" __global__ void CLUSTER_DIMS __launch_bounds__(kThreads, kBlocksPerSm
   if constexpr (kDependentLaunch) ptx::overlap_launches();
   const u32 team = blockIdx.x / kCluster, teams = gridDim.x / kCluster;
 
-  // In an even batch these are the first entries needed. Loading them beside the lengths takes a
-  // trip to memory off the start of the kernel.
-  const Share likely = even_share(params, team);
   Entries entries = {};
-  if constexpr (!kWindow) {
-    entries = Entries::load(params, likely.batch, first_key_of_warp(likely.split));
-  }
+  if constexpr (!kWindow) entries = prefetch_first_step(params, team);
+  if constexpr (kCluster > 1) open_inbox(smem);
   const Splitter<kRoundKeys> splitter(params);
+  u32 inbox_parity = 0;
 
 #pragma unroll 1
   for (u32 item = team; item < splitter.items(); item += teams) {
@@ -459,12 +512,13 @@ extern "C" __global__ void CLUSTER_DIMS __launch_bounds__(kThreads, kBlocksPerSm
     const Task task(params, share);
     if (share.split >= share.splits || task.rows <= 0) continue;
     if (item != team) __syncthreads();  // the previous item's results have been read
-    if constexpr (kCluster > 1) ptx::cluster_arrive<false>();
+    if constexpr (kCluster > 1) ptx::cluster_arrive();
 
     Stream stream(params, task, share, smem.warps[own_warp()]);
     if (kWindow || item != team || !splitter.even()) entries = stream.first_entries();
     stream.run(entries);
     entries = {};  // or they would stay alive in registers
-    Merger{params, task, share, smem}.run();
+    Merger{params, task, share, smem, inbox_parity}.run();
+    inbox_parity ^= 1;
   }
 }

@@ -66,6 +66,14 @@ class CacheHead {
   const char* first_;
 };
 
+template <int kBytes>
+DEVICE void prefetch_row(const void* row) {
+#pragma unroll
+  for (int offset = 0; offset < kBytes; offset += ptx::kLineBytes) {
+    ptx::prefetch_line(static_cast<const char*>(row) + offset);
+  }
+}
+
 // kRows rows, each shared by kLanes lanes in pieces. A piece past the row's end repeats the last.
 template <int kRows, int kDim, int kLanes, int kPieceBytes>
 struct LanePieces {

@@ -1,28 +1,45 @@
 // Blocks that work together: within a cluster, through global memory, or from one launch to the
 // next.
 #pragma once
-#include "ptx/base.cuh"
+#include "ptx/mbarrier.cuh"
 
 namespace ptx {
 
-// Clusters need Hopper. Every thread of the cluster arrives and then waits, in turn.
-template <bool kPublishWrites>
+// Clusters need Hopper. Every thread of the cluster arrives and then waits, in turn. This orders no
+// writes: a barrier that did would wait for a fence across the whole GPU.
 DEVICE void cluster_arrive() {
-  if constexpr (kPublishWrites) {
-    asm volatile("barrier.cluster.arrive.aligned;" ::: "memory");
-  } else {
-    asm volatile("barrier.cluster.arrive.relaxed.aligned;" ::: "memory");
-  }
+  asm volatile("barrier.cluster.arrive.relaxed.aligned;" ::: "memory");
 }
 
 DEVICE void cluster_wait() { asm volatile("barrier.cluster.wait.aligned;" ::: "memory"); }
 
-// The same place in the shared memory of another block, which must have started and not ended.
-template <class T>
-DEVICE T* in_block(T* own, int rank) {
-  T* other;
-  asm("mapa.u64 %0, %1, %2;" : "=l"(other) : "l"(own), "r"(rank));
+// Lets the other blocks use this thread's fresh mbarriers after the next cluster barrier.
+DEVICE void publish_mbarriers() {
+  asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
+}
+
+DEVICE u32 address_in_block(int rank, const void* own) {
+  u32 other;
+  asm("mapa.shared::cluster.u32 %0, %1, %2;" : "=r"(other) : "r"(shared_address(own)), "r"(rank));
   return other;
+}
+
+// Writes to the same place in another block's shared memory, and counts the bytes on that block's
+// barrier. The block must have started, and must wait for them.
+DEVICE void send_to_block(int rank, float4* place, float4 value, Mbarrier& barrier) {
+  asm volatile(
+      "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.f32"
+      " [%0], {%2, %3, %4, %5}, [%1];" ::"r"(address_in_block(rank, place)),
+      "r"(address_in_block(rank, &barrier)), "f"(value.x), "f"(value.y), "f"(value.z), "f"(value.w)
+      : "memory");
+}
+
+DEVICE void send_to_block(int rank, float2* place, float2 value, Mbarrier& barrier) {
+  asm volatile(
+      "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v2.f32"
+      " [%0], {%2, %3}, [%1];" ::"r"(address_in_block(rank, place)),
+      "r"(address_in_block(rank, &barrier)), "f"(value.x), "f"(value.y)
+      : "memory");
 }
 
 // Counts to `total`, and then starts again at zero. True for the last to arrive, which sees what

@@ -4,6 +4,8 @@
 
 namespace ptx {
 
+constexpr int kLineBytes = 128;
+
 // For what is read once, and does not change during the launch. It is volatile so that the loads
 // go out where they are written, and not just before their first use.
 template <int kWords>
@@ -18,6 +20,10 @@ DEVICE void load_once(u32* words, const void* source) {
                  : "=r"(words[0]), "=r"(words[1])
                  : "l"(source));
   }
+}
+
+DEVICE void prefetch_line(const void* address) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
 }
 
 // For what other blocks of this launch wrote.

@@ -92,7 +92,14 @@ BUGS = {
         "decode.cu",
         "ptx::cluster_wait();  // every",
         "//",
-        (CudaError, "arrived twice"),
+        (CudaError, "before the cluster's barrier"),
+    ),
+    "inbox not awaited": (
+        "decode-cluster",
+        "decode.cu",
+        "smem.inbox_full.wait(",
+        "(",
+        (CudaError, "in flight"),
     ),
     "wgmma not awaited": (
         "d64-default",

@@ -13,7 +13,7 @@ from attntune.runtime.kernels import loaded_kernel
 
 _BYTES = 2 << 30  # so far beyond any L2 that neither it nor the launch counts
 _WORD_BYTES = 16
-_THREADS, _BLOCKS_PER_SM, _IN_FLIGHT = 512, 4, 4
+_THREADS, _IN_FLIGHT = 256, 4
 
 
 class _ReadParams(ctypes.Structure):
@@ -24,12 +24,12 @@ class Reader:
     """A kernel that only reads, and that rotates through copies as the entrants of a race do."""
 
     def __init__(self, device: Device, stream: Stream, size_bytes: int, copies: int = 1) -> None:
-        spec = KernelSpec(
-            "check/read_memory.cu", device.kind.arch, (("IN_FLIGHT", str(_IN_FLIGHT)),)
-        )
+        arch = device.kind.arch
+        defines = (("ARCH", arch.removeprefix("sm_")), ("IN_FLIGHT", str(_IN_FLIGHT)))
+        spec = KernelSpec("check/read_memory.cu", arch, defines)
         self._kernel, self._stream = loaded_kernel(device, spec, _THREADS), stream
         words = math.ceil(size_bytes / _WORD_BYTES)
-        self._blocks = min(math.ceil(words / _THREADS), _BLOCKS_PER_SM * device.kind.sm_count)
+        self._blocks = math.ceil(words / (_THREADS * _IN_FLIGHT))
         self._buffer = buffer = Buffer(device, copies * words * _WORD_BYTES)
         buffer.fill(0x5A, stream.handle)
         self._copies = [

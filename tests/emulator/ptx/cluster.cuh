@@ -1,18 +1,15 @@
 #pragma once
-#include "ptx/base.cuh"
+#include "ptx/mbarrier.cuh"
 
 namespace ptx {
 
-template <bool kPublishWrites>
-void cluster_arrive() {
-  emu::cluster_arrive();
-}
-
+inline void cluster_arrive() { emu::cluster_arrive(); }
 inline void cluster_wait() { emu::cluster_wait(); }
+inline void publish_mbarriers() {}
 
 template <class T>
-T* in_block(T* own, int rank) {
-  return static_cast<T*>(emu::in_block(own, rank));
+void send_to_block(int rank, T* place, T value, Mbarrier& barrier) {
+  emu::send(emu::in_block(place, rank), &value, sizeof value, emu::in_block(&barrier, rank));
 }
 
 inline bool arrive_last(u32* counter, u32 total) {

@@ -95,6 +95,16 @@ void mbarrier_wait(void* pointer, u32 parity) {
               shared_address(pointer) - kSharedBase);
 }
 
+void send(void* place, const void* value, int bytes, void* barrier) {
+  const char* first = static_cast<const char*>(value);
+  memset(place, 0xff, bytes);
+  when_idle([place, barrier, copy = std::vector(first, first + bytes)] {
+    memcpy(place, copy.data(), copy.size());
+    static_cast<Mbarrier*>(barrier)->bytes -= copy.size();
+    static_cast<Mbarrier*>(barrier)->complete_if_due();
+  });
+}
+
 void tma_load(void* destination, const void* map, const int* origin, int rank, void* barrier) {
   const Box box(map, origin, rank, destination);
   memset(shared_bytes(box.shared, box.bytes()), 0xff, box.bytes());

@@ -53,6 +53,7 @@ void wgmma_wait(int pending);
 void mbarrier_init(void* barrier, int arrivals);
 void mbarrier_arrive(void* barrier, int expected_bytes);
 void mbarrier_wait(void* barrier, u32 parity);
+void send(void* place, const void* value, int bytes, void* barrier);  // both of another block
 
 void tma_load(void* destination, const void* map, const int* origin, int rank, void* barrier);
 void tma_store(const void* map, const int* origin, int rank, const void* source);

@@ -147,7 +147,7 @@ void run_cluster() {
     idle_work.front()();
     idle_work.pop_front();
   }
-  if (!idle_work.empty()) fail("the block ended with a TMA load in flight");
+  if (!idle_work.empty()) fail("the block ended with a copy to its shared memory in flight");
 }
 
 void on_fault(int, siginfo_t* info, void*) { fail("out of bounds at %p", info->si_addr); }
@@ -218,6 +218,7 @@ void* in_block(void* own, u32 rank) {
   if (rank >= cluster_size || !block_started[rank] || fibers[rank * block_size.x].finished) {
     fail("block %u of the cluster is not running", rank);
   }
+  if (self().in_cluster_barrier) fail("reaches into another block before the cluster's barrier");
   return shared_of(rank) + (shared_address(own) - kSharedBase);
 }
 
