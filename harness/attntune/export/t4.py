@@ -1,0 +1,117 @@
+"""Trials in the auto-tuning community's T4 results format.
+
+A T4 file is one search space whose times can be compared, so each run, problem and stage has one.
+"""
+
+import hashlib
+import itertools
+import json
+import re
+import tempfile
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+from attntune.errors import InputError
+from attntune.export.trials import (
+    STAGES,
+    Search,
+    Stage,
+    check_replaceable,
+    counted,
+    gathered,
+    replacing,
+    starts_with,
+    summary,
+)
+from attntune.store.folder import RunFolder
+from attntune.store.records import Outcome, Run, Trial
+
+_INVALIDITY: dict[Outcome, str] = {
+    "ok": "correct",
+    "compile_error": "compile",
+    "rejected": "constraints",
+    "wrong": "correctness",
+    "crashed": "runtime",
+    "timed_out": "timeout",
+}
+_UNITS = {
+    "noise": "",
+    "tflops": "TFLOP/s",
+    "relative_error": "",
+    "registers": "",
+    "smem_bytes": "B",
+}
+
+
+def write(runs: Sequence[tuple[RunFolder, Run]], out: Path) -> str:
+    """`out` is a folder. An earlier export's files go, and any others stay."""
+    if out.exists() and not out.is_dir():
+        raise InputError(f"{out} is a file, and T4 needs a folder: give --out the name of one.")
+    with gathered(runs, out) as searches:
+        names = _write_files(searches, out.resolve())
+    for path in out.glob("*.json"):
+        if path.name not in names and starts_with(path, _signature(path.name)):
+            path.unlink()
+    return f"{summary(searches)}, in {counted(len(names), 'file')}"
+
+
+def _write_files(searches: list[Search], out: Path) -> set[str]:
+    """No file moves into `out` until all are whole."""
+    names = set()
+    with tempfile.TemporaryDirectory(prefix=".", dir=out if out.exists() else out.parent) as draft:
+        for search, stage in itertools.product(searches, STAGES):
+            if next(search.trials(stage), None):
+                names.add(name := _file_name(search, stage))
+                check_replaceable(out / name, _signature(name))
+                with replacing(Path(draft, name)) as file:
+                    file.writelines(_document(search, stage, name))
+        out.mkdir(exist_ok=True)
+        for name in names:
+            Path(draft, name).replace(out / name)
+    return names
+
+
+def _file_name(search: Search, stage: Stage) -> str:
+    """The hash keeps apart names that differ only in case, or in what is dropped."""
+    names = (search.run.id, search.result.name)
+    slugs = [re.sub(r"[^A-Za-z0-9]+", "-", name)[:70].strip("-") for name in names]
+    digest = hashlib.sha256(json.dumps(names).encode()).hexdigest()[:8]
+    parts = (*slugs, digest, "replayed" if search.run.replayed else "", stage)
+    return f"{'_'.join(filter(None, parts))}.json"
+
+
+def _signature(name: str) -> str:
+    """It holds the file's name, so that a renamed copy is no longer ours to delete."""
+    return f'{{"attntune_export": {json.dumps(name)},'
+
+
+def _document(search: Search, stage: Stage, name: str) -> Iterable[str]:
+    metadata = {"timeunit": "milliseconds", "stage": stage} | search.context()
+    yield f'{_signature(name)} "schema_version": "1.0.0",\n'
+    yield f'"metadata": {json.dumps(metadata)},\n"results": ['
+    for number, trial in enumerate(search.trials(stage)):
+        yield f"{',' if number else ''}\n{json.dumps(_result(search, trial, stage))}"
+    yield "\n]}\n"
+
+
+def _result(search: Search, trial: Trial, stage: Stage) -> dict[str, Any]:
+    facts = {key: value for key, value in search.facts(trial, stage).items() if value is not None}
+    measured = [(name, facts.pop(name), unit) for name, unit in _UNITS.items() if name in facts]
+    if trial.timing:
+        measured.insert(0, ("time", _ms(facts.pop("time_us")), "ms"))
+    samples_us = trial.timing.samples_us if trial.timing else ()
+    knobs = {name: trial.config.knobs.get(name) for name in search.knob_names}
+    return {
+        "configuration": {"family": trial.config.family} | knobs,
+        "times": {"runtimes": [_ms(sample) for sample in samples_us]},
+        "invalidity": _INVALIDITY[trial.outcome],
+        "correctness": int(trial.outcome == "ok"),
+        "objectives": ["time"],
+        "measurements": [{"name": n, "value": value, "unit": unit} for n, value, unit in measured],
+        "replayed": search.run.replayed,
+    } | facts
+
+
+def _ms(time_us: float) -> float:
+    return round(time_us / 1000, 12)

@@ -1,0 +1,166 @@
+"""What the exports of trials share: gathering them by problem, and replacing a file safely."""
+
+import logging
+import os
+import tempfile
+import uuid
+from array import array
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import asdict
+from pathlib import Path
+from typing import IO, Any, Literal, TextIO
+
+from attntune.errors import InputError
+from attntune.families.base import Config, KnobValue
+from attntune.store.folder import RunFolder
+from attntune.store.records import ProblemResult, Run, Trial
+
+Stage = Literal["screening", "confirming"]
+STAGES: tuple[Stage, ...] = ("screening", "confirming")
+
+
+class Search:
+    """One run's trials of one problem. The screened ones wait in `spool`, not in memory."""
+
+    def __init__(self, run: Run, result: ProblemResult, spool: IO[bytes]) -> None:
+        self.run, self.result = run, result
+        self.finalists: dict[Config, Trial] = {}
+        self.knobs: dict[str, dict[str, set[KnobValue]]] = {}  # family -> knob -> values tried
+        self._spool, self._offsets = spool, array("q")
+        self._flops = result.problem.flops
+
+    def __len__(self) -> int:
+        return len(self._offsets) + len(self.finalists)
+
+    def add(self, trial: Trial, stage: Stage) -> None:
+        knobs = self.knobs.setdefault(trial.config.family, {})
+        for name, value in trial.config.knobs.items():
+            knobs.setdefault(name, set()).add(value)
+        finalist = self.finalists.get(trial.config)
+        if stage == "confirming":
+            self.finalists[trial.config] = trial
+        elif trial.timing or trial != finalist:  # RunFolder.tried() repeats failed finalists
+            self._offsets.append(self._spool.tell())
+            self._spool.write(trial.model_dump_json(exclude_none=True).encode() + b"\n")
+            # Where its recording has no race, a replay logs screening figures as finalists.
+            if self.run.replayed and finalist and trial.timing and trial.timing == finalist.timing:
+                del self.finalists[trial.config]
+
+    def trials(self, stage: Stage) -> Iterator[Trial]:
+        if stage == "confirming":
+            yield from self.finalists.values()
+            return
+        for offset in self._offsets:
+            self._spool.seek(offset)
+            yield Trial.model_validate_json(self._spool.readline())
+
+    @property
+    def knob_names(self) -> list[str]:
+        return list(dict.fromkeys(name for knobs in self.knobs.values() for name in knobs))
+
+    def context(self) -> dict[str, Any]:
+        """What holds for all its trials."""
+        run, environment = self.run, self.run.environment
+        return {
+            "run": run.id,
+            "study": run.study,
+            "gpu": environment.gpu.name,
+            "replayed": run.replayed,
+            "replay_of": run.replay_of,
+            "driver": environment.driver,
+            "nvrtc": environment.nvrtc,
+            "problem": self.result.name,
+            "weight": self.result.weight,
+        } | asdict(self.result.problem)
+
+    def facts(self, trial: Trial, stage: Stage) -> dict[str, Any]:
+        """What became of a trial, with None for what was not recorded."""
+        timing, winner = trial.timing, self.result.winner
+        return {
+            "stage": stage,
+            "winner": stage == "confirming" and bool(winner and winner.config == trial.config),
+            "outcome": trial.outcome,
+            "time_us": timing and timing.time_us,
+            "noise": timing and timing.noise,
+            "tflops": timing and float(f"{self._flops / timing.time_us / 1e6:.6g}"),
+            "relative_error": trial.relative_error,
+            "registers": trial.registers,
+            "smem_bytes": trial.smem_bytes,
+            "at_s": trial.at_s or None,  # pruning zeroes it
+            "disturbed": trial.disturbed,
+            "detail": trial.detail,
+        }
+
+
+@contextmanager
+def gathered(runs: Sequence[tuple[RunFolder, Run]], out: Path) -> Iterator[list[Search]]:
+    """The searches that have trials. Logs are read once, since a run may still be writing them."""
+    # Beside the export, because the system's temporary folder is often in memory.
+    with tempfile.TemporaryFile(dir=out if out.is_dir() else out.resolve().parent) as spool:
+        searches: list[Search] = []
+        for folder, run in {run.id: (folder, run) for folder, run in runs}.values():
+            by_name = {result.name: Search(run, result, spool) for result in run.problems}
+            for trial, stage in _logged(folder):
+                if trial.problem in by_name:
+                    by_name[trial.problem].add(trial, stage)
+            searches += filter(len, by_name.values())
+        if not searches:
+            raise InputError(
+                "There are no trials to export (bench runs have none, and pruning removes them): "
+                "run `attntune tune`, or choose other runs."
+            )
+        yield searches
+
+
+def _logged(folder: RunFolder) -> Iterator[tuple[Trial, Stage]]:
+    """Finalists first. A damaged log costs a warning, and not the other runs."""
+    try:
+        yield from ((trial, "confirming") for trial in folder.finalists())
+        yield from ((trial, "screening") for trial in folder.tried())
+    except InputError as error:
+        logging.getLogger("attntune").warning("%s The export lacks the rest of that run.", error)
+
+
+def summary(searches: Sequence[Search], trials: int | None = None) -> str:
+    replayed = {search.run.id: search.run.replayed for search in searches}
+    total = sum(map(len, searches)) if trials is None else trials
+    text = f"{counted(total, 'trial')} of {counted(len(replayed), 'run')}"
+    return f"{text} ({sum(replayed.values())} replayed)" if any(replayed.values()) else text
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def starts_with(path: Path, signature: str) -> bool:
+    if not path.is_file():
+        return False
+    with path.open("rb") as file:
+        return file.read(len(signature.encode())) == signature.encode()
+
+
+def check_replaceable(path: Path, signature: str) -> None:
+    """Only an empty file or an earlier export, known by how it starts, may be overwritten."""
+    if path.exists() and not path.is_file():
+        raise InputError(f"{path} is not a regular file: give --out the name of one.")
+    if path.exists() and path.stat().st_size and not starts_with(path, signature):
+        raise InputError(
+            f"{path} exists and is not an earlier export in this format: "
+            "delete it, or choose another --out."
+        )
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[TextIO]:
+    """Like `write_atomically`, for text that is too large to hold."""
+    target = path.resolve()  # a symlink stays a symlink
+    temporary = target.with_name(f".{uuid.uuid4().hex}.tmp")
+    try:
+        with temporary.open("w", encoding="utf-8", newline="") as file:
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        temporary.replace(target)
+    finally:
+        temporary.unlink(missing_ok=True)
