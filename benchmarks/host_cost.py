@@ -1,4 +1,4 @@
-"""The host's time for a warm attention() call, over many different tensors. Needs PyTorch."""
+"""The host's time for a warm call, over many different tensors. Needs PyTorch."""
 
 import statistics
 import time
@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from attntune import attention, paths
+from attntune import attention, paged_attention, paths
 
 TENSOR_SETS = 300  # few enough that the driver's launch queue never fills
 ROUNDS = 25
@@ -33,13 +33,21 @@ def main() -> None:
         for _ in range(TENSOR_SETS)
     ]
     heads_first = [[tensor.transpose(1, 2) for tensor in tensors] for tensors in ours]
+    ungrouped = [[q, q, q] for q, _, _ in heads_first]
+    caches = [[q[:, :1].contiguous(), *(x.view(8, 16, 2, 128) for x in kv)] for q, *kv in ours]
+    pages = torch.zeros(
+        1, 1024, device="cuda", dtype=torch.int32
+    )  # long enough to need a workspace
+    lengths = torch.full((1,), 128, device="cuda", dtype=torch.int32)
     table = str(paths.table_in(paths.REFERENCE))
     sdpa = torch.nn.functional.scaled_dot_product_attention
     for name, call, tensor_sets in (
         ("attention()", lambda *qkv: attention(*qkv, causal=True), ours),
         ("with a table's path", lambda *qkv: attention(*qkv, causal=True, table=table), ours),
         ("with the LSE", lambda *qkv: attention(*qkv, causal=True, return_lse=True), ours),
+        ("paged_attention()", lambda *qkv: paged_attention(*qkv, pages, lengths), caches),
         ("PyTorch's SDPA", lambda *qkv: sdpa(*qkv, is_causal=True, enable_gqa=True), heads_first),
+        ("with equal heads", lambda *qkv: sdpa(*qkv, is_causal=True), ungrouped),
     ):
         print(f"{name:22}{host_us(call, tensor_sets):6.1f} us")
 

@@ -5,8 +5,12 @@ import sys
 
 import pytest
 
+from attntune import paths
+from attntune.dispatch import table
+from attntune.dispatch.schema import TableFile
 from attntune.errors import NoGpuError
 from attntune.families import registry
+from attntune.families.base import Family
 from attntune.gpu import driver
 from attntune.gpu import nvrtc as gpu_nvrtc
 from attntune.gpu.device import open_device
@@ -42,6 +46,15 @@ def _clean_environment(monkeypatch):
     """The user's table stays out, and child processes import the attntune under test."""
     monkeypatch.setenv("PYTHONPATH", os.pathsep.join(filter(None, sys.path)))
     monkeypatch.delenv("ATTNTUNE_TABLE", raising=False)
+
+
+@pytest.fixture
+def untuned(monkeypatch):
+    """Nothing is shipped, and a family has one default at any size, as scripted GPUs expect."""
+    empty = table.DispatchTable(paths.table_in(paths.REFERENCE), TableFile(), None)
+    standards = Family.standards
+    monkeypatch.setattr(table, "shipped_table", lambda: empty)
+    monkeypatch.setattr(Family, "standards", lambda *arguments: standards(*arguments)[:1])
 
 
 @pytest.fixture

@@ -16,6 +16,12 @@ class InputError(AttntuneError, ValueError):
     exit_status = 2
 
 
+class StrictError(InputError):
+    """A strict table has no kernel that it allows."""
+
+    exit_status = 1
+
+
 class NoGpuError(AttntuneError, RuntimeError):
     """There is no GPU, or its software does not work."""
 

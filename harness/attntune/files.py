@@ -1,9 +1,12 @@
 """Reading text as people save it, and writing files so that a crash loses nothing."""
 
 import codecs
+import contextlib
+import gc
 import json
 import os
 import uuid
+from collections.abc import Iterator
 from pathlib import Path
 from typing import TypeVar
 
@@ -30,10 +33,27 @@ def read_text(path: Path) -> str:
     return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
+@contextlib.contextmanager
+def _without_collections() -> Iterator[None]:
+    """Reading a large file makes many objects and no garbage, and collections slow it by half."""
+    collecting = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if collecting:
+            gc.enable()
+
+
 def read_versioned(path: Path, model: type[Model], version: int, what: str, remedy: str) -> Model:
     """A JSON file with a `schema_version` of at most `version`."""
+    text = read_text(path)
+    with contextlib.suppress(pydantic.ValidationError), _without_collections():
+        sound = model.model_validate_json(text)  # the quick way; the rest is for the message
+        if "schema_version" in sound.model_fields_set:
+            return sound
     try:
-        data = json.loads(read_text(path))
+        data = json.loads(text)
     except (json.JSONDecodeError, RecursionError) as error:
         raise InputError(f"{path} is not valid JSON ({error}). {remedy}") from None
     found = data.get("schema_version") if isinstance(data, dict) else None

@@ -14,6 +14,7 @@ _DATA = (
 )
 
 KERNELS = _DATA / "kernels"
+CPP = _DATA / "cpp"
 STUDIES = _DATA / "studies"
 DASHBOARD = _DATA / "dashboard"
 REFERENCE = _DATA / "results" / "reference"

@@ -6,6 +6,7 @@ from attntune.analysis import coverage, history, knobs, suites
 from attntune.analysis.standings import against_default, against_peers
 from attntune.analysis.suites import Filters, select
 from attntune.analysis.throughput import points_of, roof_of, share_of_roof, sweeps
+from attntune.dispatch.table import choose
 from attntune.errors import InputError
 from attntune.store.catalog import Catalog
 from tests.support import folders, samples
@@ -175,8 +176,14 @@ def test_the_map_and_staleness_follow_the_table(tmp_path):
     (tmp_path / "dispatch.json").write_text(samples.table_file(entries).model_dump_json())
     opened = coverage.open_table(Catalog(tmp_path), None)
     choices = coverage.choice_map(opened, samples.H100, SHORT).choices
-    matches = [choices[1, length].match for length in (3000, 4096, 131072)]
-    assert (matches, choices[1, 4096].config) == (["exact", "nearest", "default"], chosen)
+    assert (choices[1, 3000].match, choices[1, 3000].config) == ("exact", chosen)
+    assert choices == {
+        (batch, length): choose(
+            opened.table, samples.problem(batch=batch, seqlen=length), samples.H100
+        )
+        for batch, length in choices
+    }
+    assert {choice.match for choice in choices.values()} >= {"exact", "nearest"}
     current, ignored, stale = map(coverage.staleness, opened.listings[:3])
     assert (current, stale) == (None, "still used") and "ping_pong needs" in ignored
 

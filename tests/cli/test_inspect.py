@@ -55,8 +55,8 @@ def test_a_problem_without_a_kernel_exits_1(capsys, tmp_path, command):
     assert (status, "not 1000" in output + notes) == (1, True)
 
 
-def test_lookup_names_its_table_and_reasons(capsys, tmp_path):
-    study = samples.write_study(tmp_path, WORKLOAD.replace("256", "[256, 300, 99999]"))
+def test_lookup_names_its_table_and_reasons(capsys, tmp_path, untuned):
+    study = samples.write_study(tmp_path, WORKLOAD.replace("256", "[256, 250, 99999]"))
     entries = [samples.entry(samples.problem(), samples.config(key_tile=64))]
     (tmp_path / "mine.json").write_text(samples.table_file(entries).model_dump_json())
     _, output, notes = invoke(capsys, "lookup", study, "--table", "mine.json", "--json")

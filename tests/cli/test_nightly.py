@@ -8,11 +8,16 @@ import signal
 import pytest
 
 from attntune import paths
+from attntune.dispatch.schema import read_table_file
 from attntune.search import rigs
 from attntune.store.folder import read_runs
 from tests.support import folders, nights, samples
 from tests.support.cli import invoke
 from tests.support.nights import EDITED, STUDY, NightRig, scaled
+
+pytestmark = pytest.mark.usefixtures("untuned")
+
+SHIPPED = {run.study: run.id for _, run in read_runs(paths.REFERENCE)}
 
 
 @pytest.fixture
@@ -85,14 +90,14 @@ def test_every_earlier_table_comes_back_even_after_pruning_and_moving(capsys, tm
     shutil.copy(paths.table_in(paths.REFERENCE), results)  # entries whose runs are elsewhere
     for rig in (NightRig(), NightRig(lambda knobs: knobs["key_tile"], source_hashes=EDITED)):
         (folder,) = nights.night(results, rig).folders
-        tables.append((folder.path.name, paths.table_in(results).read_bytes()))
+        tables.append((folder.path.name, read_table_file(paths.table_in(results)).gpus))
         folder.prune(digest=False)
     assert tables[0][1] != tables[1][1]
     moved, out = results.rename(tmp_path / "moved"), tmp_path / "new" / "table.json"
     cases = [(("--as-of", name), table) for name, table in tables]
     for arguments, table in (*cases, (("--as-of", "previous"), tables[0][1]), ((), tables[1][1])):
         assert invoke(capsys, "export", "--out", out, "--results", moved, *arguments)[0] == 0
-        assert out.read_bytes() == table
+        assert read_table_file(out).gpus == table
 
 
 def test_compare_judges_any_two_runs(run, tmp_path):
@@ -109,7 +114,8 @@ def test_compare_judges_any_two_runs(run, tmp_path):
 
 
 def test_the_shipped_runs_of_one_kernel_show_no_regression(run):
-    for pair in (("9b3fd5", "66c98d"), ("6be4d1", "906605"), ("41f71d", "2fcb1d")):
+    for study in ("quick", "grid", "models"):
+        pair = [shipped.id for _, shipped in read_runs(paths.REFERENCE) if shipped.study == study]
         status, output, _ = run("compare", *pair)
         assert (status, "no control" in output) == (0, True)
 
@@ -140,10 +146,10 @@ def test_compare_finds_a_winner_that_went_wrong_and_keeps_names_as_text(run, tmp
         (("compare", "lates", "latest"), "Did you mean 'latest'?"),
         (("compare", "previous", "latest"), "no previous run"),
         (("compare", "quick", "grid"), "runs match 'quick'"),
-        (("compare", "66c98d", "6be4d1"), "has no shape"),
+        (("compare", SHIPPED["quick"], SHIPPED["grid"]), "has no shape"),
         (("export", "--out", "x", "--format", "jsno"), "Did you mean 'json'?"),
         (("export", "--out", "x"), "no tuned entry"),
-        (("export", "--out", "."), "not a file"),
+        (("export", "--out", ".", "--table", paths.REFERENCE), "not a file"),
     ],
 )
 def test_bad_input_exits_2(run, tmp_path, monkeypatch, arguments, words):

@@ -7,7 +7,7 @@ import pytest
 
 import attntune
 from attntune.gpu.memory import Array, Buffer, View
-from attntune.runtime.kernels import copy_tensor
+from attntune.runtime.helpers import copy_tensor
 from tests.support import gpu, oracle, samples
 from tests.support.marks import on_gpu
 from tests.support.spread import SERVED

@@ -1,3 +1,5 @@
+import math
+
 import pytest
 
 from attntune import DispatchTable
@@ -5,10 +7,11 @@ from attntune.dispatch.table import choose
 from attntune.errors import InputError
 from attntune.families import registry
 from attntune.families.base import Config
+from attntune.families.estimates import OCTAVE, log2
 from attntune.gpu.device import GpuKind
 from tests.support.samples import H100, H200, config, entry, problem, table, table_file
 
-SHORT, LONG = problem(seqlen=512), problem(seqlen=4096)
+SHORT, LONG = problem(batch=64, seqlen=576), problem(batch=64, seqlen=4096)
 A, B = config(key_tile=64), config(key_tile=96)
 TABLE = table([entry(SHORT, A), entry(LONG, B)])
 
@@ -16,36 +19,64 @@ TABLE = table([entry(SHORT, A), entry(LONG, B)])
 @pytest.mark.parametrize(
     ("changes", "match", "expected"),
     [
-        ({"seqlen": 512}, "exact", A),
-        ({"seqlen": 512, "scale": 0.3}, "exact", A),
-        ({"seqlen": 700}, "nearest", A),
-        ({"seqlen": 3000}, "nearest", B),
+        ({}, "exact", A),
+        ({"scale": 0.3}, "exact", A),
+        ({"seqlen": 570}, "nearest", A),
+        ({"seqlen": 3840}, "nearest", B),
         ({"seqlen": 4096, "dtype": "fp16"}, "nearest", B),
-        ({"seqlen": 65536}, "default", None),
-        ({"seqlen": 512, "causal": True}, "default", None),
-        ({"seqlen": 512, "head_dim": 128}, "default", None),
-        ({"seqlen": 512, "window": (400, 400)}, "default", None),
-        ({"seqlen": 512, "tokens": 512}, "default", None),
-        ({"seqlen": 512, "page_size": 16}, "nearest", A),
-        ({"seqlen": 512, "page_size": 1}, "default", None),
+        ({"seqlen": 192 << 10, "batch": 1024}, "nearest", B),
+        ({"seqlen": 20, "batch": 1}, "default", None),
+        ({"causal": True}, "default", None),
+        ({"head_dim": 128}, "default", None),
+        ({"window": (400, 400)}, "default", None),
+        ({"softcap": 30.0}, "default", None),
+        ({"tokens": 64 * 576}, "default", None),
+        ({"page_size": 16}, "nearest", A),
+        ({"page_size": 1}, "default", None),
     ],
 )
 def test_exact_then_nearest_then_default(changes, match, expected):
-    choice = choose(TABLE, problem(**changes), H100)
-    default = registry.preferred_family(problem(**changes), "sm_90").default(
-        problem(**changes), "sm_90"
+    asked = problem(**{"batch": 64, "seqlen": 576} | changes)
+    choice = choose(TABLE, asked, H100)
+    default = registry.preferred_family(asked, "sm_90").default(asked, "sm_90")
+    assert (choice.match, choice.config, choice.unusable) == (match, expected or default, ())
+
+
+def test_a_farther_entry_wins_where_the_nearest_would_start_one_more_wave():
+    def shape(heads):
+        return problem(heads=heads, seqlen=768, kv_len=8192, head_dim=128)
+
+    short, tall = (
+        config(shape(1), query_tile=rows, key_tile=64, query_source="smem") for rows in (128, 192)
     )
-    assert (choice.match, choice.config) == (match, expected or default)
+    tuned = table([entry(shape(22), short), entry(shape(33), tall)])
+    assert choose(tuned, shape(21), H100).config == short  # 126 tiles on 132 SMs
+    assert choose(tuned, shape(23), H100).config == tall  # 138 short ones, or 92 tall
+    assert choose(table([entry(shape(22), short)]), shape(23), H100).match == "default"
 
 
-def test_a_decode_without_a_hint_gets_the_entry_for_its_batch():
+def test_prefills_and_decodes_never_share_entries():
+    few, more = (problem(seqlen=n, kv_len=4096, page_size=16) for n in (16, 17))
+    for tuned, asked, family in ((few, more, "decode"), (more, few, "prefill_wgmma")):
+        choice = choose(table([entry(tuned, config(tuned, family))]), asked, H100)
+        assert (choice.match, choice.config.family != family) == ("default", True)
+
+
+def test_a_decode_without_a_hint_gets_a_config_for_its_batch_that_suits_short_caches_too():
     def decode(batch, kv_len):
-        return problem(op="decode", seqlen=1, batch=batch, kv_len=kv_len, page_size=16)
+        shape = {"heads": 32, "kv_heads": 8, "head_dim": 128, "page_size": 16}
+        return problem(op="decode", seqlen=1, batch=batch, kv_len=kv_len, **shape)
 
-    one, eight = (config(decode(1, 1), "decode", cluster=size) for size in (8, 2))
-    tuned = table([entry(decode(1, 32768), one), entry(decode(8, 3000), eight)])
+    long, eight = (config(decode(1, 1), "decode", warps=8, cluster=size) for size in (1, 2))
+    tuned = table([entry(decode(1, 32768), long), entry(decode(8, 3000), eight)])
     assert choose(tuned, decode(8, 4000), H100).match == "exact"
     assert choose(tuned, decode(8, 128 << 10), H100).config == eight
+    assert choose(tuned, decode(1, 128 << 10), H100).config.knobs["cluster"] == 8
+
+
+def test_the_integer_logarithm_is_right():
+    for number in (*range(1, 300), 10**9 + 7, 3**39):
+        assert 0 <= OCTAVE * math.log2(number) - log2(number) < 1.001
 
 
 def test_the_users_table_lies_over_the_one_below():
@@ -66,7 +97,7 @@ def test_an_unlisted_kind_borrows_from_its_architecture_and_says_so():
     choice = choose(TABLE, SHORT, H200)
     assert (choice.config, choice.borrowed) == (A, True)
     assert "borrowed from NVIDIA H100" in choice.reason
-    own = table([entry(problem(seqlen=600), B)], H200, below=TABLE)
+    own = table([entry(problem(batch=64, seqlen=570), B)], H200, below=TABLE)
     assert choose(own, SHORT, H200).config == B
     with pytest.raises(InputError, match="not on sm_60"):
         choose(TABLE, SHORT, GpuKind("NVIDIA P100", "6.0", 56))
@@ -89,7 +120,9 @@ def test_a_stale_entry_is_reported_and_still_used_with_todays_knobs():
     ],
 )
 def test_an_entry_that_cannot_run_is_passed_over_with_a_note(edited):
-    choice = choose(table([entry(SHORT, edited), entry(problem(seqlen=600), B)]), SHORT, H100)
+    choice = choose(
+        table([entry(SHORT, edited), entry(problem(batch=64, seqlen=570), B)]), SHORT, H100
+    )
     assert (choice.match, choice.config) == ("nearest", B)
     assert SHORT.label in choice.unusable[0]
 
@@ -100,7 +133,7 @@ def test_an_entry_that_cannot_run_is_passed_over_with_a_note(edited):
         (lambda text: text[:-20], "not valid JSON"),
         (lambda text: "[]", "no schema_version"),
         (lambda text: text.replace('"schema_version":1', '"schema_version":2'), "Upgrade"),
-        (lambda text: text.replace('"batch":1', '"batch":0'), "gpus.0.entries.0.problem"),
+        (lambda text: text.replace('"batch":64', '"batch":0'), "gpus.0.entries.0.problem"),
         (lambda text: text.replace('"causal"', '"casual"'), "casual"),
     ],
 )

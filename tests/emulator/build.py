@@ -42,6 +42,11 @@ def runtime_library():
     return _library("runtime", lambda _: ["-O3", *sorted((HERE / "runtime").glob("*.cpp"))])
 
 
+def driver_library():
+    """For programs that load libcuda.so.1 themselves. They must preload the runtime."""
+    return _library("libcuda", lambda _: [HERE / "libcuda.cpp", "-ldl"])
+
+
 def build_for_cpu(tree, spec):
     """Stands in for `attntune.gpu.cache.build`. The "cubin" is a library's path."""
 

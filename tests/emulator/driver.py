@@ -45,7 +45,9 @@ class EmulatedDriver:
 
     cuDeviceGetCount = _answer(1)
     cuDriverGetVersion = _answer(13000)
-    cuDeviceGet = cuStreamIsCapturing = cuThreadExchangeStreamCaptureMode = _answer(0)
+    cuDeviceGet = cuCtxGetDevice = cuStreamIsCapturing = cuThreadExchangeStreamCaptureMode = (
+        _answer(0)
+    )
     cuDeviceGetName = _answer(b"CPU emulator")
     cuDeviceTotalMem = _answer(1 << 30)
     cuDeviceGetUuid = _answer(SimpleNamespace(bytes=bytes(16)))

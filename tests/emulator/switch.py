@@ -3,18 +3,18 @@
 import contextlib
 from unittest import mock
 
-from attntune.gpu import cache, driver, memory
+from attntune.gpu import cache, driver, loader, memory
+from attntune.gpu.counters import counter_pool
 from attntune.gpu.device import open_device
 from attntune.runtime import forward
-from attntune.runtime.counters import counter_pool
-from attntune.runtime.kernels import loaded_kernel
 from tests.emulator.build import build_for_cpu
 from tests.emulator.driver import EmulatedDriver
 
 
 def _forget_the_gpu():
     forward._calls.clear()
-    for cached in (counter_pool, loaded_kernel, open_device, driver.api):
+    loader.cubins.clear()
+    for cached in (counter_pool, loader.loaded_cubin, open_device, driver.api):
         cached.cache_clear()
 
 

@@ -6,8 +6,8 @@ import pytest
 
 from attntune import paths
 from attntune.errors import CudaError
+from attntune.gpu import loader
 from attntune.gpu.sources import KernelTree
-from attntune.runtime import kernels
 from tests.emulator.build import HERE
 from tests.support.pinned import Pinned
 from tests.support.served import Served
@@ -122,7 +122,7 @@ def test_a_planted_bug_is_caught(emulator, monkeypatch, tmp_path, bug):
     else:
         shape = {"seqlen": 70, "kv_len": 150}
         cases = [Pinned(emulator, monkeypatch, name, causal=c, **shape) for c in (True, False)]
-    monkeypatch.setattr(kernels, "shipped_tree", lambda: KernelTree(tmp_path / "kernels"))
+    monkeypatch.setattr(loader, "shipped_tree", lambda: KernelTree(tmp_path / "kernels"))
     with pytest.raises(error, match=words):
         for case in cases:
             case.assert_right(*case.run())

@@ -3,9 +3,9 @@ import random
 import pytest
 
 from attntune.families import registry
-from attntune.families.grids import MAX_COUNTERS
 from attntune.families.params import Divisor
 from attntune.families.space import space_of
+from attntune.gpu.counters import MAX_COUNTERS
 from attntune.workloads.study import Case
 from tests.support import samples
 

@@ -1,4 +1,7 @@
 import dataclasses
+import hashlib
+import subprocess
+import sys
 
 import pytest
 
@@ -67,3 +70,21 @@ def test_serialized_wgmma_is_noticed():
     log = "ptxas info    : (C7510) Potential Performance Loss: wgmma.mma_async instructions are"
     assert "C7510" in compiler.Build(b"", f"{log}\n0 bytes spill stores").why_rejected()
     assert compiler.Build(b"", "0 bytes stack frame, 0 bytes spill stores").why_rejected() is None
+
+
+def test_many_processes_share_one_cache(sources):
+    script = f"""
+import hashlib, pathlib
+from attntune.gpu import cache
+from attntune.gpu.sources import KernelSpec, KernelTree
+tree = KernelTree(pathlib.Path({str(sources)!r}))
+print(hashlib.sha256(b"".join(cache.build(tree, {SPEC!r}).cubin for _ in range(20))).hexdigest())
+"""
+    workers = [
+        subprocess.Popen([sys.executable, "-c", script], stdout=subprocess.PIPE) for _ in range(4)
+    ]
+    answers = {worker.communicate()[0].decode().strip() for worker in workers}
+    assert answers == {
+        hashlib.sha256(20 * cache.build(KernelTree(sources), SPEC).cubin).hexdigest()
+    }
+    assert len(list((sources / "cache").iterdir())) == 1

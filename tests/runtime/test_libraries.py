@@ -89,6 +89,7 @@ def test_graphs_from_one_stream_replay_at_once(torch, device):
 
 def test_pytorch_tensors_that_cannot_be_taken(torch, tensors):
     q, k, v = tensors
+    attntune.attention(q, k, v)  # so that the rest meet a prepared call of their shape
     for bad, words in (
         (q.cpu(), "not in the memory of an NVIDIA GPU"),
         (q.float(), "Convert it to fp16 or bf16"),
@@ -119,6 +120,24 @@ def test_an_fp8_cache_decoded_in_two_halves_and_merged(torch, producer):
         states.append(attntune.paged_attention(q, *caches, None, lengths, return_lse=True))
     out, lse = attntune.merge_states(*map(torch.stack, zip(*states, strict=True)))
     oracle.assert_right(*(x.cpu().numpy() for x in (out, lse, q, k.half(), v.half())))
+
+
+def test_a_decodes_workspace_is_pytorchs_and_is_given_back_even_in_a_graph(torch):
+    inputs = oracle.gaussian_qkv(samples.problem(dtype="fp16", seqlen=1, kv_len=20_000))
+    q, k, v = (torch.from_numpy(x).cuda() for x in inputs)
+    lengths = torch.full((1,), 20_000, dtype=torch.int32, device="cuda")
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    eager = attntune.paged_attention(q, k, v, None, lengths).cpu()
+    assert torch.cuda.max_memory_allocated() > before + 4096
+    assert torch.cuda.memory_allocated() == before
+    oracle.assert_right(eager.numpy(), None, *inputs)
+
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        out = attntune.paged_attention(q, k, v, None, lengths)
+    graph.replay()
+    assert torch.equal(out.cpu(), eager)
 
 
 def test_tensors_on_a_gpu_that_is_not_the_current_one(torch, tensors):

@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 
 import attntune
+from attntune.dispatch import table
 from attntune.gpu.memory import Array, View, byte_span, dense_strides
 from attntune.gpu.tensor_map import is_mappable
-from attntune.runtime import call
 from attntune.workloads.recording import active_recorder
 from attntune.workloads.study import load_study
 from tests.support import gpu, oracle, samples
@@ -136,7 +136,7 @@ def test_a_reversed_view_begins_before_its_address():
 
 
 def test_an_untuned_gpu_gets_one_hint(emulator, caplog):
-    call._hint_once.cache_clear()
+    table._warn_once.cache_clear()
     for seqlen in (18, 19):
         inputs = oracle.gaussian_qkv(samples.problem(seqlen=seqlen))
         oracle.assert_right(*gpu.run(*inputs), *inputs)

@@ -20,6 +20,8 @@ from attntune.store.records import Watch
 from tests.support import nights, samples
 from tests.support.nights import EDITED, HOT, SHARED, SPACE, NightRig, bowl, scaled, workload
 
+pytestmark = pytest.mark.usefixtures("untuned")
+
 BEST, DEFAULT = samples.config(key_tile=96), samples.config()
 
 

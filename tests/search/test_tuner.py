@@ -10,6 +10,8 @@ from tests.support import samples
 from tests.support.nights import SPACE
 from tests.support.rig import ScriptedRig
 
+pytestmark = pytest.mark.usefixtures("untuned")
+
 STUDY = f"""{SPACE}
 [[workload]]
 dtype = "bf16"

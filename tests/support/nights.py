@@ -12,7 +12,7 @@ from attntune.store.records import Control, Measurement
 from tests.support import samples
 from tests.support.rig import ScriptedRig
 
-# Far from every shipped entry, so that the default is the incumbent. Each problem has 20 configs.
+# With the `untuned` fixture, the default is the incumbent. Each problem has 20 configs.
 SPACE = """
 families = ["prefill_wgmma"]
 [space.prefill_wgmma]

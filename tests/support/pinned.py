@@ -2,9 +2,9 @@ import dataclasses
 
 import pytest
 
+from attntune.dispatch import loading
 from attntune.families import registry
 from attntune.gpu import cache
-from attntune.runtime import call
 from tests.support import gpu, oracle, samples
 from tests.support.spread import SPREAD, problem_and_config
 
@@ -28,7 +28,7 @@ def pose_as(device, arch, monkeypatch):
     capability = f"{arch[3:-1]}.{arch[-1]}"
     monkeypatch.setattr(device, "kind", dataclasses.replace(real, compute_capability=capability))
     monkeypatch.setattr(cache, "build", build_ptx)
-    monkeypatch.setattr(call, "require_compatible", lambda arch: None)
+    monkeypatch.setattr(loading, "require_compatible", lambda arch: None)
 
 
 class Pinned:

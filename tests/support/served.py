@@ -6,7 +6,7 @@ import ml_dtypes
 import numpy as np
 
 import attntune
-from attntune.dispatch.table import Choice
+from attntune.dispatch.lookup import Choice
 from attntune.families import registry
 from attntune.runtime import call
 from tests.support import gpu, oracle, samples

@@ -9,11 +9,11 @@ from typing import get_args
 
 from attntune import paths
 from attntune.analysis.throughput import length_axis
+from attntune.dispatch.listings import Listing
+from attntune.dispatch.lookup import Choice
 from attntune.dispatch.schema import read_table_file
 from attntune.dispatch.table import (
-    Choice,
     DispatchTable,
-    Listing,
     choose,
     listings_in,
     shipped_table,

@@ -1,47 +1,176 @@
 """`attntune export`."""
 
+import importlib
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
+import attntune
 from attntune import paths
-from attntune.cli.options import ResultsOption
-from attntune.cli.output import say, show
+from attntune.cli.options import ResultsOption, TableOption, listed_gpu
+from attntune.cli.output import percent, say, show
+from attntune.dispatch.schema import Provenance, TableFile, read_table_file
 from attntune.errors import InputError, suggestion
+from attntune.export.selection import Studies, filtered
+from attntune.export.table import merged, stored_table, table_as_of, write_deployed
+from attntune.families import registry
+from attntune.gpu.device import GpuKind
+from attntune.gpu.sources import shipped_tree
+from attntune.store.folder import RunFolder, read_runs
+from attntune.store.naming import find_run
+from attntune.store.records import Run
 
-_FORMATS = ("json",)
+Runs = list[tuple[RunFolder, Run]]
+_TRIAL_WRITERS = {"csv": "spreadsheet", "t4": "t4", "optuna": "journal"}
+_FORMATS = ("json", "cpp", *_TRIAL_WRITERS)
 
 
 def export(
     out: Annotated[Path, typer.Option("--out", metavar="PATH", help="Where to write it.")],
     form: Annotated[str, typer.Option("--format", metavar="|".join(_FORMATS))] = "json",
+    gpu: Annotated[
+        list[str] | None, typer.Option(metavar="NAME", help="Only this GPU; can be repeated.")
+    ] = None,
+    study: Annotated[
+        list[str] | None,
+        typer.Option("--study", metavar="STUDY", help="Only this study; can be repeated."),
+    ] = None,
+    max_kernels: Annotated[
+        int | None,
+        typer.Option(metavar="N", min=1, help="Keep the N configs a GPU that lose least."),
+    ] = None,
     as_of: Annotated[
         str | None,
         typer.Option("--as-of", metavar="RUN", help="The table as it was when this run ended."),
     ] = None,
+    table: TableOption = None,
     results: ResultsOption = paths.DEFAULT_RESULTS,
 ) -> None:
-    """Write the dispatch table for deployment: today's, or an earlier one."""
-    from attntune.export.table import current_table, table_as_of, write_table
-    from attntune.store.naming import find_run
-
-    if form.lower() not in _FORMATS:
+    """Write the table for deployment (json, cpp), or the trials for other tools. Needs no GPU."""
+    if (form := form.lower()) not in _FORMATS:
         raise InputError(f"{form!r} is not a format. {suggestion(form, _FORMATS)}")
-    if out.exists() and not out.is_file():
-        raise InputError(f"{out} is not a file. Give --out a name such as dispatch.json.")
-    if as_of is None:
-        table = current_table(results)
-    else:
-        table = table_as_of(results, find_run(as_of, results).read())
-    entries = [entry for part in table.gpus for entry in part.entries]
-    if not entries:
-        raise InputError(f"{results} has no tuned entry. Run `attntune tune`, or check --results.")
-    if replayed := sum(entry.evidence.replayed for entry in entries):
-        say(f"Warning: {replayed} of the entries come from a replay, and were not measured here.")
+    if form in _TRIAL_WRITERS and (max_kernels or as_of or table):
+        raise InputError("--max-kernels, --as-of and --table are for --format json and cpp.")
+    if as_of and table:
+        raise InputError("--as-of takes the table from the results folder. Drop it, or --table.")
+    runs = read_runs(results)
     try:
-        out.parent.mkdir(parents=True, exist_ok=True)
-        write_table(out, table)
+        if form in _TRIAL_WRITERS:
+            writer = importlib.import_module(f"attntune.export.{_TRIAL_WRITERS[form]}")
+            chosen = _selected_runs(runs, results, gpu, study)
+            out.parent.mkdir(parents=True, exist_ok=True)
+            show(f"Trials: {out} ({writer.write(chosen, out)})")
+            return
+        source = table or results
+        file = paths.table_in(source) if source.is_dir() or not table else source
+        if table:
+            runs += read_runs(file.parent)
+        last = find_run(as_of, results).read() if as_of else None
+        whole = _whole_table(file, runs, last, with_runs=not table)
+        selected = _selected_entries(whole, runs, gpu, study)
+        _write_table(_finished(selected, runs, max_kernels, last), file, form, out)
     except OSError as error:
         raise InputError(f"Cannot write {out}: {error.strerror}. Choose another --out.") from None
-    show(f"Table: {out} ({len(entries):,} entries)")
+
+
+def _gpus_named(names: list[str], kinds: list[GpuKind]) -> set[GpuKind]:
+    found = {name: listed_gpu(name, kinds) for name in names}
+    for name, kind in found.items():
+        if kind is None:
+            known = suggestion(name, (kind.name for kind in kinds))
+            raise InputError(f"Nothing here was tuned on --gpu {name!r}. {known}")
+    return {kind for kind in kinds if kind.name in {own.name for own in found.values() if own}}
+
+
+def _selected_runs(
+    runs: Runs, results: Path, gpus: list[str] | None, studies: list[str] | None
+) -> Runs:
+    if not runs:
+        raise InputError(f"{results} has no run. Run `attntune tune`, or check --results.")
+    if gpus:
+        kinds = _gpus_named(gpus, list(dict.fromkeys(run.environment.gpu for _, run in runs)))
+        runs = [item for item in runs if item[1].environment.gpu in kinds]
+    if studies:
+        wanted = Studies.named(studies, {run.study for _, run in runs})
+        runs = [item for item in runs if wanted.has_run(item[1])]
+    return runs
+
+
+def _whole_table(file: Path, runs: Runs, last: Run | None, *, with_runs: bool) -> TableFile:
+    if last:
+        table = table_as_of(file.parent, last)
+    elif with_runs:
+        table = merged(stored_table(file.parent), (run for _, run in runs))
+    else:
+        table = merged(read_table_file(file), ())
+    if not table.gpus:
+        raise InputError(
+            f"{file.parent if with_runs else file} has no tuned entry. Run `attntune tune`, or "
+            f"check --results. For the shipped table, pass --table {paths.REFERENCE}."
+        )
+    return table
+
+
+def _selected_entries(
+    table: TableFile, runs: Runs, gpus: list[str] | None, studies: list[str] | None
+) -> TableFile:
+    if gpus:
+        kinds = _gpus_named(gpus, [part.gpu for part in table.gpus])
+        table = filtered(table, lambda gpu, _: gpu in kinds)
+    if studies:
+        known = {run.study for _, run in runs} | {e.evidence.study for e in table.entries}
+        table = Studies.named(studies, known).of_table(table, [run for _, run in runs])
+    if not table.gpus:
+        raise InputError("No entry is of that study, on that GPU. Tune it, or select another.")
+    return table
+
+
+def _finished(table: TableFile, runs: Runs, max_kernels: int | None, last: Run | None) -> TableFile:
+    """Cut down to `max_kernels`, and with its provenance."""
+    loss = None
+    if max_kernels:
+        from attntune.export.fewer import with_fewer_configs
+
+        cuts = [with_fewer_configs(part, runs, max_kernels) for part in table.gpus]
+        for cut in cuts:
+            show(
+                f"{cut.part.gpu.name}: {cut.configs} of its configs are kept, for a loss of "
+                f"{percent(cut.kept_us / cut.best_us - 1)} by weight; the worst is "
+                f"{percent(cut.worst)}, on {cut.worst_problem.label}."
+            )
+            if cut.left_out:
+                say(
+                    f"Warning: {cut.left_out} of its entries are left out, and not in that loss, "
+                    "since none of those configs was measured on them. Raise --max-kernels."
+                )
+        loss = round(sum(cut.kept_us for cut in cuts) / sum(cut.best_us for cut in cuts) - 1, 6)
+        table = TableFile(gpus=[cut.part for cut in cuts])
+    provenance = Provenance(
+        attntune=attntune.__version__,
+        as_of=last.id if last else None,
+        studies=sorted({entry.evidence.study for entry in table.entries}),
+        max_kernels=max_kernels,
+        loss=loss,
+    )
+    return table.model_copy(update={"provenance": provenance})
+
+
+def _write_table(table: TableFile, source: Path, form: str, out: Path) -> None:
+    entries, hashes = table.entries, registry.source_hashes(shipped_tree())
+    if replayed := sum(entry.evidence.replayed for entry in entries):
+        say(f"Warning: {replayed} of the entries come from a replay, and were not measured here.")
+    if stale := sum(e.evidence.source_hash != hashes.get(e.config.family) for e in entries):
+        say(f"Warning: {stale} of the entries are stale, so a strict table will refuse them.")
+    if form == "json":
+        if out.resolve() == source.resolve():
+            raise InputError(f"{out} is the table that is being exported. Choose another --out.")
+        write_deployed(out, table)
+        show(f"Table: {out} ({len(entries):,} entries)")
+        return
+    from attntune.export.folder import write_folder
+
+    say("Compiling the cubins.")
+    all_fallbacks = not (table.provenance and table.provenance.max_kernels)
+    cubins = write_folder(table, source, out, all_fallbacks=all_fallbacks)
+    show(f"Folder: {out} ({len(entries):,} entries, {cubins} cubins)")

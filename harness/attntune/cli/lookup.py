@@ -1,6 +1,5 @@
 """`attntune lookup`."""
 
-import re
 from dataclasses import asdict
 from typing import Annotated, Any
 
@@ -12,11 +11,14 @@ from attntune.cli.options import (
     ResultsOption,
     StudyArgument,
     TableOption,
+    listed_gpu,
     local_gpu,
+    name_words,
     open_table,
 )
 from attntune.cli.output import microseconds, say, show_json, show_table
-from attntune.dispatch.table import Choice, DispatchTable, choose, gpus_in
+from attntune.dispatch.lookup import Choice
+from attntune.dispatch.table import DispatchTable, choose, gpus_in, warn_of_other_gpus
 from attntune.errors import InputError, suggestion
 from attntune.families import registry
 from attntune.families.space import load_checked_study
@@ -32,6 +34,10 @@ def lookup(
         str | None,
         typer.Option(metavar="NAME", help="Such as H100; else this machine's, else the table's."),
     ] = None,
+    strict: Annotated[
+        bool,
+        typer.Option("--strict", help="Exit 1 where a call would compile, fall back or be stale."),
+    ] = False,
     results: ResultsOption = paths.DEFAULT_RESULTS,
     as_json: JsonOption = False,
 ) -> None:
@@ -40,6 +46,9 @@ def lookup(
     opened = open_table(table, results)
     kind = local_gpu() or gpus_in(opened)[0] if gpu is None else _gpu_named(gpu, opened)
     say(f"GPU: {kind.name}")
+    warn_of_other_gpus(opened, kind)
+    if strict:
+        opened = DispatchTable.load(opened.path, strict=True)
     cases = loaded.for_gpu(kind).cases
 
     answers: list[tuple[Case, Choice | InputError]] = []
@@ -62,20 +71,12 @@ def lookup(
 
 
 def _gpu_named(name: str, table: DispatchTable) -> GpuKind:
-    def words(text: str) -> set[str]:
-        return set(re.findall(r"\w+", text.lower()))
-
     kinds = gpus_in(table)
-    exact = [kind for kind in kinds if words(name) == words(kind.name)]
-    matches = exact or [kind for kind in kinds if words(name) <= words(kind.name)]
-    if len({kind.name for kind in matches}) > 1:
-        listing = ", ".join(repr(kind.name) for kind in matches)
-        raise InputError(f"--gpu {name!r} fits several GPUs in the table. Choose from {listing}.")
-    if matches:
-        return matches[0]
+    if listed := listed_gpu(name, kinds):
+        return listed
     models = {model: arch for arch, facts in ARCHS.items() for model in (*facts.models, arch)}
     for model, arch in models.items():
-        if words(model) <= words(name):
+        if name_words(model) <= name_words(name):
             return GpuKind.of_arch(arch, name)
     known = [*(kind.name for kind in kinds), *models]
     raise InputError(

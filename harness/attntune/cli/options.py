@@ -1,5 +1,6 @@
 """Arguments that several commands share."""
 
+import re
 from pathlib import Path
 from typing import Annotated
 
@@ -7,7 +8,7 @@ import typer
 
 from attntune.cli.output import say
 from attntune.dispatch.table import DispatchTable, shipped_table, table_in_results
-from attntune.errors import NoGpuError
+from attntune.errors import InputError, NoGpuError
 from attntune.families import registry
 from attntune.gpu.device import GpuKind, best_ordinal, open_device
 
@@ -19,7 +20,9 @@ ResultsOption = Annotated[
 ]
 TableOption = Annotated[
     Path | None,
-    typer.Option("--table", metavar="FILE", help="In place of the results folder's dispatch.json."),
+    typer.Option(
+        "--table", metavar="FILE", help="A table or an exported folder, in place of the results'."
+    ),
 ]
 SchedulerOption = Annotated[
     str | None,
@@ -35,6 +38,21 @@ def local_gpu() -> GpuKind | None:
     except NoGpuError:
         return None
     return kind if kind.arch in registry.ARCHS else None
+
+
+def name_words(text: str) -> set[str]:
+    return set(re.findall(r"\w+", text.lower()))
+
+
+def listed_gpu(name: str, kinds: list[GpuKind]) -> GpuKind | None:
+    """By any words of its name that no other has."""
+    words = name_words(name)
+    exact = [kind for kind in kinds if words == name_words(kind.name)]
+    matches = exact or [kind for kind in kinds if words and words <= name_words(kind.name)]
+    if len({kind.name for kind in matches}) > 1:
+        listing = ", ".join(repr(kind.name) for kind in matches)
+        raise InputError(f"--gpu {name!r} fits several GPUs in the table. Choose from {listing}.")
+    return matches[0] if matches else None
 
 
 def open_table(file: Path | None, results: Path) -> DispatchTable:

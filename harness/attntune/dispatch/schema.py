@@ -27,7 +27,9 @@ StoredProblem = Annotated[Problem, WrapSerializer(_without_unused_features)]
 
 
 class _Part(BaseModel):
-    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
+    model_config = ConfigDict(
+        frozen=True, extra="forbid", allow_inf_nan=False, populate_by_name=True, defer_build=True
+    )
 
 
 class Evidence(_Part):
@@ -45,6 +47,10 @@ class Evidence(_Part):
     source_hash: str = Field(description="Of the family's kernel sources.")
     nvrtc: str
     driver: str | None
+    screened: bool = Field(
+        default=False,
+        description="True if --max-kernels chose it on a screening time, which is rougher.",
+    )
 
 
 class Entry(_Part):
@@ -58,11 +64,27 @@ class GpuEntries(_Part):
     entries: list[Entry]
 
 
+class Provenance(_Part):
+    """How an exported table was made. Each entry names its own run."""
+
+    attntune: str
+    as_of: str | None = Field(default=None, description="The run at whose end the table was taken.")
+    studies: list[str] = Field(description="Of its entries.")
+    max_kernels: int | None = None
+    loss: float | None = Field(default=None, description="By weight, from max_kernels; a fraction.")
+
+
 class TableFile(_Part):
     """An attntune dispatch table: the best confirmed config for each kind of GPU and problem."""
 
     schema_version: Literal[1] = 1
+    schema_file: str | None = Field(default=None, alias="$schema")
+    provenance: Provenance | None = None
     gpus: list[GpuEntries] = []
+
+    @property
+    def entries(self) -> list[Entry]:
+        return [entry for part in self.gpus for entry in part.entries]
 
 
 def json_schema() -> dict[str, Any]:

@@ -1,1 +1,1 @@
-"""Building the dispatch table from runs."""
+"""The table from the runs, and the table and trials in the forms that leave attntune."""

@@ -1,15 +1,23 @@
 """The table derives from the runs: the newest confirmed winner for each kind of GPU and key."""
 
+import json
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
-from dataclasses import astuple
+from dataclasses import asdict, astuple
 from datetime import datetime
 from pathlib import Path
 
 import filelock
 
 from attntune import paths
-from attntune.dispatch.schema import Entry, Evidence, GpuEntries, TableFile, read_table_file
+from attntune.dispatch.schema import (
+    Entry,
+    Evidence,
+    GpuEntries,
+    TableFile,
+    json_schema,
+    read_table_file,
+)
 from attntune.errors import InputError
 from attntune.families.base import Config
 from attntune.files import write_atomically
@@ -82,13 +90,13 @@ def merged(table: TableFile, runs: Iterable[Run]) -> TableFile:
     )
 
 
-def _stored_table(results: Path) -> TableFile:
+def stored_table(results: Path) -> TableFile:
     path = paths.table_in(results)
     return read_table_file(path) if path.exists() else TableFile()
 
 
 def current_table(results: Path) -> TableFile:
-    return merged(_stored_table(results), (run for _, run in read_runs(results)))
+    return merged(stored_table(results), (run for _, run in read_runs(results)))
 
 
 def table_as_of(results: Path, last: Run) -> TableFile:
@@ -98,14 +106,52 @@ def table_as_of(results: Path, last: Run) -> TableFile:
         raise InputError(f"{last.id} did not finish, so it left no table. Name a run that did.")
     standing = [
         GpuEntries(gpu=part.gpu, entries=[e for e in part.entries if e.evidence.measured_at <= end])
-        for part in _stored_table(results).gpus
+        for part in stored_table(results).gpus
     ]
     runs = (run for _, run in read_runs(results) if run.finished_at and run.finished_at <= end)
     return merged(TableFile(gpus=standing), runs)
 
 
+def _entry_text(entry: Entry) -> str:
+    """Three lines, so that a diff tells a new config from a new measurement of the old one."""
+    fields = entry.model_dump(mode="json")
+    if not entry.evidence.screened:
+        del fields["evidence"]["screened"]
+    lines = (f'"{name}":{json.dumps(own, separators=(",", ":"))}' for name, own in fields.items())
+    return "{" + ",\n ".join(lines) + "}"
+
+
+def table_text(table: TableFile) -> str:
+    head = table.model_dump(mode="json", by_alias=True, exclude={"gpus"}, exclude_none=True)
+    parts = (
+        f'{{"gpu":{json.dumps(asdict(part.gpu))},"entries":[\n'
+        + ",\n".join(map(_entry_text, part.entries))
+        + "\n]}"
+        for part in table.gpus
+    )
+    lines = [f"{json.dumps(name)}:{json.dumps(value)}" for name, value in head.items()]
+    return "{" + ",\n".join((*lines, '"gpus":[\n' + ",\n".join(parts))) + "]}\n"
+
+
 def write_table(path: Path, table: TableFile) -> None:
-    write_atomically(path, table.model_dump_json(indent=1).encode() + b"\n")
+    write_atomically(path, table_text(table).encode())
+
+
+def deployed_files(table: TableFile, name: str) -> dict[str, str]:
+    """The schema, and the table that refers to it, by their file names."""
+    schema_name = f"{name.removesuffix('.json')}.schema.json"
+    return {
+        schema_name: json.dumps(json_schema(), indent=2) + "\n",
+        name: table_text(table.model_copy(update={"schema_file": schema_name})),
+    }
+
+
+def write_deployed(out: Path, table: TableFile) -> None:
+    if out.exists() and not out.is_file():
+        raise InputError(f"{out} is not a file. Give --out a name such as dispatch.json.")
+    out.parent.mkdir(parents=True, exist_ok=True)
+    for name, text in deployed_files(table, out.name).items():
+        write_atomically(out.with_name(name), text.encode())
 
 
 def update_table(results: Path) -> Path:

@@ -1,13 +1,16 @@
 """What every kernel family provides."""
 
 import dataclasses
+import functools
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
 from attntune.errors import InputError, suggestion
+from attntune.families.estimates import log_estimate
 from attntune.families.params import LaunchPlan
+from attntune.gpu.archs import ARCHS
 from attntune.gpu.sources import KernelSpec
 from attntune.problem import Problem, Variant
 from attntune.workloads.values import SWITCHES
@@ -59,7 +62,8 @@ class Family(ABC, Generic[Knobs]):
         """Why these knobs cannot work, as far as can be told without compiling."""
 
     @abstractmethod
-    def default_knobs(self, problem: Problem, arch: str) -> Knobs: ...
+    def standard_knobs(self, variant: Variant, causal: bool) -> Sequence[Knobs]:
+        """A few legal choices that need no tuning. The first is fair at any size."""
 
     @abstractmethod
     def spec(self, knobs: Knobs, variant: Variant) -> KernelSpec: ...
@@ -75,7 +79,7 @@ class Family(ABC, Generic[Knobs]):
     def file(self) -> str:
         return f"{self.name}.cu"
 
-    @property
+    @functools.cached_property
     def knob_values(self) -> dict[str, tuple[KnobValue, ...]]:
         return self._declared("values")
 
@@ -87,8 +91,18 @@ class Family(ABC, Generic[Knobs]):
         knobs_type: Any = self.knobs_type
         return {field.name: field.metadata[key] for field in dataclasses.fields(knobs_type)}
 
+    def standards(self, variant: Variant, causal: bool) -> tuple[Config, ...]:
+        return _standards(self, variant, causal)
+
     def default(self, problem: Problem, arch: str) -> Config:
-        return Config(self.name, dict(vars(self.default_knobs(problem, arch))))
+        """The standard config that fits the problem best, on the arch's usual GPU."""
+        variant, key = problem.variant(arch), problem.key
+
+        def estimate(config: Config) -> int:
+            rule = self.plan(self.knobs_type(**config.knobs), variant).rule
+            return log_estimate(rule, key, ARCHS[arch].usual_sm_count)
+
+        return min(self.standards(variant, problem.causal), key=estimate)
 
     def parse_knob(self, name: str, value: object) -> KnobValue:
         """The declared value that a person's spelling means. Nothing else reaches the compiler."""
@@ -104,6 +118,13 @@ class Family(ABC, Generic[Knobs]):
         return values[text]
 
     def complete(self, knobs: Mapping[str, object], problem: Problem, arch: str) -> Config:
-        """The default config for the problem, with these knobs changed."""
+        """The first standard config for the problem, with these knobs changed."""
         changed = {name: self.parse_knob(name, value) for name, value in knobs.items()}
-        return Config(self.name, self.default(problem, arch).knobs | changed)
+        first = self.standards(problem.variant(arch), problem.causal)[0]
+        return Config(self.name, first.knobs | changed)
+
+
+@functools.lru_cache(maxsize=1024)
+def _standards(family: Family[Any], variant: Variant, causal: bool) -> tuple[Config, ...]:
+    knobs = dict.fromkeys(family.standard_knobs(variant, causal))
+    return tuple(Config(family.name, dict(vars(each))) for each in knobs)

@@ -7,7 +7,7 @@ from attntune.families.grids import SplitRule, ceil_div
 from attntune.families.params import LaunchPlan, common_defines
 from attntune.gpu.archs import ARCHS, WARP_THREADS
 from attntune.gpu.sources import KernelSpec
-from attntune.problem import MAX_HEAD_DIM, Problem, Variant
+from attntune.problem import MAX_HEAD_DIM, Variant
 
 _CACHE_TYPES = {None: "CacheType::k16Bit", "e4m3": "CacheType::kE4m3", "int8": "CacheType::kInt8"}
 _SLICE_KEYS, _OCTET_ROWS, _PIECE_BYTES = 16, 8, 16
@@ -15,7 +15,6 @@ _SLICE_KEYS, _OCTET_ROWS, _PIECE_BYTES = 16, 8, 16
 _FEWEST_SPARE_REGISTERS, _AMPLE_SPARE_REGISTERS = 40, 56
 _MOST_DEFAULT_REGISTERS = 188  # of matrices, so that no feature on any GPU makes a default spill
 _MAX_WARPS_PER_SM = 16
-_USUAL_SM_COUNT = 132
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -25,7 +24,7 @@ class Knobs:
     cluster: int = knob(1, 2, 4, 8)
     query_rows: int = knob(8, 16, 32)
     query_source: str = knob("smem", "registers")
-    split_warps: int = knob(2, 4, 8, 12, 16, 32)
+    split_warps: int = knob(2, 4, 6, 8, 12, 16, 32)
     split_rounds: int = knob(1, 2, 4)
     # The timer launches a kernel back to back, so overlapping launches would flatter it.
     dependent_launch: bool = knob(False, True, opt_in=True)
@@ -78,6 +77,13 @@ class _Layout:
     def wanted_registers(self) -> int:
         return self.matrix_registers + _AMPLE_SPARE_REGISTERS
 
+    @property
+    def blocks_per_sm(self) -> int:
+        warps = self.knobs.warps
+        return ARCHS[self.variant.arch].resident_blocks(
+            warps, self.wanted_registers, self.smem_bytes, _MAX_WARPS_PER_SM // warps
+        )
+
 
 class Decode(Family[Knobs]):
     name = "decode"
@@ -103,12 +109,10 @@ class Decode(Family[Knobs]):
             layout.smem_bytes, layout.matrix_registers + _FEWEST_SPARE_REGISTERS
         )
 
-    def default_knobs(self, problem: Problem, arch: str) -> Knobs:
-        """As many rows as fit, about 8 KB in flight a warp, and clusters where tasks are few."""
-        variant = problem.variant(arch)
-        slice_bytes = (
-            _SLICE_KEYS * (problem.head_dim + problem.value_dim) * problem.kv_element_bytes
-        )
+    def standard_knobs(self, variant: Variant, causal: bool) -> list[Knobs]:
+        """As many rows as fit, about 8 KB in flight a warp, and larger teams for fewer tasks."""
+        element_bytes = 1 if variant.kv_dtype else 2
+        slice_bytes = _SLICE_KEYS * (variant.head_dim + variant.value_dim) * element_bytes
         candidates = [
             Knobs(
                 warps=4,
@@ -117,7 +121,7 @@ class Decode(Family[Knobs]):
                 query_rows=rows,
                 query_source=source,
                 split_warps=8,
-                split_rounds=2,
+                split_rounds=1,
                 dependent_launch=False,
             )
             for rows in (32, 16, 8)
@@ -131,22 +135,18 @@ class Decode(Family[Knobs]):
             and _Layout(knobs, variant).matrix_registers <= _MOST_DEFAULT_REGISTERS
         )
         knobs = next(roomy, candidates[-1])
-        tasks = (
-            problem.batch
-            * problem.kv_heads
-            * ceil_div(problem.seqlen * problem.group, knobs.query_rows)
+        others = (
+            replace(knobs, warps=8, cluster=2 if ARCHS[variant.arch].has_clusters else 1),
+            # Clusters of eight are slow once they no longer all fit at once.
+            replace(knobs, cluster=8, split_warps=6),
+            replace(knobs, cluster=8, split_warps=6, key_tile=2 * knobs.key_tile),
         )
-        fitting = (size for size in (8, 4, 2) if tasks * size <= _USUAL_SM_COUNT)
-        return replace(knobs, cluster=next(fitting, 1) if ARCHS[arch].has_clusters else 1)
+        plain = not (variant.softcap or variant.alibi or variant.sinks or variant.window)
+        legal = [other for other in others if not self.why_illegal(other, variant)]
+        return [knobs, *(k for k in legal if plain or k.key_tile == knobs.key_tile)]
 
     def spec(self, knobs: Knobs, variant: Variant) -> KernelSpec:
         layout = _Layout(knobs, variant)
-        blocks_per_sm = ARCHS[variant.arch].resident_blocks(
-            knobs.warps,
-            layout.wanted_registers,
-            layout.smem_bytes,
-            _MAX_WARPS_PER_SM // knobs.warps,
-        )
         defines = common_defines(
             replace(variant, variable_lengths=True),
             self.plan(knobs, variant),
@@ -157,7 +157,7 @@ class Decode(Family[Knobs]):
             QUERY_ROWS=knobs.query_rows,
             QUERY_IN_REGISTERS=knobs.query_source == "registers",
             DEPENDENT_LAUNCH=knobs.dependent_launch,
-            BLOCKS_PER_SM=blocks_per_sm,
+            BLOCKS_PER_SM=layout.blocks_per_sm,
         )
         return KernelSpec(self.file, variant.arch, defines)
 
@@ -174,6 +174,7 @@ class Decode(Family[Knobs]):
                 warps_per_sm=knobs.split_warps,
                 split_rounds=knobs.split_rounds,
                 result_bytes=knobs.query_rows * layout.row_bytes,
+                blocks_per_sm=layout.blocks_per_sm,
             ),
             dependent_launch=knobs.dependent_launch,
         )

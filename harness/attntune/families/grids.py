@@ -3,13 +3,13 @@
 from dataclasses import dataclass
 
 from attntune.errors import InputError
+from attntune.gpu.counters import MAX_COUNTERS
 from attntune.problem import Problem, Variant
 
 TILE_ORDERS = ("static", "dynamic")  # as enum class TileOrder
-MAX_COUNTERS = 4096
 MAX_WORKSPACE_BYTES = 60_000_000
 
-_MAX_TEAMS = 8192  # past this, a team takes several tasks
+MAX_TEAMS = 8192  # past this, a team takes several tasks
 
 
 def ceil_div(value: int, divisor: int) -> int:
@@ -39,6 +39,8 @@ class TileRule:
 
     warps: int
     slab_rows: int
+    key_tile: int
+    pace: int  # for estimates: its time per score, in percent of the best that the GPU can do
     pack_heads: bool
     l2_group_bytes: int
     resident_blocks_per_sm: int | None = None  # if persistent; else there is a block for each slot
@@ -74,6 +76,7 @@ class SplitRule:
     warps_per_sm: int  # that splitting aims for
     split_rounds: int
     result_bytes: int  # of one split of one task
+    blocks_per_sm: int
 
     def grid(self, problem: Problem, sm_count: int) -> Grid:
         row_tiles = ceil_div(problem.seqlen * problem.group, self.query_rows)
@@ -92,7 +95,7 @@ class SplitRule:
         budget = max(teams // parts, 1)
         splitting = budget * parts if budget > 1 else 0
         return Grid(
-            self.cluster * min(max(tasks, splitting), _MAX_TEAMS),
+            self.cluster * min(max(tasks, splitting), MAX_TEAMS),
             {
                 "by_kv_heads": problem.kv_heads,
                 "parts": parts,

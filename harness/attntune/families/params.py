@@ -1,6 +1,7 @@
 """A launch as plain data: the kernels' parameter struct, and the plan for filling it."""
 
 import ctypes
+import hashlib
 from dataclasses import dataclass
 
 from attntune.families.grids import SplitRule, TileRule
@@ -8,6 +9,7 @@ from attntune.gpu.tensor_map import ALIGNMENT_BYTES, TENSOR_MAP_BYTES, Box
 from attntune.problem import Variant
 
 CUDA_DTYPES = {"fp16": "Dtype::kFp16", "bf16": "Dtype::kBf16"}
+_MEANING = 1  # raise it when a field of Params, a grid rule or a tensor map changes what it means
 
 
 def _fields(kind: type, names: str) -> list[tuple[str, type]]:
@@ -53,6 +55,15 @@ class Params(ctypes.Structure):
         for name, value in integers.items():
             is_divisor = isinstance(getattr(self, name), Divisor)
             setattr(self, name, Divisor.of(value) if is_divisor else value)
+
+
+def params_layout() -> str:
+    """Exported cubins run only under an attntune with the same."""
+    layout = [
+        [(name, kind.__name__, getattr(struct, name).offset) for name, kind, *_ in struct._fields_]
+        for struct in (Params, StridedTensor, Divisor)
+    ]
+    return hashlib.sha256(repr((_MEANING, layout)).encode()).hexdigest()[:16]
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ from attntune.families.params import LaunchPlan, common_defines
 from attntune.gpu.archs import ARCHS, MAX_REGISTERS_PER_THREAD, WARP_THREADS
 from attntune.gpu.sources import KernelSpec
 from attntune.gpu.tensor_map import ALIGNMENT_BYTES
-from attntune.problem import ELEMENT_BYTES, MAX_HEAD_DIM, Problem, Variant
+from attntune.problem import ELEMENT_BYTES, MAX_HEAD_DIM, Variant
 
 _SLAB_ROWS = 16
 _MAX_BLOCKS_PER_SM = 4
@@ -20,9 +20,10 @@ _STAGING_REGISTERS = 24
 _REGISTERS_BEYOND_HOPPERS = {"sm_70": 80, "sm_75": _STAGING_REGISTERS} | dict.fromkeys(
     ("sm_80", "sm_86", "sm_87", "sm_89", "sm_100", "sm_120"), 8
 )
-# (query tile, key tile, stages, query source) with four warps, fastest on an H100 first. A default
-# is the first that fits with registers to spare.
-_DEFAULT_SHAPES = (
+_PACES = (115, 100)  # of the shortest query tile and the rest; on Hopper, wgmma is twice as fast
+# (query tile, key tile, stages, query source) with four warps, fastest on an H100 first. The
+# standard ones are the first that fits with registers to spare, and the first shorter one.
+_STANDARD_SHAPES = (
     (128, 64, 2, "registers"),
     (128, 64, 1, "smem"),
     (128, 48, 1, "smem"),
@@ -115,9 +116,8 @@ class PrefillMma(Family[Knobs]):
         registers = layout.matrix_registers + _FEWEST_SPARE_REGISTERS
         return ARCHS[variant.arch].why_over_limits(layout.smem_bytes, registers)
 
-    def default_knobs(self, problem: Problem, arch: str) -> Knobs:
-        variant = problem.variant(arch)
-        fp16_pays = problem.accumulate == "fp16" and ARCHS[arch].slow_fp32_sums
+    def standard_knobs(self, variant: Variant, causal: bool) -> list[Knobs]:
+        fp16_pays = variant.accumulate == "fp16" and ARCHS[variant.arch].slow_fp32_sums
         candidates = [
             Knobs(
                 query_tile=query_tile,
@@ -127,17 +127,18 @@ class PrefillMma(Family[Knobs]):
                 query_source=query_source,
                 lazy_rescale=not fp16_sums,
                 fp16_accumulate=fp16_sums,
-                l2_group_mb=16 if problem.causal else 0,
+                l2_group_mb=16 if causal else 0,
                 pack_heads=packing_pays(variant),
             )
             for fp16_sums in dict.fromkeys((fp16_pays, False))
-            for query_tile, key_tile, stages, query_source in _DEFAULT_SHAPES
+            for query_tile, key_tile, stages, query_source in _STANDARD_SHAPES
         ]
         legal = [knobs for knobs in candidates if not self.why_illegal(knobs, variant)]
-        roomy = (
+        roomy = [
             k for k in legal if _Layout(k, variant).wanted_registers <= MAX_REGISTERS_PER_THREAD + 1
-        )
-        return next(roomy, legal[-1])
+        ] or legal[-1:]
+        short = (k for k in roomy if k.query_tile < roomy[0].query_tile)
+        return [roomy[0], next(short, roomy[0])]
 
     def spec(self, knobs: Knobs, variant: Variant) -> KernelSpec:
         layout = _Layout(knobs, variant)
@@ -165,6 +166,8 @@ class PrefillMma(Family[Knobs]):
             rule=TileRule(
                 warps=knobs.warps,
                 slab_rows=knobs.query_tile // knobs.warps,
+                key_tile=knobs.key_tile,
+                pace=_PACES[knobs.query_tile > 64] * (2 if variant.arch == "sm_90" else 1),
                 pack_heads=knobs.pack_heads,
                 l2_group_bytes=knobs.l2_group_mb << 20,
             ),

@@ -10,7 +10,7 @@ from attntune.families.wgmma_shapes import HEADER, wgmma_header
 from attntune.gpu.archs import ARCHS
 from attntune.gpu.sources import KernelSpec
 from attntune.gpu.tensor_map import Box
-from attntune.problem import ELEMENT_BYTES, MAX_HEAD_DIM, Problem, Variant
+from attntune.problem import ELEMENT_BYTES, MAX_HEAD_DIM, Variant
 
 _GROUP_ROWS, _WARP_ROWS, _GROUP_THREADS = 64, 16, 128
 _BARRIER_BYTES = 1024  # barriers and tile slots, padded to the tiles' alignment
@@ -21,13 +21,20 @@ _REGISTER_SPLIT = {1: (24, 232), 2: (24, 240), 3: (32, 160), 4: (32, 112)}
 _VARIABLE_REGISTER_SPLIT = _REGISTER_SPLIT | {1: (40, 216), 2: (40, 232)}
 _BOOKKEEPING_REGISTERS = 28  # the fewest that any config has needed beside its matrices
 _SMALLEST_PAGE = 8  # a box of fewer rows would start inside a swizzle pattern
-# (query tile, key tile, query stages, query source). A default is the first that is legal.
-_DEFAULT_SHAPES = (
-    (192, 128, 2, "smem"),
-    (128, 128, 1, "registers"),
-    (128, 128, 1, "smem"),
-    (128, 96, 1, "smem"),
-    (128, 64, 1, "smem"),
+_PACES = {64: 125, 128: 106, 192: 100, 256: 98}  # by query tile
+# (query tile, key tile, stages, query stages, query source). Of each list, the first that is legal
+# is a standard config. The others have no registers to spare for features.
+_ALL_ROUND_SHAPES = (
+    (192, 128, 2, 2, "smem"),
+    (128, 128, 2, 1, "registers"),
+    (128, 128, 2, 1, "smem"),
+    (128, 96, 2, 1, "smem"),
+    (128, 64, 2, 1, "smem"),
+)
+_OTHER_SHAPES = (
+    ((256, 64, 4, 2, "smem"), (192, 64, 3, 1, "half"), (128, 64, 2, 1, "half")),
+    ((128, 128, 2, 1, "registers"),),
+    ((64, 64, 2, 2, "registers"),),
 )
 
 
@@ -155,24 +162,27 @@ class PrefillWgmma(Family[Knobs]):
             return f"needs at least {needed} registers, and a thread can have {available}"
         return None
 
-    def default_knobs(self, problem: Problem, arch: str) -> Knobs:
-        variant = problem.variant(arch)
-        candidates = (
-            Knobs(
-                query_tile=query_tile,
-                key_tile=key_tile,
-                stages=2,
-                query_stages=query_stages,
-                query_source=query_source,
-                ping_pong=True,
-                lazy_rescale=True,
-                tile_order="dynamic",
-                l2_group_mb=16 if problem.causal else 0,
-                pack_heads=packing_pays(variant),
+    def standard_knobs(self, variant: Variant, causal: bool) -> list[Knobs]:
+        plain = not (variant.softcap or variant.alibi or variant.sinks)
+        found: list[Knobs] = []
+        for shapes in (_ALL_ROUND_SHAPES, *(_OTHER_SHAPES if plain else ())):
+            candidates = (
+                Knobs(
+                    query_tile=query_tile,
+                    key_tile=key_tile,
+                    stages=stages,
+                    query_stages=query_stages,
+                    query_source=query_source,
+                    ping_pong=query_tile > _GROUP_ROWS,
+                    lazy_rescale=True,
+                    tile_order="dynamic",
+                    l2_group_mb=16 if causal else 0,
+                    pack_heads=packing_pays(variant),
+                )
+                for query_tile, key_tile, stages, query_stages, query_source in shapes
             )
-            for query_tile, key_tile, query_stages, query_source in _DEFAULT_SHAPES
-        )
-        return next(knobs for knobs in candidates if not self.why_illegal(knobs, variant))
+            found += [knobs for knobs in candidates if not self.why_illegal(knobs, variant)][:1]
+        return found
 
     def spec(self, knobs: Knobs, variant: Variant) -> KernelSpec:
         layout = _Layout(knobs, variant)
@@ -207,6 +217,8 @@ class PrefillWgmma(Family[Knobs]):
             rule=TileRule(
                 warps=knobs.query_tile // _WARP_ROWS,
                 slab_rows=_WARP_ROWS,
+                key_tile=knobs.key_tile,
+                pace=_PACES[knobs.query_tile],
                 pack_heads=knobs.pack_heads,
                 l2_group_bytes=knobs.l2_group_mb << 20,
                 resident_blocks_per_sm=layout.blocks_per_sm,

@@ -1,5 +1,6 @@
 """The families, and the questions that other layers ask about a config."""
 
+import functools
 from dataclasses import dataclass
 from typing import Any
 
@@ -76,6 +77,7 @@ def modernized(stored: Config, problem: Problem, arch: str) -> Config:
     return config
 
 
+@functools.lru_cache(maxsize=4096)
 def recipe(config: Config, variant: Variant) -> Recipe:
     family = FAMILIES[config.family]
     knobs = family.knobs_type(**config.knobs)

@@ -17,7 +17,7 @@ KnobLists = dict[str, dict[str, tuple[KnobValue, ...]]]  # family -> knob -> val
 class Space:
     knobs: KnobLists
     configs: tuple[Config, ...]  # the legal points
-    starts: tuple[Config, ...] = ()  # each family's default
+    starts: tuple[Config, ...] = ()  # each family's standard configs
     default: Config | None = None  # the untuned choice, which the study may have ruled out
     why_empty: str | None = None
     shut_out: tuple[str, ...] = ()  # why a family that suits the problem has no legal config
@@ -73,7 +73,11 @@ def space_of(case: Case, arch: str) -> Space:
     configs, shut_out = _legal_configs(lists, variant)
     if not configs:
         return Space(knobs, (), why_empty="; ".join(filter(None, (*reasons, *shut_out))))
-    starts = tuple(registry.FAMILIES[name].default(problem, arch) for name in knobs)
+    starts = tuple(
+        config
+        for name in knobs
+        for config in registry.FAMILIES[name].standards(variant, problem.causal)
+    )
     default = registry.preferred_family(problem, arch).default(problem, arch)
     return Space(knobs, configs, starts, default, shut_out=shut_out)
 

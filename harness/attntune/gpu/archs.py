@@ -11,6 +11,7 @@ MAX_REGISTERS_PER_THREAD = 255
 class Arch:
     sm_smem_kib: int
     reserved_smem_kib: int  # by the driver, in every block
+    usual_sm_count: int
     models: tuple[str, ...]
     has_bf16: bool = True
     has_clusters: bool = False  # and programmatic dependent launch
@@ -35,13 +36,13 @@ class Arch:
 
 
 ARCHS = {
-    "sm_70": Arch(96, 0, ("V100",), has_bf16=False),
-    "sm_75": Arch(64, 0, ("T4", "2080"), has_bf16=False, slow_fp32_sums=True),
-    "sm_80": Arch(164, 1, ("A100", "A800", "A30")),
-    "sm_86": Arch(100, 1, ("A10", "A10G", "A40", "A6000", "3080", "3090"), slow_fp32_sums=True),
-    "sm_87": Arch(164, 1, ("Orin",)),
-    "sm_89": Arch(100, 1, ("L4", "L40", "L40S", "4080", "4090"), slow_fp32_sums=True),
-    "sm_90": Arch(228, 1, ("H100", "H200", "H800", "H20", "GH200"), has_clusters=True),
-    "sm_100": Arch(228, 1, ("B200", "GB200"), has_clusters=True),
-    "sm_120": Arch(100, 1, ("5080", "5090"), has_clusters=True, slow_fp32_sums=True),
+    "sm_70": Arch(96, 0, 80, ("V100",), has_bf16=False),
+    "sm_75": Arch(64, 0, 40, ("T4", "2080"), has_bf16=False, slow_fp32_sums=True),
+    "sm_80": Arch(164, 1, 108, ("A100", "A800", "A30")),
+    "sm_86": Arch(100, 1, 80, ("A10", "A10G", "A40", "A6000", "3080", "3090"), slow_fp32_sums=True),
+    "sm_87": Arch(164, 1, 16, ("Orin",)),
+    "sm_89": Arch(100, 1, 128, ("L4", "L40", "L40S", "4080", "4090"), slow_fp32_sums=True),
+    "sm_90": Arch(228, 1, 132, ("H100", "H200", "H800", "H20", "GH200"), has_clusters=True),
+    "sm_100": Arch(228, 1, 148, ("B200", "GB200"), has_clusters=True),
+    "sm_120": Arch(100, 1, 170, ("5080", "5090"), has_clusters=True, slow_fp32_sums=True),
 }

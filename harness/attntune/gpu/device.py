@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 
 from attntune.errors import NoGpuError
+from attntune.gpu.archs import ARCHS
 from attntune.gpu.driver import api, checked
 
 
@@ -21,7 +22,9 @@ class GpuKind:
     @staticmethod
     def of_arch(arch: str, name: str | None = None) -> "GpuKind":
         """A GPU that is not at hand, and that no table lists."""
-        return GpuKind(name or f"{arch} GPU", f"{arch[3:-1]}.{arch[-1]}", sm_count=0)
+        return GpuKind(
+            name or f"{arch} GPU", f"{arch[3:-1]}.{arch[-1]}", ARCHS[arch].usual_sm_count
+        )
 
     @property
     def arch(self) -> str:
@@ -70,6 +73,12 @@ class Device:
 
 def device_count() -> int:
     return int(checked(api().cuDeviceGetCount()))
+
+
+def current_ordinal() -> int:
+    """That of this thread's context, or else 0."""
+    status, ordinal = api().cuCtxGetDevice()
+    return 0 if status else int(ordinal)
 
 
 def best_ordinal(archs: tuple[str, ...]) -> int:

@@ -19,8 +19,12 @@ def why_not_compiled_for(arch: str) -> str | None:
 def require_compatible(arch: str) -> None:
     if reason := why_not_compiled_for(arch):
         raise NoGpuError(reason)
-    if (supported := driver.cuda_version() // 1000) < _nvrtc_major():
+    require_driver_for(nvrtc.version())
+
+
+def require_driver_for(nvrtc_version: str) -> None:
+    if (supported := driver.cuda_version() // 1000) < int(nvrtc_version.partition(".")[0]):
         raise NoGpuError(
-            f"The driver runs CUDA {supported} code, and NVRTC {nvrtc.version()} makes newer. "
+            f"The driver runs CUDA {supported} code, and NVRTC {nvrtc_version} makes newer. "
             f"Install driver 580 or newer, or {_CU12_CURE}."
         )

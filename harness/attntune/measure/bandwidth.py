@@ -5,11 +5,11 @@ import math
 
 from attntune.gpu.device import Device
 from attntune.gpu.kernel import Arguments
+from attntune.gpu.loader import loaded_kernel
 from attntune.gpu.memory import Buffer
 from attntune.gpu.sources import KernelSpec
 from attntune.gpu.stream import Graph, Stream
 from attntune.measure.timer import CONFIRM, Replay, Timer
-from attntune.runtime.kernels import loaded_kernel
 
 _BYTES = 2 << 30  # so far beyond any L2 that neither it nor the launch counts
 _WORD_BYTES = 16

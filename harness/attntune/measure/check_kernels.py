@@ -10,12 +10,12 @@ import numpy as np
 
 from attntune.gpu.device import Device
 from attntune.gpu.kernel import Arguments
+from attntune.gpu.loader import loaded_kernel
 from attntune.gpu.memory import Array, Buffer
 from attntune.gpu.sources import KernelSpec
 from attntune.gpu.stream import Stream
 from attntune.measure.batch import CACHE_SCALES, offsets
 from attntune.problem import ELEMENT_BYTES, Problem, Variant
-from attntune.runtime.kernels import loaded_kernel
 
 BLOCK_ROWS = 16
 GUARD_BYTES = 1 << 20

@@ -5,13 +5,13 @@ from dataclasses import replace
 
 from attntune.gpu.device import Device
 from attntune.gpu.kernel import Arguments
+from attntune.gpu.loader import loaded_kernel
 from attntune.gpu.memory import Buffer
 from attntune.gpu.nvml import Monitor
 from attntune.gpu.sources import KernelSpec, shipped_tree
 from attntune.gpu.stream import Graph, Stream
 from attntune.measure.stats import summarize
 from attntune.measure.timer import SCREEN, Replay, Timer
-from attntune.runtime.kernels import loaded_kernel
 from attntune.store.records import Control
 
 FILE = "check/control.cu"

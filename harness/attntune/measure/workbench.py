@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from attntune.families.grids import MAX_COUNTERS
+from attntune.gpu.counters import COUNTER_BYTES, MAX_COUNTERS
 from attntune.gpu.device import Device
 from attntune.gpu.memory import Array, Buffer, element_bytes
 from attntune.gpu.stream import Stream
@@ -12,7 +12,6 @@ from attntune.measure.batch import extras_of
 from attntune.measure.bounds import Verdict, allowed_error, judge
 from attntune.measure.check_kernels import GUARD_BYTE, GUARD_BYTES, CheckKernels, Operands
 from attntune.problem import Problem
-from attntune.runtime.counters import COUNTER_BYTES
 
 _L2_MULTIPLE = 3
 # Decode kernels stream with loads that the L2 evicts first, so whatever else they read or prefetch

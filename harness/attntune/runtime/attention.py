@@ -9,6 +9,8 @@ from attntune.problem import Window, length_class
 from attntune.runtime.forward import forward
 from attntune.runtime.tables import TableLike
 
+_NUMBERS = (float, Real)  # the first is quicker to test for
+
 
 def attention(
     q: Any,
@@ -59,16 +61,19 @@ def attention(
     Raises:
         ValueError: for arguments that it cannot take.
     """
-    extras = None
+    tensors: tuple[Any, ...] = (q, k, v)
+    names: tuple[str, ...] = ("q", "k", "v")
     if not (sinks is alibi_slopes is cu_seqlens_q is cu_seqlens_k is None):
-        extras = {
-            "sinks": sinks,
-            "alibi_slopes": alibi_slopes,
-            "cu_seqlens_q": cu_seqlens_q,
-            "cu_seqlens_k": cu_seqlens_k,
-        }
+        tensors, names = _with_given(
+            tensors,
+            names,
+            sinks=sinks,
+            alibi_slopes=alibi_slopes,
+            cu_seqlens_q=cu_seqlens_q,
+            cu_seqlens_k=cu_seqlens_k,
+        )
     options = _options(causal, scale, window, softcap, max_seqlen_q, max_seqlen_k, accumulate)
-    return forward(q, k, v, extras, options, return_lse, out, stream, table)
+    return forward(tensors, names, options, return_lse, out, stream, table)
 
 
 def paged_attention(
@@ -110,22 +115,35 @@ def paged_attention(
         k_scale, v_scale: what the values of an 8-bit cache are multiplied by: a number, or
             float32 `[batch, kv_heads]` on the GPU.
     """
-    extras = {
-        "kv_lens": kv_lens,
-        "page_table": page_table,
-        "cu_seqlens_q": cu_seqlens_q,
-        "sinks": sinks,
-        "alibi_slopes": alibi_slopes,
-    }
     if kv_layout not in ("NHD", "HND"):
         raise InputError(f"kv_layout is {kv_layout!r}. Pass 'NHD' or 'HND'.")
-    if k_scale is not None and not isinstance(k_scale, float | Real):
-        extras["k_scales"], k_scale = k_scale, None
-    if v_scale is not None and not isinstance(v_scale, float | Real):
-        extras["v_scales"], v_scale = v_scale, None
+    if kv_lens is None:
+        raise InputError("kv_lens is None. Pass each sequence's length, as int32 on the GPU.")
+    tensors: tuple[Any, ...] = (q, k_cache, v_cache, kv_lens, page_table)
+    names: tuple[str, ...] = ("q", "k", "v", "kv_lens", "page_table")
+    if page_table is None:
+        tensors, names = tensors[:-1], names[:-1]
+    if not (sinks is alibi_slopes is cu_seqlens_q is None):
+        tensors, names = _with_given(
+            tensors, names, cu_seqlens_q=cu_seqlens_q, sinks=sinks, alibi_slopes=alibi_slopes
+        )
+    if k_scale is not None and not isinstance(k_scale, _NUMBERS):
+        tensors, names, k_scale = (*tensors, k_scale), (*names, "k_scales"), None
+    if v_scale is not None and not isinstance(v_scale, _NUMBERS):
+        tensors, names, v_scale = (*tensors, v_scale), (*names, "v_scales"), None
     options = _options(causal, scale, window, softcap, max_seqlen_q, max_seqlen_k, "fp32")
     options += (kv_layout, k_scale, v_scale)
-    return forward(q, k_cache, v_cache, extras, options, return_lse, out, stream, table)
+    return forward(tensors, names, options, return_lse, out, stream, table)
+
+
+def _with_given(
+    tensors: tuple[Any, ...], names: tuple[str, ...], **extras: Any
+) -> tuple[tuple[Any, ...], tuple[str, ...]]:
+    for name, tensor in extras.items():
+        if tensor is not None:
+            tensors += (tensor,)
+            names += (name,)
+    return tensors, names
 
 
 def _options(

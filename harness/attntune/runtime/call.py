@@ -1,24 +1,22 @@
 """All that a forward call can work out from shapes and strides, so that it does so only once."""
 
-import functools
-import logging
 import warnings
 
-from attntune.dispatch.table import DispatchTable, choose, gpus_in
+from attntune.dispatch.loading import load_kernel
+from attntune.dispatch.table import DispatchTable, choose, warn_of_other_gpus
 from attntune.errors import InputError
 from attntune.families import registry
-from attntune.gpu.device import GpuKind, open_device
+from attntune.gpu.counters import counter_pool
+from attntune.gpu.device import open_device
 from attntune.gpu.memory import View, byte_span, dense_strides, element_bytes
 from attntune.gpu.tensor_map import is_mappable
-from attntune.gpu.toolchain import require_compatible
-from attntune.runtime.counters import counter_pool
-from attntune.runtime.kernels import copy_tensor, loaded_kernel
+from attntune.runtime.helpers import copy_tensor
 from attntune.runtime.launch import OPERANDS, Launch
 from attntune.runtime.libraries import Library
 from attntune.runtime.validate import Request
 from attntune.workloads.recording import active_recorder
 
-Addresses = tuple[int, ...]  # in the order of a request's views
+Addresses = list[int]  # in the order of a request's views
 _OUT = OPERANDS.index("out")
 _CALLERS_FRAME = 5
 
@@ -28,16 +26,12 @@ class Call:
         self._request, problem = request, request.problem
         self._device = device = open_device(request.views["q"].device)
         registry.require_supported(device.kind)
-        require_compatible(device.kind.arch)
-        if device.kind not in gpus_in(table):
-            _hint_once(device.kind)
-        self.choice = choose(table, problem, device.kind)
+        warn_of_other_gpus(table, device.kind)
+        self.choice, self._may_compile = choose(table, problem, device.kind), not table.strict
         for note in self.choice.unusable:
             warnings.warn(note, stacklevel=_CALLERS_FRAME)
-        recipe = registry.recipe(self.choice.config, problem.variant(device.kind.arch))
-        self._plan = plan = recipe.plan
-        self._kernel = loaded_kernel(
-            device, recipe.spec, plan.threads, plan.smem_bytes, plan.dependent_launch
+        self._kernel, self._plan = load_kernel(
+            device, self.choice, problem.variant(device.kind.arch), may_compile=self._may_compile
         )
         self._counters = counter_pool(device)
         recorder = active_recorder()
@@ -58,18 +52,20 @@ class Call:
         owners = None
         if launch is None or aliased or low_bits % self._plan.alignment_bytes or 0 in addresses:
             launch, owners, usable = self._stage(library, addresses, aliased, stream)
-            given, addresses = addresses, tuple(view.address for view in usable.values())
+            given, addresses = addresses, [view.address for view in usable.values()]
 
-        counter = workspace = 0
-        if launch.counters:
-            counter = self._counters.address_for(stream, launch.counters)
-        if launch.workspace_bytes:
-            shape = (launch.workspace_bytes,)
-            _owner, workspace = library.scratch(shape, "int8", self._device.ordinal, stream)
-        launch(addresses, lse, counter, workspace, stream)
+        counter = self._counters.address_for(stream, launch.counters) if launch.counters else 0
+        if size := launch.workspace_bytes:
+            owner, workspace = library.borrow(size, self._device.ordinal, stream)
+            try:
+                launch(addresses, lse, counter, workspace, stream)
+            finally:
+                library.give_back(owner)
+        else:
+            launch(addresses, lse, counter, 0, stream)
         if owners and "out" in owners:
             out = self._request.views["out"]._replace(address=given[_OUT])
-            copy_tensor(self._device, usable["out"], out, stream)
+            copy_tensor(self._device, usable["out"], out, stream, self._may_compile)
         return None
 
     def _out_overlaps_input(self, addresses: Addresses) -> bool:
@@ -97,7 +93,7 @@ class Call:
                 owners[name], copy = library.scratch(view.shape, view.dtype, view.device, stream)
                 usable[name] = view._replace(address=copy, strides=dense_strides(view.shape))
                 if name != "out":
-                    copy_tensor(self._device, view, usable[name], stream)
+                    copy_tensor(self._device, view, usable[name], stream, self._may_compile)
         if (launch := self._launches.get(tuple(owners))) is None:
             launch = self._launches[tuple(owners)] = Launch(
                 self._device, self._kernel, self._plan, request.problem, usable, request.scales
@@ -108,10 +104,3 @@ class Call:
         if name in OPERANDS:
             return is_mappable(view, self._plan.alignment_bytes)
         return view.is_dense(from_axis=-1 if name in ("page_table", "alibi_slopes") else 0)
-
-
-@functools.cache
-def _hint_once(gpu: GpuKind) -> None:
-    logging.getLogger("attntune").warning(
-        "attntune has not been tuned on the %s. Run `attntune tune` for its full speed.", gpu.name
-    )

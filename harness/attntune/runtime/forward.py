@@ -1,77 +1,84 @@
 """What the public forward calls share. Every line of the warm path is host time in a model."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
+from attntune.dispatch.table import DispatchTable
 from attntune.errors import InputError
-from attntune.gpu.memory import View
+from attntune.gpu.memory import View, dense_strides
 from attntune.runtime.call import Call
-from attntune.runtime.libraries import library_of, stream_handle
+from attntune.runtime.libraries import Library, library_of, stream_handle
 from attntune.runtime.tables import TableLike, resolve_table
 from attntune.runtime.validate import Options, request_of
 
+
+class _Prepared(NamedTuple):
+    call: Call | None  # None if there is nothing to compute
+    out_shape: tuple[int, ...]
+    lse_shape: tuple[int, ...]
+    dtype: str
+    device: int
+    out_is_like_q: bool
+
+
 _MAX_CACHED_CALLS = 4096
-_calls: dict[tuple[Any, ...], Call] = {}
+_calls: dict[tuple[Any, ...], _Prepared] = {}
 
 
 def forward(
-    q: Any,
-    k: Any,
-    v: Any,
-    extras: dict[str, Any] | None,
+    tensors: tuple[Any, ...],
+    names: tuple[str, ...],
     options: tuple[Any, ...],
     return_lse: bool,
     out: Any,
     stream: Any,
     table: TableLike,
 ) -> Any:
-    """`extras` are the further tensors by their names in Params, or None; `options` an Options."""
-    library = library_of(q.__class__)
-    describe = library.describe
-    handle = 0 if stream is None else stream_handle(stream)
-    q_at, q_layout = describe(q, "q", handle)
-    shape, _, dtype, device = q_layout
-    if stream is None:
-        handle = library.current_stream(device)
-    k_at, k_layout = describe(k, "k", handle)
-    v_at, v_layout = describe(v, "v", handle)
+    """`tensors` are q, k, v and any extras, `names` theirs in Params, and `options` an Options."""
+    library = library_of(tensors[0].__class__)
+    handle = None if stream is None else stream_handle(stream)
     if out is not None:
-        out_at, out_layout = describe(out, "out", handle)
-    elif library.allocates_results:
-        out_at, out_layout = 0, None
+        tensors, names = (*tensors, out), (*names, "out")
+    layouts, addresses = library.read(tensors, names, handle)
+    resolved = table if table.__class__ is DispatchTable else resolve_table(table)
+    key = (layouts, names, options, resolved)
+    prepared = _calls.get(key) or _prepare(key, library, tensors, handle)
+    call, out_shape, lse_shape, dtype, device, out_is_like_q = prepared
+
+    if handle is None:
+        handle = library.current_stream(device)
+    if out is not None:
+        out_at = addresses.pop()
+    elif out_is_like_q and stream is None:
+        out, out_at = library.empty_like(tensors[0])
     else:
-        raise InputError("Pass out=: attntune allocates it only for PyTorch and CuPy.")
-    extras_at: tuple[int, ...] = ()
-    named: tuple[Any, ...] = ()
-    if extras:
-        for name, tensor in extras.items():
-            if tensor is not None:
-                address, layout = describe(tensor, name, handle)
-                extras_at += (address,)
-                named += ((name, layout),)
-
-    key = (q_layout, k_layout, v_layout, out_layout, named, options, resolve_table(table))
-    call = _calls.get(key) or _prepare(key)
-
-    if out is None and v_layout[0][-1] == shape[-1]:
-        out, out_at = library.empty_like(q, q_layout, handle)
-    elif out is None:
-        out, out_at = library.empty((*shape[:-1], v_layout[0][-1]), dtype, device, handle)
-    lse, lse_at = None, 0
-    if return_lse:
-        lse, lse_at = library.empty((*shape[:-3], shape[-2], shape[-3]), "fp32", device, handle)
+        out, out_at = library.empty(out_shape, dtype, device, handle)
+    addresses.insert(3, out_at)
+    lse, lse_at = library.empty(lse_shape, "fp32", device, handle) if return_lse else (None, 0)
     if call is not None:
-        call.run(library, (q_at, k_at, v_at, out_at, *extras_at), lse_at, handle)
+        call.run(library, addresses, lse_at, handle)
     return (out, lse) if return_lse else out
 
 
-def _prepare(key: tuple[Any, ...]) -> Call | None:
-    q, k, v, out, named, options, table = key
-    layouts = (("q", q), ("k", k), ("v", v), ("out", out), *named)
-    views = {name: View(0, *layout) for name, layout in layouts if layout is not None}
+def _prepare(
+    key: tuple[Any, ...], library: Library, tensors: tuple[Any, ...], stream: int | None
+) -> _Prepared:
+    _, names, options, table = key
+    layouts, _ = library.read_with_care(tensors, names, stream)
+    views = {name: View(0, *layout) for name, layout in zip(names, layouts, strict=True)}
+    if "out" not in views and not library.allocates_results:
+        raise InputError("Pass out=: attntune allocates it only for PyTorch and CuPy.")
     request = request_of(views, Options(*options))
-    if request is None:
-        return None
+    _, shape, strides, dtype, device = views["q"]
+    out_shape = (*shape[:-1], views["v"].shape[-1])
+    prepared = _Prepared(
+        Call(request, table) if request else None,
+        out_shape,
+        (*shape[:-3], shape[-2], shape[-3]),
+        dtype,
+        device,
+        (tuple(shape), tuple(strides)) == (out_shape, dense_strides(out_shape)),
+    )
     if len(_calls) >= _MAX_CACHED_CALLS:
         _calls.clear()
-    _calls[key] = call = Call(request, table)
-    return call
+    _calls[key] = prepared
+    return prepared

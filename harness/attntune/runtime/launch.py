@@ -77,7 +77,6 @@ class Launch:
         self._arguments = Arguments.of(_params(problem, views, scales))
         self._arguments.fields.set(group=problem.group, **grid.params)
         self._words = memoryview(self._arguments.fields).cast("B").cast("Q")
-        self._extra_words = [_word(name) for name in views if name not in OPERANDS]
 
         q, k, v, out = (views[name] for name in OPERANDS)
         self._has_keys = 0 not in k.shape
@@ -89,12 +88,13 @@ class Launch:
         if "cu_seqlens_k" in views:
             k, v = (_for_every_sequence(view, problem.batch) for view in (k, v))
         clipped = problem.variant(device.kind.arch).variable_lengths
-        self._operand_words = [
+        self._address_words = [
             self._describe(name, view, getattr(plan.boxes, role, None), clipped)
             for name, view, role in zip(
                 OPERANDS, (q, k, v, out), ("q", "kv", "kv", "out"), strict=True
             )
         ]
+        self._address_words += [_word(name) for name in views if name not in OPERANDS]
 
     def _describe(self, name: str, view: View, box: tensor_map.Box | None, clipped: bool) -> int:
         """Fills in all of an operand but its address, and returns the word where that goes."""
@@ -115,18 +115,13 @@ class Launch:
         stream: int,
     ) -> None:
         """`addresses` are in the order of the views. The next three are 0 where not needed."""
-        q, k, v, out, *extras = addresses
         if not self._has_keys:
-            k = v = q
-        words, (q_word, k_word, v_word, out_word) = self._words, self._operand_words
+            addresses = [addresses[0]] * 3 + [*addresses[3:]]
+        words = self._words
         with self._lock:  # the launch releases the GIL before the driver has copied the struct
-            words[q_word], words[k_word], words[v_word], words[out_word] = q, k, v, out
-            words[_LSE], words[_COUNTER] = lse, counter
-            if workspace:
-                words[_WORKSPACE] = workspace
-            if extras:
-                for word, address in zip(self._extra_words, extras, strict=True):
-                    words[word] = address
+            for index, word in enumerate(self._address_words):
+                words[word] = addresses[index]
+            words[_LSE], words[_COUNTER], words[_WORKSPACE] = lse, counter, workspace
             self._kernel.launch(self._blocks, self._arguments, stream)
 
 

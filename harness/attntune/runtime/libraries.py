@@ -2,6 +2,7 @@
 
 import functools
 import sys
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 from attntune.errors import InputError
@@ -30,6 +31,25 @@ class Library:
         view = tensor.view if isinstance(tensor, Array) else foreign_view(tensor, name, stream)
         return view.address, view[1:]
 
+    def read_with_care(
+        self, tensors: Sequence[Any], names: Sequence[str], stream: int | None
+    ) -> tuple[tuple[Layout, ...], list[int]]:
+        """Their layouts and addresses. No stream means the current one of the first's GPU."""
+        address, layout = self.describe(tensors[0], names[0], stream or 0)
+        layouts, addresses = [layout], [address]
+        stream = self.current_stream(layout[3]) if stream is None else stream
+        for tensor, name in zip(tensors[1:], names[1:], strict=True):
+            address, layout = self.describe(tensor, name, stream)
+            layouts.append(layout)
+            addresses.append(address)
+        return tuple(layouts), addresses
+
+    def read(
+        self, tensors: Sequence[Any], names: Sequence[str], stream: int | None
+    ) -> tuple[Hashable, list[int]]:
+        """The same, unchecked, and with anything in place of the layouts that tells them apart."""
+        return self.read_with_care(tensors, names, stream)
+
     def current_stream(self, device: int) -> int:
         return 0
 
@@ -37,9 +57,10 @@ class Library:
         array = Array.empty(open_device(device), shape, dtype)
         return array, array.view.address
 
-    def empty_like(self, tensor: Any, layout: Layout, stream: int) -> Allocation:
-        shape, _, dtype, device = layout
-        return self.empty(shape, dtype, device, stream)
+    def empty_like(self, dense: Any) -> Allocation:
+        """On the current stream."""
+        shape, _, dtype, device = self.describe(dense, "q", 0)[1]
+        return self.empty(shape, dtype, device, self.current_stream(device))
 
     def scratch(self, shape: tuple[int, ...], dtype: str, device: int, stream: int) -> Allocation:
         """May be dropped as soon as the work that uses it is on the stream."""
@@ -47,6 +68,13 @@ class Library:
             return self.empty(shape, dtype, device, stream)
         array = Array.empty(open_device(device), shape, dtype, stream)
         return array, array.view.address
+
+    def borrow(self, size_bytes: int, device: int, stream: int) -> Allocation:
+        """Scratch whose owner must go to `give_back`. The GPU's context must be current."""
+        return self.scratch((size_bytes,), "int8", device, stream)
+
+    def give_back(self, owner: Any) -> None:
+        pass
 
 
 class _Torch(Library):
@@ -63,6 +91,27 @@ class _Torch(Library):
             "_cuda_getCurrentRawStream",
             lambda device: torch.cuda.current_stream(device).cuda_stream,
         )
+        # So does building a tensor round the workspace.
+        self._allocate = getattr(torch._C, "_cuda_cudaCachingAllocator_raw_alloc", None)
+
+    def read(
+        self, tensors: Sequence[Any], names: Sequence[str], stream: int | None
+    ) -> tuple[Hashable, list[int]]:
+        layouts: list[Hashable] = []
+        tracking, addresses = self._torch.is_grad_enabled(), []
+        try:
+            for t in tensors:
+                layouts += (
+                    t.shape,
+                    t.stride(),
+                    t.dtype,
+                    t.get_device(),
+                    tracking and t.requires_grad,
+                )
+                addresses.append(t.data_ptr())
+        except (AttributeError, RuntimeError, TypeError):  # some are not plain tensors of PyTorch
+            return self.read_with_care(tensors, names, stream)
+        return tuple(layouts), addresses
 
     def describe(self, tensor: Any, name: str, stream: int) -> tuple[int, Layout]:
         if not isinstance(tensor, self._tensor_type):
@@ -94,12 +143,20 @@ class _Torch(Library):
         tensor = self._torch.empty(*shape, dtype=self._dtypes[dtype], device=self._device(device))
         return tensor, tensor.data_ptr()
 
-    def empty_like(self, tensor: Any, layout: Layout, stream: int) -> Allocation:
+    def empty_like(self, dense: Any) -> Allocation:
         """A microsecond quicker than `empty`, which has more arguments to parse."""
-        if stream != self._current_stream(layout[3]):
-            return super().empty_like(tensor, layout, stream)
-        fresh = self._torch.empty_like(tensor, memory_format=self._torch.contiguous_format)
+        fresh = self._torch.empty_like(dense)
         return fresh, fresh.data_ptr()
+
+    def borrow(self, size_bytes: int, device: int, stream: int) -> Allocation:
+        if self._allocate is None:
+            return super().borrow(size_bytes, device, stream)
+        address = self._allocate(size_bytes, stream)
+        return address, address
+
+    def give_back(self, owner: Any) -> None:
+        if self._allocate is not None:
+            self._torch._C._cuda_cudaCachingAllocator_raw_delete(owner)
 
 
 class _Cupy(Library):

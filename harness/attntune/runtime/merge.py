@@ -6,21 +6,20 @@ from collections.abc import Iterable
 from typing import Any, NamedTuple, get_args
 
 from attntune.errors import InputError
-from attntune.families.params import CUDA_DTYPES
+from attntune.families.helpers import MAX_STATES, merge_spec
 from attntune.gpu.device import open_device
 from attntune.gpu.memory import View, dense_strides
-from attntune.gpu.sources import KernelSpec
 from attntune.problem import Dtype
-from attntune.runtime.kernels import copy_tensor, launch_over
+from attntune.runtime.helpers import copy_tensor, launch_over
 from attntune.runtime.libraries import Library, library_of
+from attntune.runtime.tables import resolve_table
 
-_MAX_STATES = 64  # of one launch
 _QUAD_COLUMNS, _QUAD_BYTES = 4, 8
 
 
 class _MergeParams(ctypes.Structure):
     _fields_ = (
-        *((name, ctypes.c_uint64 * _MAX_STATES) for name in ("outs", "lses")),
+        *((name, ctypes.c_uint64 * MAX_STATES) for name in ("outs", "lses")),
         *((name, ctypes.c_uint64) for name in ("out", "lse")),
         *((name, ctypes.c_int64) for name in ("batch", "rows", "heads", "dim")),
         ("count", ctypes.c_int),
@@ -49,6 +48,7 @@ def merge_states(outs: Iterable[Any], lses: Iterable[Any]) -> tuple[Any, Any]:
         raise InputError("outs and lses must be lists of tensors, or stacked tensors.") from None
     if not outs or len(outs) != len(lses):
         raise InputError(f"There are {len(outs)} outs and {len(lses)} lses. Pass one LSE for each.")
+    resolve_table(None)  # if ATTNTUNE_TABLE names an exported folder, that has the cubins
     library = library_of(outs[0].__class__)
     shape, _, dtype, device = library.describe(outs[0], "outs[0]", 0)[1]
     if len(shape) not in (3, 4) or dtype not in get_args(Dtype):
@@ -71,10 +71,10 @@ def merge_states(outs: Iterable[Any], lses: Iterable[Any]) -> tuple[Any, Any]:
         ]
         while True:
             merged = (_new(library, out, stream), _new(library, lse, stream))
-            _launch(states[:_MAX_STATES], merged, stream)
-            if len(states) <= _MAX_STATES:
+            _launch(states[:MAX_STATES], merged, stream)
+            if len(states) <= MAX_STATES:
                 return merged[0].tensor, merged[1].tensor
-            states = [*states[_MAX_STATES:], merged]
+            states = [*states[MAX_STATES:], merged]
 
 
 def _new(library: Library, like: View, stream: int) -> _Held:
@@ -104,14 +104,8 @@ def _launch(states: list[tuple[_Held, _Held]], merged: tuple[_Held, _Held], stre
     *_, batch, rows, heads, dim = (1, *out.shape)
     aligned = dim % _QUAD_COLUMNS == 0 and not any(address % _QUAD_BYTES for address in outs)
     device = open_device(out.device)
-    defines = {
-        "DTYPE": CUDA_DTYPES[out.dtype],
-        "ARCH": device.kind.arch.removeprefix("sm_"),
-        "ALIGNED": str(int(aligned)),
-        "MAX_STATES": str(_MAX_STATES),
-    }
     params = _MergeParams(
         outs, lses, out.address, lse.address, batch, rows, heads, dim, len(states)
     )
-    spec = KernelSpec("merge_states.cu", device.kind.arch, tuple(defines.items()))
+    spec = merge_spec(device.kind.arch, out.dtype, aligned)
     launch_over(batch * rows * heads * math.ceil(dim / _QUAD_COLUMNS), device, spec, params, stream)

@@ -109,8 +109,6 @@ def _check_types(views: Views, options: Options) -> None:
     }
     if scaled and k.dtype == q.dtype:
         raise InputError(f"k_scale and v_scale are for 8-bit caches, and this one is {k.dtype}.")
-    if cached and "kv_lens" not in views:
-        raise InputError("kv_lens is None. Pass each sequence's length, as int32 on the GPU.")
     if not cached and ("cu_seqlens_q" in views) != ("cu_seqlens_k" in views):
         raise InputError("A ragged batch needs both cu_seqlens_q and cu_seqlens_k.")
 

@@ -5,7 +5,7 @@ import itertools
 import math
 import zlib
 
-from attntune.dispatch.table import DispatchTable, similar_listings
+from attntune.dispatch.table import DispatchTable, choose, similar_listings
 from attntune.errors import InputError
 from attntune.families.base import Config
 from attntune.families.space import Space
@@ -37,11 +37,14 @@ class Task:
             with contextlib.suppress(InputError):
                 similar.append(listing.config_for(self.problem))
         # What attention() runs today, unless the study rules it out.
-        in_use = similar[0] if similar else space.default
+        in_use = None
+        with contextlib.suppress(InputError):
+            choice = choose(table, self.problem, gpu)
+            in_use = choice.config if choice.listing else space.default
         self.incumbent = (
             in_use if in_use and (not binding or self.proposer.allows(in_use)) else None
         )
-        starts = dict.fromkeys((space.default, *similar, *space.starts))
+        starts = dict.fromkeys((space.default, in_use, *similar, *space.starts))
         self.starts: list[Config] = [c for c in starts if c and self.proposer.allows(c)]
 
     def may_win(self, config: Config) -> bool:

@@ -26,7 +26,9 @@ from attntune.analysis.views.blocks import (
     Table,
 )
 from attntune.analysis.views.style import RED, figure, lines, named_ticks
-from attntune.dispatch.table import Choice, Listing, choose
+from attntune.dispatch.listings import Listing
+from attntune.dispatch.lookup import Choice
+from attntune.dispatch.table import choose
 from attntune.families.base import Config, spell
 from attntune.gpu.device import GpuKind
 from attntune.problem import Problem

@@ -3,13 +3,12 @@
 import functools
 import threading
 
-from attntune.families.grids import MAX_COUNTERS
 from attntune.gpu.device import Device
 from attntune.gpu.memory import Buffer
 from attntune.gpu.stream import Stream, is_capturing, outside_capture, stream_id
 
 _PER_THREAD_STREAM = 2  # one handle for a different stream in each thread
-COUNTER_BYTES = 4
+MAX_COUNTERS, COUNTER_BYTES = 4096, 4  # of one launch
 _CHUNK_BYTES = 256 * 1024
 
 
@@ -34,17 +33,25 @@ class CounterPool:
             key, self._fresh(MAX_COUNTERS)
         )
 
+    def reserve(self) -> None:
+        """So that the first launch need not allocate."""
+        with self._lock, self._device.current():
+            self._make_room(MAX_COUNTERS * COUNTER_BYTES)
+
+    def _make_room(self, size: int) -> None:
+        if self._unused_bytes < size:
+            with outside_capture():
+                chunk, private = Buffer(self._device, _CHUNK_BYTES), Stream()
+                chunk.fill(0, private.handle)
+                private.synchronize()
+                del private  # destroyed while that is still allowed
+            self._chunks.append(chunk)
+            self._unused_bytes = _CHUNK_BYTES
+
     def _fresh(self, count: int) -> int:
         size = count * COUNTER_BYTES
         with self._lock:
-            if self._unused_bytes < size:
-                with outside_capture():
-                    chunk, private = Buffer(self._device, _CHUNK_BYTES), Stream()
-                    chunk.fill(0, private.handle)
-                    private.synchronize()
-                    del private  # destroyed while that is still allowed
-                self._chunks.append(chunk)
-                self._unused_bytes = _CHUNK_BYTES
+            self._make_room(size)
             self._unused_bytes -= size
             return self._chunks[-1].address + self._unused_bytes
 

@@ -1,0 +1,71 @@
+"""The format of an exported folder's manifest.json."""
+
+import hashlib
+import json
+from typing import Annotated, Literal
+
+from pydantic import BaseModel, ConfigDict, Field
+
+from attntune.families.base import Config
+from attntune.families.params import LaunchPlan
+from attntune.gpu.device import GpuKind
+from attntune.gpu.sources import KernelSpec, KernelTree
+from attntune.problem import Variant
+
+SCHEMA_VERSION = 1
+FILE = "manifest.json"
+
+FileName = Annotated[str, Field(pattern=r"^(\w+/)*\w[\w.-]*$")]
+
+
+class _Part(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid", defer_build=True)
+
+
+class ExportedKernel(_Part):
+    """Configs that differ only in run-time knobs share a cubin."""
+
+    config: Config
+    cubin: FileName
+    plan: LaunchPlan
+
+
+class Route(_Part):
+    """What serves one variant. The numbers count the GPU's kernels."""
+
+    variant: Variant
+    tuned: list[int]
+    fallbacks: list[int]
+    causal_fallbacks: list[int]
+
+
+class GpuKernels(_Part):
+    gpu: GpuKind
+    kernels: list[ExportedKernel]
+    routes: list[Route]
+    # For each of the GPU's entries in dispatch.json.
+    entry_kernels: list[int]
+    entry_credits: list[int]
+
+
+class Manifest(_Part):
+    schema_version: Literal[1] = 1
+    attntune: str
+    nvrtc: str
+    params_layout: str
+    source_hashes: dict[str, str]
+    sha256: dict[FileName, str]  # of every other file
+    gpus: list[GpuKernels]
+    own_sha256: str = ""  # of all the above
+
+
+def checksum(contents: dict[str, object]) -> str:
+    """Of a manifest as JSON has it, so that fields added later leave older ones valid."""
+    rest = {name: value for name, value in contents.items() if name != "own_sha256"}
+    return hashlib.sha256(json.dumps(rest, sort_keys=True).encode()).hexdigest()
+
+
+def cubin_name(tree: KernelTree, spec: KernelSpec) -> str:
+    """The same in every export of the same sources."""
+    digest = hashlib.sha256(repr((tree.hash_of(spec.file), spec)).encode()).hexdigest()
+    return f"cubins/{spec.entry}-{spec.arch}-{digest[:12]}.cubin"

@@ -1,0 +1,89 @@
+"""`--format cpp`: a folder with the table, its cubins and the C++ launcher. It needs no GPU."""
+
+import hashlib
+import json
+import logging
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import attntune
+from attntune import paths
+from attntune.dispatch import manifest
+from attntune.dispatch.manifest import Manifest
+from attntune.dispatch.schema import TableFile
+from attntune.errors import InputError, NoGpuError
+from attntune.export import headers
+from attntune.export.routes import plan_kernels
+from attntune.export.table import deployed_files
+from attntune.families import registry
+from attntune.families.helpers import helper_specs
+from attntune.families.params import params_layout
+from attntune.files import read_text, write_atomically
+from attntune.gpu import cache, nvrtc
+from attntune.gpu.sources import KernelSpec, shipped_tree
+from attntune.gpu.toolchain import why_not_compiled_for
+from attntune.measure.compiler import compile_jobs
+
+_log = logging.getLogger("attntune")
+
+
+def _check_replaceable(out: Path) -> None:
+    ours = (out / "cubins").is_dir() and (out / "attntune").is_dir()
+    if out.exists() and not (out.is_dir() and (ours or not any(out.iterdir()))):
+        raise InputError(f"{out} exists, and is not an earlier export. Name a new folder in --out.")
+
+
+def _compiled(specs: dict[str, KernelSpec]) -> dict[str, bytes]:
+    with ThreadPoolExecutor(compile_jobs()) as threads:
+        builds = threads.map(lambda spec: cache.build(shipped_tree(), spec), specs.values())
+        built = dict(zip(specs, builds, strict=True))
+    for name, build in built.items():
+        if reason := build.why_rejected():
+            _log.warning("Warning: with NVRTC %s, %s is slow: %s.", nvrtc.version(), name, reason)
+    return {name: build.cubin for name, build in built.items()}
+
+
+def write_folder(table: TableFile, source: Path, out: Path, *, all_fallbacks: bool) -> int:
+    """Returns the number of cubins. Files that people have added to an earlier export stay."""
+    _check_replaceable(out)
+    parts = []
+    specs: dict[str, KernelSpec] = {}
+    for part in table.gpus:
+        if reason := why_not_compiled_for(part.gpu.arch):
+            raise NoGpuError(reason)
+        planned, own = plan_kernels(part, source, all_fallbacks=all_fallbacks)
+        parts.append(planned)
+        specs |= own | {
+            manifest.cubin_name(shipped_tree(), s): s for s in helper_specs(part.gpu.arch)
+        }
+    cubins = _compiled(specs)
+    exported = Manifest(
+        attntune=attntune.__version__,
+        nvrtc=nvrtc.version(),
+        params_layout=params_layout(),
+        source_hashes=registry.source_hashes(shipped_tree()),
+        sha256={},
+        gpus=parts,
+    )
+
+    texts = {p.relative_to(paths.CPP).as_posix(): read_text(p) for p in paths.CPP.rglob("*.?pp")}
+    texts |= deployed_files(table, paths.table_in(out).name) | {
+        "attntune/constants.hpp": headers.constants_header(),
+        "attntune/params.hpp": headers.params_header(),
+        "attntune/table.hpp": headers.table_header(exported, table, cubins),
+    }
+    files = dict(sorted((cubins | {name: text.encode() for name, text in texts.items()}).items()))
+    contents = exported.model_dump(mode="json")
+    contents["sha256"] = {name: hashlib.sha256(data).hexdigest() for name, data in files.items()}
+    contents["own_sha256"] = manifest.checksum(contents)
+    # Last, so that an export that is cut short fails its checksums.
+    files[manifest.FILE] = json.dumps(contents, indent=1).encode() + b"\n"
+
+    for folder in ("cubins", "attntune"):
+        (out / folder).mkdir(parents=True, exist_ok=True)
+    for name, data in files.items():
+        write_atomically(out / name, data)
+    for cubin in (out / "cubins").glob("*-sm_*.cubin"):
+        if f"cubins/{cubin.name}" not in files:
+            cubin.unlink()
+    return len(cubins)

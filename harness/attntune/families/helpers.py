@@ -1,0 +1,29 @@
+"""The kernels that need no tuning: the strided copy, and that of `merge_states()`."""
+
+from attntune.families.params import CUDA_DTYPES
+from attntune.gpu.sources import KernelSpec
+
+HELPER_THREADS = 256
+MAX_STATES = 64  # of one launch
+_ELEMENTS = {1: "char", 2: "short", 4: "int"}
+
+
+def copy_spec(arch: str, element_bytes: int) -> KernelSpec:
+    return KernelSpec("strided_copy.cu", arch, (("ELEMENT", _ELEMENTS[element_bytes]),))
+
+
+def merge_spec(arch: str, dtype: str, aligned: bool) -> KernelSpec:
+    defines = {
+        "DTYPE": CUDA_DTYPES[dtype],
+        "ARCH": arch.removeprefix("sm_"),
+        "ALIGNED": str(int(aligned)),
+        "MAX_STATES": str(MAX_STATES),
+    }
+    return KernelSpec("merge_states.cu", arch, tuple(defines.items()))
+
+
+def helper_specs(arch: str) -> list[KernelSpec]:
+    merges = (
+        merge_spec(arch, dtype, aligned) for dtype in CUDA_DTYPES for aligned in (True, False)
+    )
+    return [*(copy_spec(arch, size) for size in _ELEMENTS), *merges]

@@ -1,0 +1,275 @@
+"""The C++ launcher against the Python one: the same choices, and the same bits."""
+
+import os
+import random
+import re
+import subprocess
+import zlib
+from collections import Counter
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import attntune
+from attntune import paths
+from attntune.dispatch.table import choose
+from attntune.families import registry
+from attntune.families.params import Params
+from attntune.gpu import cache
+from attntune.gpu.device import GpuKind
+from attntune.gpu.memory import View, dense_strides
+from attntune.problem import length_class
+from attntune.runtime import launch
+from attntune.runtime.validate import Options, request_of
+from tests.emulator.build import build_for_cpu, driver_library, runtime_library
+from tests.support import exports, gpu, oracle, samples
+
+pytestmark = pytest.mark.usefixtures("nvrtc")
+
+A100 = GpuKind('A100 "x" \\ ??/ é', "8.0", 108)
+GPUS = (samples.H100, A100)
+DTYPES = ("fp16", "bf16", "e4m3", "int8")
+POINTERS = ("cu_seqlens_q", "cu_seqlens_k", "kv_lens", "page_table", "sinks")
+
+
+class RandomCall:
+    """`tuned` keeps to fewer variants, so that other calls meet some that have no cubin."""
+
+    def __init__(self, chance, tuned=False):
+        def size(most):
+            number = round(2 ** chance.uniform(0, most))
+            return chance.choice((number, 1 << number.bit_length() - 1))
+
+        def rarely(usual, *others):
+            return chance.choice(others) if chance.random() < 0.08 else usual
+
+        layout = chance.choice(("dense", "ragged", "paged", "paged", "contiguous", "mixed"))
+        ragged, paged = layout in ("ragged", "mixed"), layout in ("paged", "mixed")
+        cached = paged or layout == "contiguous"
+        dtype, dim = rarely("bf16", "fp16"), chance.choice((64, 128))
+        batch, kv_heads, group = size(8), size(4), chance.choice((1, 4, 7, 8))
+        seqlen = size(chance.choice((3, 14)))
+        keys = chance.choice((seqlen, size(17), rarely(seqlen, 0) if not paged else 1))
+        page_size = rarely(16, 64 if tuned else 32)
+        self.sequences, self.max_pages = batch, -(-keys // page_size)
+        q_rows = (1, chance.randint(seqlen, batch * seqlen)) if ragged else (batch, seqlen)
+        k_rows = (
+            (999, page_size)
+            if paged
+            else (1, keys * batch)
+            if layout == "ragged"
+            else (batch, keys)
+        )
+        kv_dtype = rarely(dtype, "e4m3") if cached else dtype
+        q, k = (*q_rows, kv_heads * group, dim), (*k_rows, kv_heads, dim)
+        self.operands = {"q": (q, dtype), "k": (k, kv_dtype), "v": (k, kv_dtype), "out": (q, dtype)}
+        self.extras = {
+            "cu_seqlens_q": ragged and (batch + 1,),
+            "cu_seqlens_k": layout == "ragged" and (batch + 1,),
+            "kv_lens": cached and (batch,),
+            "page_table": paged and (batch, self.max_pages),
+            "sinks": rarely(False, (q[2],)),
+        }
+        self.causal, self.window = (
+            chance.random() < 0.6,
+            rarely((-1, -1), (127, 0), (-1, 0), (9, 300)),
+        )
+        self.softcap, self.eighths = rarely(0, 30), rarely(0, 1, 1 if tuned else -1)
+        self.hints = [chance.choice((-1, own, own)) for own in (seqlen, keys)]
+        self.layout = "NHD" if cached else None
+
+    def request(self):
+        views = {}
+        for name, (shape, dtype) in self.operands.items():
+            ragged = self.extras["cu_seqlens_k" if name in "kv" else "cu_seqlens_q"]
+            views[name] = View(
+                0, shape[bool(ragged) :], dense_strides(shape)[bool(ragged) :], dtype, 0
+            )
+        for name, shape in self.extras.items():
+            if shape:
+                views[name] = View(
+                    0, shape, dense_strides(shape), "fp32" if name == "sinks" else "int32", 0
+                )
+        hints = (None if hint < 0 else length_class(hint) for hint in self.hints)
+        scale = self.eighths / 8 or None
+        return request_of(
+            views,
+            Options(self.causal, scale, self.window, self.softcap, *hints, "fp32", self.layout),
+        )
+
+    def numbers(self):
+        tensors = [
+            n for shape, kind in self.operands.values() for n in (64, DTYPES.index(kind), *shape)
+        ]
+        options = (self.causal, *self.window, self.softcap, self.eighths, *self.hints)
+        pointers = (64 * bool(self.extras[name]) for name in POINTERS)
+        return map(int, (*tensors, *options, self.sequences, self.max_pages, *pointers))
+
+
+def random_entries(chance, kind, calls):
+    """Each has a study of its own, by which the two sides name it."""
+    pools, entries = {}, []
+    for number, call in enumerate(calls):
+        problem = call.request().problem.key
+        variant = problem.variant(kind.arch)
+        family = registry.preferred_family(problem, kind.arch)
+        if variant not in pools:
+            knobs = (
+                {n: chance.choice(v) for n, v in family.searched_values.items()} for _ in range(60)
+            )
+            configs = [family.complete(own, problem, kind.arch) for own in knobs]
+            legal = [config for config in configs if not registry.why_illegal(config, variant)]
+            pools[variant] = [family.default(problem, kind.arch), *legal[:3]]
+        study = f'{number}*/"\\??/é'
+        entries.append(samples.entry(problem, chance.choice(pools[variant]), study=study))
+    return entries
+
+
+def pythons_answer(table, call, kind):
+    request = call.request()
+    choice = choose(table, request.problem, kind)
+    if not choice.prebuilt:
+        return "none"
+    grid = choice.prebuilt.plan.rule.grid(request.problem, kind.sm_count)
+    params = launch._params(request.problem, request.views, request.scales)
+    params.set(group=request.problem.group, **grid.params)
+    params.set(**{name: 64 for name in POINTERS if call.extras[name]})
+    scalars = zlib.crc32(bytes(params)[Params.lse.offset : Params.q_map.offset])
+    study = choice.listing.entry.evidence.study if choice.listing else "-"
+    sizes = f"{grid.blocks} {grid.counters} {grid.workspace_bytes}"
+    return f"{choice.match} family={choice.config.family},{choice.config} {study} {sizes} {scalars}"
+
+
+def test_ten_thousand_calls_get_the_same_kernel_grid_and_argument(tmp_path):
+    chance = random.Random(1)
+    tuned = [RandomCall(chance, tuned=True) for _ in range(400)]
+    entries = {kind: random_entries(chance, kind, tuned) for kind in GPUS}
+    folder = exports.export(tmp_path / "out", entries, exports.hollow_build)
+    program = exports.compile_cpp(
+        Path(__file__).with_name("lookup.cpp"),
+        tmp_path / "lookup",
+        f"-I{folder}",
+        "-fsanitize=undefined",
+        "-fno-sanitize-recover",
+    )
+    table, listed = attntune.DispatchTable.load(folder), sorted(GPUS, key=lambda kind: kind.name)
+
+    lines, expected = [], []
+    for call in (*tuned, *(RandomCall(chance) for _ in range(10_000 - len(tuned)))):
+        which = chance.randrange(2)
+        kind = replace(listed[which], sm_count=chance.choice((listed[which].sm_count,) * 3 + (78,)))
+        lines.append(" ".join(map(str, (which, kind.sm_count, *call.numbers()))))
+        expected.append(pythons_answer(table, call, kind))
+    text = "\n".join((str(len(lines)), *lines))
+    answers = subprocess.check_output([program], input=text, text=True).splitlines()
+    assert (
+        next((pair for pair in zip(answers, expected, strict=True) if pair[0] != pair[1]), None)
+        is None
+    )
+    counts = Counter(answer.split()[0] for answer in answers)
+    assert min(counts[match] for match in ("exact", "nearest", "default", "none")) > 100, counts
+
+
+def scrambled(shape, seed):
+    """As the example makes them."""
+    index = np.arange(np.prod(shape), dtype=np.uint32) + np.uint32(seed)
+    bits = 0x3F00 | (index * index * np.uint32(2654435761) >> 16 & 0x807F)
+    return bits.astype(np.uint16).view(oracle.DTYPES["bf16"]).reshape(shape)
+
+
+def examples_calls(table):
+    def operands(q_rows, k_rows):
+        shapes = ((*q_rows, 4, 64), (*k_rows, 2, 64), (*k_rows, 2, 64), (*q_rows, 4, 64))
+        *inputs, out = (gpu.upload(scrambled(own, n)) for n, own in enumerate(shapes, start=1))
+        return inputs, {"out": out, "causal": True, "table": table}
+
+    inputs, named = operands((2, 150), (2, 150))
+    yield attntune.attention(*inputs, **named)
+    inputs, named = operands((200,), (200,))
+    starts = gpu.upload(np.int32([0, 130, 135, 200]))
+    ragged = {
+        "cu_seqlens_q": starts,
+        "cu_seqlens_k": starts,
+        "max_seqlen_q": 130,
+        "max_seqlen_k": 130,
+    }
+    yield attntune.attention(*inputs, **ragged, **named)
+    inputs, named = operands((2, 1), (128, 16))
+    pages = gpu.upload(np.arange(128, dtype=np.int32)[::-1].reshape(2, 64))
+    yield attntune.paged_attention(*inputs, pages, gpu.upload(np.int32([1000, 77])), **named)
+
+
+@pytest.fixture
+def example(device, tmp_path):
+    """Exports a table for `kind`, and gives the folder and a way to run its example."""
+
+    def export(kind=device.kind):
+        heads = {"heads": 4, "kv_heads": 2, "causal": True}
+        dense = samples.problem(batch=2, seqlen=150, **heads)
+        ragged = samples.problem(batch=3, seqlen=200, tokens=200, **heads)
+        decode = samples.problem(op="decode", batch=2, seqlen=1, kv_len=1024, page_size=16, **heads)
+        entries = [
+            samples.entry(p, registry.preferred_family(p, kind.arch).complete({}, p, kind.arch))
+            for p in (dense, ragged, decode)
+        ]
+        build = (
+            exports.frugal_build(device, entries)
+            if kind.arch == device.kind.arch
+            else exports.hollow_build
+        )
+        folder = exports.export(tmp_path / "out", {kind: entries}, build)
+        program = exports.compile_cpp(folder / "example.cpp", tmp_path / "example")
+        environment = dict(os.environ)
+        if cache.build is build_for_cpu:
+            (tmp_path / "libcuda.so.1").symlink_to(driver_library())
+            environment |= {"LD_LIBRARY_PATH": str(tmp_path), "LD_PRELOAD": str(runtime_library())}
+        options = {"env": environment, "capture_output": True, "text": True}
+        return folder, lambda: subprocess.run([program, folder, "0"], **options)
+
+    return export
+
+
+def test_the_example_gives_pythons_bits_and_refuses_another_exports_cubin(example):
+    folder, run = example()
+    done = run()
+    assert done.returncode == 0, done.stdout + done.stderr
+    outs = [
+        gpu.download(out)
+        for out in examples_calls(attntune.DispatchTable.load(folder, strict=True))
+    ]
+    assert re.findall(r"crc32 (\w+)", done.stdout) == [
+        f"{zlib.crc32(out.tobytes()):08x}" for out in outs
+    ]
+    inputs = [scrambled((2, 150, heads, 64), seed) for seed, heads in ((1, 4), (2, 2), (3, 2))]
+    oracle.assert_right(outs[0], None, *inputs, causal=True)
+
+    cubin = next(folder.glob("cubins/decode*"))
+    cubin.write_bytes(cubin.read_bytes() + b"\0")
+    done = run()
+    assert (done.returncode, done.stdout, cubin.name in done.stderr) == (1, "", True)
+
+
+def test_the_example_refuses_a_table_for_another_architecture(example):
+    done = example(GpuKind("Orin", "8.7", 16))[1]()
+    assert (done.returncode, done.stdout) == (1, "")
+    assert "made for the Orin" in done.stderr
+
+
+def test_the_launcher_has_the_drivers_numbers():
+    from cuda.bindings import driver as cuda
+
+    launch_id = cuda.CUlaunchAttributeID
+    attribute, text = cuda.CUdevice_attribute, (paths.CPP / "attntune" / "driver.hpp").read_text()
+    assert {name: int(value) for name, value in re.findall(r"\bk(\w+) = (\d+)", text)} == {
+        "SmCount": attribute.CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT,
+        "Major": attribute.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR,
+        "Minor": attribute.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR,
+        "MaxDynamicSmem": cuda.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES,
+        "OverlapLaunches": launch_id.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION,
+        "Uint16": cuda.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_UINT16,
+        "Swizzle64": cuda.CUtensorMapSwizzle.CU_TENSOR_MAP_SWIZZLE_64B,
+        "Swizzle128": cuda.CUtensorMapSwizzle.CU_TENSOR_MAP_SWIZZLE_128B,
+        "Promote128": cuda.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
+    }
