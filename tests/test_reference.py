@@ -24,7 +24,7 @@ def test_the_shipped_table_is_what_the_shipped_runs_give():
     assert sum(file.stat().st_size for file in paths.REFERENCE.rglob("*")) < 8 << 20
 
 
-@pytest.mark.parametrize("study", ["quick", "grid", "models"])
+@pytest.mark.parametrize("study", ["quick", "grid", "models", "varlen", "decode", "serving"])
 def test_every_shipped_problem_is_tuned(study):
     choices = [choose(shipped_table(), case.problem, H100) for case in load_study(study).cases]
     assert {choice.match for choice in choices} == {"exact"}
@@ -42,12 +42,13 @@ def test_the_docs_quote_the_mma_run():
     assert claim in (ROOT / "docs" / "performance.md").read_text()
 
 
-@pytest.mark.parametrize("study", ["grid", "models"])
+@pytest.mark.parametrize("study", ["grid", "models", "varlen", "decode", "serving"])
 def test_the_docs_quote_the_newest_bench_run(study):
     run = [run for run in RUNS if (run.kind, run.study) == ("bench", study)][-1]
     suite = suite_speedup(run.problems)
     performance = (ROOT / "docs" / "performance.md").read_text()
-    for text in (performance, (ROOT / "README.md").read_text()):
+    readme = (ROOT / "README.md").read_text()
+    for text in (performance, readme)[: 1 if study == "serving" else 2]:
         assert f"| {suite.geometric_mean:.2f} | {suite.worst:.2f} |" in text
     rows = {line.split("|")[1].strip(): line for line in performance.splitlines() if "|" in line}
     for result in run.problems:

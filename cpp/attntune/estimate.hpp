@@ -20,31 +20,63 @@ inline i64 fixed_log2(i64 signed_number) {
   return result;
 }
 
+inline i64 reading_ns(i64 bytes, i64 sm_count) {
+  return bytes / sm_count * 10 / (kSmBytesPerUs / 100);
+}
+
 inline i64 overlapped(i64 a, i64 b) {
   const i64 longer = std::max<i64>({a, b, 1}), shorter = std::min(a, b);
   return longer + shorter * (16 * shorter / longer) / 64;
 }
 
-inline i64 estimate_ns(const TileRule& rule, const Problem& key, i64 keys, i64 sm_count) {
-  const i64 rows = rule.warps * rule.slab_rows, packed = rule.pack_heads ? key.group() : 1;
-  const i64 queries = key.ragged() ? ceil_div(key.tokens, key.batch) : key.seqlen;
-  const i64 per_head =
-      key.ragged() ? std::max(key.tokens * packed / rows + key.batch / 2, key.batch)
-                   : key.batch * ceil_div(ceil_div(queries, rule.slab_rows) * packed, rule.warps);
-  const i64 tiles = per_head * (key.heads / packed);
-
-  const i64 span = std::min(rows / packed, queries);
-  i64 longest = key.window ? std::min(keys + span, std::max<i64>(key.kv_len, 1)) : keys;
-  longest = ceil_div(longest, rule.key_tile) * rule.key_tile + kTileOverheadKeys;
-  i64 busiest = ceil_div(tiles, sm_count) * longest;
-  if (!key.window && (key.causal || key.ragged())) {
-    const i64 unseen = key.causal ? std::min(queries - span, keys) / 2 : 0;
-    const i64 average = keys - unseen + rule.key_tile / 2 + kTileOverheadKeys;
-    const i64 evened = tiles * average / sm_count + (average - unseen) / 2;
-    busiest = std::min(busiest, std::max(evened, longest));
+inline i64 tile_count(const TileRule& rule, const Problem& key) {
+  const i64 packed = rule.pack_heads ? key.group() : 1;
+  if (!key.ragged()) {
+    const i64 slabs = ceil_div(key.seqlen, rule.slab_rows) * packed;
+    return key.heads / packed * key.batch * ceil_div(slabs, rule.warps);
   }
-  const i64 dims = key.head_dim + key.value_dim;
-  return kTileLaunchNs + busiest * rows * dims / 50 * rule.pace / kSmFlopsPerNs;
+  const i64 per_head = key.tokens * packed / (rule.warps * rule.slab_rows) + key.batch / 2;
+  return key.heads / packed * std::max(per_head, key.batch);
+}
+
+inline i64 estimate_ns(const TileRule& rule, const Problem& key, i64 keys, i64 sm_count) {
+  using std::max, std::min;
+  auto tile_ns = [&](i64 seen) {
+    return ceil_div(max<i64>(seen, 1), rule.key_tile) * rule.block_ns + rule.tile_ns;
+  };
+  const i64 tiles = tile_count(rule, key),
+            rows = key.ragged() ? key.tokens : key.batch * key.seqlen;
+  const i64 positions = rule.warps * rule.slab_rows / (rule.pack_heads ? key.group() : 1);
+  i64 queries = ceil_div(rows, key.batch);
+  const i64 span = min(max(positions, rule.slab_rows), queries);
+  if (key.window) keys = min(keys + span, max<i64>(key.kv_len, 1));
+  i64 most_keys = keys;
+  if (key.ragged() && !key.cached) {
+    queries = keys = min(keys, queries * 8 / 5);
+    most_keys = max(most_keys * 3 / 4, keys);
+  }
+  const i64 unseen = key.causal && !key.window ? std::clamp<i64>(queries - span, 0, keys) / 2 : 0;
+  const i64 average_keys = max(keys - unseen + rule.key_tile * 2 / 5, rule.key_tile);
+  const i64 longest_ns = tile_ns(most_keys), shortest_ns = tile_ns(keys - 2 * unseen);
+
+  const bool paired = rule.resident_blocks_per_sm == 2;
+  const i64 turns = ceil_div(tiles, sm_count), alone_ns = paired ? longest_ns * 2 / 5 : 0;
+  i64 busiest_ns = turns * longest_ns + turns % 2 * alone_ns;
+  if (!key.window && (key.causal || key.ragged())) {
+    const i64 all_ns = tiles * (average_keys * rule.block_ns / rule.key_tile + rule.tile_ns);
+    i64 evened_ns = all_ns / sm_count + shortest_ns * (paired ? 6 : 3) / 5;
+    if (rule.resident_blocks_per_sm && !rule.dynamic_order) evened_ns += evened_ns / 10;
+    const i64 last_ns = longest_ns - (longest_ns - shortest_ns) * (turns - 1) * sm_count / tiles;
+    const i64 least_ns = max(longest_ns + alone_ns, key.ragged() ? 0 : turns * last_ns);
+    busiest_ns = min(busiest_ns, max(evened_ns, least_ns));
+  }
+
+  const i64 row_bytes = 2 * (key.head_dim + key.value_dim);
+  const i64 memory_ns =
+      reading_ns((rows * key.heads + key.batch * key.kv_heads * keys) * row_bytes, sm_count);
+  const i64 streaming_ns = tiles * average_keys / sm_count * row_bytes / kSmStreamedBytesPerNs;
+  busiest_ns += streaming_ns * min<i64>(64 * memory_ns / busiest_ns, 64) / 64;
+  return kTileLaunchNs + overlapped(busiest_ns, memory_ns);
 }
 
 inline i64 estimate_ns(const SplitRule& rule, const Problem& key, i64 keys, i64 sm_count) {
@@ -59,14 +91,13 @@ inline i64 estimate_ns(const SplitRule& rule, const Problem& key, i64 keys, i64 
   const i64 dims = key.head_dim + key.value_dim, bytes = key.kv_dtype == key.dtype ? 2 : 1;
   const i64 step_ns = rule.round_keys / rule.team_warps * dims / kElementsPerNs;
   const i64 walking_ns = waves * ceil_div(rounds, splits) * (kTripNs + step_ns);
-  const i64 reading_ns = grid.tasks * keys * dims * bytes / sm_count * 10 / (kSmBytesPerUs / 100);
   i64 total = kSplitLaunchNs + waves * kWaveNs + sharing * step_ns;
   if (splits > 1) {
     const i64 rows = ceil_div(std::min(rule.query_rows, key.seqlen * key.group()), rule.cluster);
     total +=
         kMergeNs + ceil_div(rows * key.value_dim, 128 * warps) * ceil_div(splits, 4) * kMergePassNs;
   }
-  return total + overlapped(walking_ns, reading_ns);
+  return total + overlapped(walking_ns, reading_ns(grid.tasks * keys * dims * bytes, sm_count));
 }
 
 inline i64 log_estimate(const Rule& rule, const Problem& key, i64 sm_count) {
@@ -75,8 +106,10 @@ inline i64 log_estimate(const Rule& rule, const Problem& key, i64 sm_count) {
         std::visit([&](const auto& own) { return estimate_ns(own, key, keys, sm_count); }, rule));
   };
   const i64 keys = std::clamp<i64>(key.keys_seen(), 1, kMostKeys);
-  if (std::holds_alternative<TileRule>(rule) || !key.cached) return at(keys);
-  return (at(keys) + at(std::min(keys, kShortKeys))) / 2;
+  if (std::holds_alternative<TileRule>(rule) || keys <= kLongestLikelyKeys) return at(keys);
+  i64 sum = 0;
+  for (int step = 0; step < 4; ++step) sum += at(kShortestLikelyKeys << 2 * step);
+  return sum / 4;
 }
 
 }  // namespace attntune

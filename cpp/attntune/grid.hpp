@@ -13,7 +13,7 @@ struct Grid {
 };
 
 struct TileRule {
-  i64 warps, slab_rows, key_tile, pace;
+  i64 warps, slab_rows, key_tile, block_ns, tile_ns;
   bool pack_heads;
   i64 l2_group_bytes, resident_blocks_per_sm;  // 0 unless it is persistent
   bool dynamic_order;

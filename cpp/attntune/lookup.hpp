@@ -48,7 +48,6 @@ struct Entry {
   Problem key;
   std::array<i64, 4> place;
   int kernel;
-  i64 credit;
   bool stale;
   const char* study;
 };
@@ -161,10 +160,10 @@ inline Choice look_up(const Table& table, const Problem& problem, i64 sm_count) 
     const Choice choice = {inexact ? Match::kNearest : Match::kExact, &table.kernels[entry->kernel],
                            entry};
     if (!inexact && table.gpu.sm_count == sm_count) return choice;
-    offer(distance / kDistancePerHandicap - entry->credit, choice);
+    offer(distance / kDistancePerHandicap, choice);
   }
   for (const int kernel : key.causal ? route->causal_fallbacks : route->fallbacks) {
-    offer(kMaxDistance / kDistancePerHandicap, {Match::kDefault, &table.kernels[kernel], nullptr});
+    offer(kStandardHandicap, {Match::kDefault, &table.kernels[kernel], nullptr});
   }
   return best;
 }

@@ -169,7 +169,7 @@ def test_dispatch_answers_a_typed_shape(open_page, tmp_path):
     app = open_page("dispatch", seqlen="1k", heads="2", kv_heads="", head_dim="64", mask="full")
     assert metrics(app) == {"Match": "tuned", "Confirmed time": "11.00 µs"}
     app = rerun(app.text_input(key="batch").input("2"))
-    assert f"nearest is {SHORT.label}" in texts(app)
+    assert "Why: the family's default" in texts(app)
     assert metrics(app)["Confirmed time"] == "not timed"
     for key, typed, words in (
         ("head_dim", "300", "No kernel takes"),

@@ -12,7 +12,8 @@ from attntune.gpu.device import GpuKind
 from tests.support.samples import H100, H200, config, entry, problem, table, table_file
 
 SHORT, LONG = problem(batch=64, seqlen=576), problem(batch=64, seqlen=4096)
-A, B = config(key_tile=64), config(key_tile=96)
+A, B = config(key_tile=96), config(query_tile=256, key_tile=64)
+C = config(key_tile=96, stages=3)
 TABLE = table([entry(SHORT, A), entry(LONG, B)])
 
 
@@ -31,7 +32,7 @@ TABLE = table([entry(SHORT, A), entry(LONG, B)])
         ({"window": (400, 400)}, "default", None),
         ({"softcap": 30.0}, "default", None),
         ({"tokens": 64 * 576}, "default", None),
-        ({"page_size": 16}, "nearest", A),
+        ({"page_size": 16, "seqlen": 4096}, "nearest", B),
         ({"page_size": 1}, "default", None),
     ],
 )
@@ -97,14 +98,14 @@ def test_an_unlisted_kind_borrows_from_its_architecture_and_says_so():
     choice = choose(TABLE, SHORT, H200)
     assert (choice.config, choice.borrowed) == (A, True)
     assert "borrowed from NVIDIA H100" in choice.reason
-    own = table([entry(problem(batch=64, seqlen=570), B)], H200, below=TABLE)
-    assert choose(own, SHORT, H200).config == B
+    own = table([entry(problem(batch=64, seqlen=570), C)], H200, below=TABLE)
+    assert choose(own, SHORT, H200).config == C
     with pytest.raises(InputError, match="not on sm_60"):
         choose(TABLE, SHORT, GpuKind("NVIDIA P100", "6.0", 56))
 
 
 def test_a_stale_entry_is_reported_and_still_used_with_todays_knobs():
-    old = Config(A.family, {"key_tile": 64, "removed_since": 3})
+    old = Config(A.family, {"key_tile": 96, "removed_since": 3})
     choice = choose(table([entry(SHORT, old, source_hash="older")]), SHORT, H100)
     assert (choice.config, choice.stale) == (A, True)
     assert "stale" in choice.reason
@@ -121,9 +122,9 @@ def test_a_stale_entry_is_reported_and_still_used_with_todays_knobs():
 )
 def test_an_entry_that_cannot_run_is_passed_over_with_a_note(edited):
     choice = choose(
-        table([entry(SHORT, edited), entry(problem(batch=64, seqlen=570), B)]), SHORT, H100
+        table([entry(SHORT, edited), entry(problem(batch=64, seqlen=570), C)]), SHORT, H100
     )
-    assert (choice.match, choice.config) == ("nearest", B)
+    assert (choice.match, choice.config) == ("nearest", C)
     assert SHORT.label in choice.unusable[0]
 
 

@@ -9,10 +9,11 @@ import pytest
 
 from attntune.errors import CompileError
 from attntune.families import registry
+from attntune.families.helpers import copy_spec, merge_spec
 from attntune.families.space import space_of
 from attntune.gpu import cache
 from attntune.gpu.archs import ARCHS
-from attntune.gpu.sources import KernelSpec, shipped_tree
+from attntune.gpu.sources import shipped_tree
 from attntune.gpu.toolchain import why_not_compiled_for
 from attntune.measure import check_kernels
 from attntune.measure.compiler import compile_config
@@ -73,6 +74,15 @@ def test_the_decode_defaults_compile_cleanly_for_every_arch(arch):
         assert record.outcome == "ok", (shape, record.detail)
 
 
+@pytest.mark.parametrize("head_dim", all_or_one(128, 64))
+@pytest.mark.parametrize("shape", all_or_one({}, {"page_size": 16}, {"seqlen": 1, "page_size": 16}))
+def test_every_standard_config_compiles_cleanly(head_dim, shape):
+    problem = samples.problem(heads=8, kv_heads=2, head_dim=head_dim, **shape)
+    family = registry.preferred_family(problem, "sm_90")
+    for config in family.standards(problem.variant("sm_90"), causal=True):
+        assert record_of(config, problem).detail is None, config
+
+
 @pytest.mark.parametrize("study", all_or_one("varlen", "decode", "serving"))
 def test_the_serving_studies_defaults_compile_cleanly(study):
     for case in load_study(study).cases:
@@ -124,15 +134,16 @@ def test_the_helper_kernels_compile_and_share_nothing_with_the_families():
     tree, variant = shipped_tree(), samples.problem(dtype="fp16", head_dim=96).variant("sm_90")
     specs = [check_kernels.spec_of(name, variant) for name in check_kernels.KERNELS]
     theirs = {name for family in registry.FAMILIES.values() for name in tree.files_of(family.file)}
-    for spec in (*specs, KernelSpec("strided_copy.cu", "sm_90", (("ELEMENT", "short"),))):
+    for spec in (*specs, copy_spec("sm_90", 2)):
         assert cache.build(tree, spec).cubin.startswith(b"\x7fELF")
         assert not theirs & set(tree.files_of(spec.file))
 
 
 def test_merge_states_compiles():
-    defines = {"DTYPE": "Dtype::kFp16", "ARCH": "75", "ALIGNED": "1", "MAX_STATES": "64"}
-    spec = KernelSpec("merge_states.cu", "sm_75", tuple(defines.items()))
-    assert cache.build(shipped_tree(), spec).why_rejected() is None
+    assert (
+        cache.build(shipped_tree(), merge_spec("sm_75", "fp16", aligned=True)).why_rejected()
+        is None
+    )
 
 
 def test_inline_ptx_stays_in_its_folder():

@@ -73,3 +73,8 @@ def test_noise_is_the_spread_of_the_median_and_outliers_move_neither():
 def test_inputs_rotate_over_three_times_the_l2():
     l2_bytes, problem = 50 << 20, samples.problem(seqlen=512, heads=32, kv_heads=8, head_dim=128)
     assert (input_copies(problem, l2_bytes), problem.read_bytes) == (25, 6 << 20)
+
+
+def test_a_decode_rotates_through_more_copies():
+    decodes = (samples.problem(op="decode", seqlen=1, batch=b, kv_len=1 << 12) for b in (1, 8, 128))
+    assert [input_copies(problem, 50 << 20) for problem in decodes] == [75, 32, 5]

@@ -56,8 +56,7 @@ class _Shelf:
     ) -> None:
         self.gpu, self.listings = part.gpu, Listings(own)
         self.routes = {route.variant: route for route in part.routes}
-        numbers = zip(part.entry_kernels, part.entry_credits, strict=True)
-        self.of_listing = dict(zip(own, numbers, strict=True))
+        self.kernel_of = dict(zip(own, part.entry_kernels, strict=True))
         self.options = [
             Option(
                 kernel.config,
@@ -79,9 +78,8 @@ class _RouteStock(Stock):
         self._fallbacks = route.causal_fallbacks if causal else route.fallbacks
 
     def of_entry(self, listing: Listing) -> Option | None:
-        kernel, credit = self._shelf.of_listing[listing]
-        usable = kernel in self._tuned
-        return self._shelf.options[kernel]._replace(credit=credit) if usable else None
+        kernel = self._shelf.kernel_of[listing]
+        return self._shelf.options[kernel] if kernel in self._tuned else None
 
     def standards(self) -> Iterable[Option]:
         return (self._shelf.options[kernel] for kernel in self._fallbacks)

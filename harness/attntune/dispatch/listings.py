@@ -11,7 +11,7 @@ from attntune.dispatch.schema import Entry
 from attntune.errors import InputError
 from attntune.families import registry
 from attntune.families.base import Config
-from attntune.families.estimates import OCTAVE, log2, log_estimate
+from attntune.families.estimates import OCTAVE, log2
 from attntune.families.registry import Recipe
 from attntune.gpu.device import GpuKind
 from attntune.problem import Problem
@@ -70,19 +70,6 @@ class Listing:
         if self.why_unusable:
             return None
         return registry.recipe(self.config_for(self.key), self.key.variant(self.gpu.arch))
-
-    @functools.cached_property
-    def credit(self) -> int:
-        """How much the estimate wrongs its config, which has beaten the default on its problem."""
-        if self.recipe is None:
-            return 0
-        key, arch = self.key, self.gpu.arch
-        default = registry.preferred_family(key, arch).default(key, arch)
-        own, untuned = (
-            log_estimate(recipe.plan.rule, key, self.gpu.sm_count, at_bound=True)
-            for recipe in (self.recipe, registry.recipe(default, key.variant(arch)))
-        )
-        return max(own - untuned, 0)
 
     def config_for(self, problem: Problem) -> Config:
         return registry.modernized(self.entry.config, problem, self.gpu.arch)

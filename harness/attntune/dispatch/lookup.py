@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 from attntune import paths
-from attntune.dispatch.listings import MAX_DISTANCE, Listing, Listings
+from attntune.dispatch.listings import Listing, Listings
 from attntune.errors import InputError
 from attntune.families import registry
 from attntune.families.base import Config
@@ -17,7 +17,9 @@ from attntune.gpu.sources import shipped_tree
 from attntune.problem import Problem
 
 NEIGHBOURS = 16
-DISTANCE_PER_HANDICAP = 48  # one unit of distance then counts as about 1.5% of time
+# Handicaps add to the estimates' logarithms. A unit of distance counts as about 2% of time, and
+# being untuned as 4%.
+DISTANCE_PER_HANDICAP, STANDARD_HANDICAP = 32, 64
 
 
 @dataclass(frozen=True)
@@ -83,7 +85,6 @@ class Choice:
 class Option(NamedTuple):
     config: Config
     plan: LaunchPlan
-    credit: int = 0
     prebuilt: Prebuilt | None = None
 
 
@@ -118,7 +119,7 @@ class Compilable(Stock):
         recipe = registry.recipe(config, self._variant)
         if self._tuned_only and recipe != listing.recipe:
             return None
-        return Option(config, recipe.plan, listing.credit)
+        return Option(config, recipe.plan)
 
     def standards(self) -> Iterable[Option]:
         for config in self._family.standards(self._variant, self._problem.causal):
@@ -137,10 +138,10 @@ def look_up(listings: Listings, stock: Stock, key: Problem, gpu: GpuKind) -> Cho
             # On another number of SMs, the same problem falls into other waves.
             if listing.key == key and listing.gpu.sm_count == gpu.sm_count:
                 return Choice(option.config, "exact", listing, borrowed, unusable, option.prebuilt)
-            rivals.append((distance // DISTANCE_PER_HANDICAP - option.credit, option, listing))
+            rivals.append((distance // DISTANCE_PER_HANDICAP, option, listing))
         elif not rivals and (reason := stock.why_unusable(listing)):
             unusable += (reason,)
-    rivals += [(MAX_DISTANCE // DISTANCE_PER_HANDICAP, each, None) for each in stock.standards()]
+    rivals += [(STANDARD_HANDICAP, each, None) for each in stock.standards()]
 
     _, best, source = min(
         rivals, key=lambda rival: rival[0] + log_estimate(rival[1].plan.rule, key, gpu.sm_count)

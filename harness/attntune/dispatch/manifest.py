@@ -43,9 +43,7 @@ class GpuKernels(_Part):
     gpu: GpuKind
     kernels: list[ExportedKernel]
     routes: list[Route]
-    # For each of the GPU's entries in dispatch.json.
-    entry_kernels: list[int]
-    entry_credits: list[int]
+    entry_kernels: list[int]  # for each of the GPU's entries in dispatch.json
 
 
 class Manifest(_Part):

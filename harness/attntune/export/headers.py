@@ -60,6 +60,7 @@ def constants_header() -> str:
         "MAX_DISTANCE": listings.MAX_DISTANCE,
         "NEIGHBOURS": lookup.NEIGHBOURS,
         "DISTANCE_PER_HANDICAP": lookup.DISTANCE_PER_HANDICAP,
+        "STANDARD_HANDICAP": lookup.STANDARD_HANDICAP,
     }
     return _header(
         "<cstdint>",
@@ -118,10 +119,10 @@ def _kernel(kernel: ExportedKernel, cubin: int) -> str:
     )
 
 
-def _entry(entry: Entry, kernel: int, credit: int, source_hashes: Mapping[str, str]) -> str:
+def _entry(entry: Entry, kernel: int, source_hashes: Mapping[str, str]) -> str:
     key, stale = entry.problem.key, entry.evidence.source_hash != source_hashes[entry.config.family]
     place = _braces(*listings.place_of(key))
-    return _braces(_key(key), place, kernel, credit, stale, literal(entry.evidence.study))
+    return _braces(_key(key), place, kernel, stale, literal(entry.evidence.study))
 
 
 class _Arrays:
@@ -159,7 +160,7 @@ def _table(
         )
         for route in part.routes
     ]
-    rows = zip(entries, part.entry_kernels, part.entry_credits, strict=True)
+    rows = zip(entries, part.entry_kernels, strict=True)
     return _braces(
         _braces(literal(part.gpu.name), int(part.gpu.arch.removeprefix("sm_")), part.gpu.sm_count),
         arrays.span("Cubin", files),

@@ -103,6 +103,5 @@ def plan_kernels(
         kernels=kernels,
         routes=routes,
         entry_kernels=entry_kernels,
-        entry_credits=[listing.credit for listing in listings],
     )
     return planned, {name: spec for spec, name in names.items()}

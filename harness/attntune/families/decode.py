@@ -135,15 +135,19 @@ class Decode(Family[Knobs]):
             and _Layout(knobs, variant).matrix_registers <= _MOST_DEFAULT_REGISTERS
         )
         knobs = next(roomy, candidates[-1])
-        others = (
-            replace(knobs, warps=8, cluster=2 if ARCHS[variant.arch].has_clusters else 1),
-            # Clusters of eight are slow once they no longer all fit at once.
-            replace(knobs, cluster=8, split_warps=6),
-            replace(knobs, cluster=8, split_warps=6, key_tile=2 * knobs.key_tile),
-        )
+        if not ARCHS[variant.arch].has_clusters:
+            return [knobs, replace(knobs, warps=8)]
+        # Large clusters are slow once they no longer all fit at once, so they split less.
+        short = replace(knobs, cluster=8, split_warps=6)
+        in_one_step = replace(short, key_tile=2 * knobs.key_tile)
         plain = not (variant.softcap or variant.alibi or variant.sinks or variant.window)
-        legal = [other for other in others if not self.why_illegal(other, variant)]
-        return [knobs, *(k for k in legal if plain or k.key_tile == knobs.key_tile)]
+        others = (
+            replace(knobs, cluster=2),
+            replace(knobs, cluster=4, split_warps=6),
+            in_one_step if plain and not self.why_illegal(in_one_step, variant) else short,
+            replace(knobs, warps=8, cluster=8, split_warps=4),
+        )
+        return [knobs, *(other for other in others if not self.why_illegal(other, variant))]
 
     def spec(self, knobs: Knobs, variant: Variant) -> KernelSpec:
         layout = _Layout(knobs, variant)

@@ -40,7 +40,8 @@ class TileRule:
     warps: int
     slab_rows: int
     key_tile: int
-    pace: int  # for estimates: its time per score, in percent of the best that the GPU can do
+    block_ns: int  # for estimates: what a block of keys takes of an SM, and a tile besides
+    tile_ns: int
     pack_heads: bool
     l2_group_bytes: int
     resident_blocks_per_sm: int | None = None  # if persistent; else there is a block for each slot

@@ -20,7 +20,6 @@ _STAGING_REGISTERS = 24
 _REGISTERS_BEYOND_HOPPERS = {"sm_70": 80, "sm_75": _STAGING_REGISTERS} | dict.fromkeys(
     ("sm_80", "sm_86", "sm_87", "sm_89", "sm_100", "sm_120"), 8
 )
-_PACES = (115, 100)  # of the shortest query tile and the rest; on Hopper, wgmma is twice as fast
 # (query tile, key tile, stages, query source) with four warps, fastest on an H100 first. The
 # standard ones are the first that fits with registers to spare, and the first shorter one.
 _STANDARD_SHAPES = (
@@ -160,6 +159,7 @@ class PrefillMma(Family[Knobs]):
 
     def plan(self, knobs: Knobs, variant: Variant) -> LaunchPlan:
         layout = _Layout(knobs, variant)
+        tile_ns = knobs.query_tile * (variant.head_dim + variant.value_dim) // 64  # on an H100
         return LaunchPlan(
             threads=knobs.warps * WARP_THREADS,
             smem_bytes=layout.smem_bytes,
@@ -167,7 +167,8 @@ class PrefillMma(Family[Knobs]):
                 warps=knobs.warps,
                 slab_rows=knobs.query_tile // knobs.warps,
                 key_tile=knobs.key_tile,
-                pace=_PACES[knobs.query_tile > 64] * (2 if variant.arch == "sm_90" else 1),
+                block_ns=knobs.key_tile * tile_ns * (23 if knobs.query_tile == 64 else 20) // 420,
+                tile_ns=tile_ns,
                 pack_heads=knobs.pack_heads,
                 l2_group_bytes=knobs.l2_group_mb << 20,
             ),

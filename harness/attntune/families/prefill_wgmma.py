@@ -1,7 +1,7 @@
 """Forward attention on Hopper: the host's side of kernels/prefill_wgmma.cu."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from attntune.families.base import Family, knob
 from attntune.families.grids import TILE_ORDERS, TileRule, ceil_div, packing_pays, round_up
@@ -21,7 +21,8 @@ _REGISTER_SPLIT = {1: (24, 232), 2: (24, 240), 3: (32, 160), 4: (32, 112)}
 _VARIABLE_REGISTER_SPLIT = _REGISTER_SPLIT | {1: (40, 216), 2: (40, 232)}
 _BOOKKEEPING_REGISTERS = 28  # the fewest that any config has needed beside its matrices
 _SMALLEST_PAGE = 8  # a box of fewer rows would start inside a swizzle pattern
-_PACES = {64: 125, 128: 106, 192: 100, 256: 98}  # by query tile
+# Fitted to an H100. A consumer's picoseconds for a key: for each dim, and by the consumers' number.
+_DIM_PS, _SOFTMAX_PS = 11.6, {1: 1600, 2: 2180, 3: 1680, 4: 1540}
 # (query tile, key tile, stages, query stages, query source). Of each list, the first that is legal
 # is a standard config. The others have no registers to spare for features.
 _ALL_ROUND_SHAPES = (
@@ -33,8 +34,9 @@ _ALL_ROUND_SHAPES = (
 )
 _OTHER_SHAPES = (
     ((256, 64, 4, 2, "smem"), (192, 64, 3, 1, "half"), (128, 64, 2, 1, "half")),
-    ((128, 128, 2, 1, "registers"),),
+    ((192, 96, 3, 2, "smem"), (192, 80, 2, 1, "smem")),
     ((64, 64, 2, 2, "registers"),),
+    ((64, 96, 3, 1, "registers"),),
 )
 
 
@@ -103,6 +105,13 @@ class _Layout:
         return 2 if self.consumers == 1 else 1
 
     @property
+    def block_ns(self) -> int:
+        dims, knobs = self.variant.head_dim + self.variant.value_dim, self.knobs
+        key_ps = self.consumers * (dims * _DIM_PS + _SOFTMAX_PS[self.consumers])
+        fixed_ns = 78 if self.consumers == 1 else 52
+        return round(knobs.key_tile * key_ps / (975 if knobs.pack_heads else 1000)) + fixed_ns
+
+    @property
     def smem_limit_bytes(self) -> int:
         return ARCHS["sm_90"].smem_per_block(self.blocks_per_sm)
 
@@ -129,6 +138,16 @@ class _Layout:
         by_query = knobs.query_tile * (knobs.query_stages * dim + out_buffers * panel)
         by_key = knobs.stages * knobs.key_tile * (dim + value_dim)
         return (by_query + by_key) * ELEMENT_BYTES + _BARRIER_BYTES
+
+
+def _with_room(knobs: Knobs, variant: Variant) -> Knobs:
+    """Two of the standard shapes are a register short, with packed heads and with pages."""
+    shape = (knobs.query_tile, knobs.key_tile)
+    if shape == (192, 64) and knobs.pack_heads and not variant.variable_lengths:
+        return replace(knobs, query_source="smem")
+    if shape == (192, 96) and variant.page_size and max(variant.head_dim, variant.value_dim) <= 64:
+        return replace(knobs, key_tile=128, stages=2)
+    return knobs
 
 
 class PrefillWgmma(Family[Knobs]):
@@ -182,7 +201,9 @@ class PrefillWgmma(Family[Knobs]):
                 for query_tile, key_tile, stages, query_stages, query_source in shapes
             )
             found += [knobs for knobs in candidates if not self.why_illegal(knobs, variant)][:1]
-        return found
+        if variant.grouped:
+            found += [replace(knobs, pack_heads=True) for knobs in found]
+        return [_with_room(knobs, variant) for knobs in found]
 
     def spec(self, knobs: Knobs, variant: Variant) -> KernelSpec:
         layout = _Layout(knobs, variant)
@@ -218,7 +239,8 @@ class PrefillWgmma(Family[Knobs]):
                 warps=knobs.query_tile // _WARP_ROWS,
                 slab_rows=_WARP_ROWS,
                 key_tile=knobs.key_tile,
-                pace=_PACES[knobs.query_tile],
+                block_ns=layout.block_ns,
+                tile_ns=layout.consumers * (variant.head_dim + variant.value_dim) // 2,
                 pack_heads=knobs.pack_heads,
                 l2_group_bytes=knobs.l2_group_mb << 20,
                 resident_blocks_per_sm=layout.blocks_per_sm,
