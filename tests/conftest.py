@@ -58,11 +58,12 @@ def untuned(monkeypatch):
 
 
 @pytest.fixture
-def emulator(nvrtc):
+def emulator(nvrtc, monkeypatch):
     if not shutil.which("g++"):
         pytest.skip("needs g++, to run kernels on the CPU")
     with emulated() as device:
         yield device
+        monkeypatch.undo()  # later, it would put the emulator's stand-ins back
 
 
 @pytest.fixture
