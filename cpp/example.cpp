@@ -78,6 +78,10 @@ int main(int count, char** arguments) try {
   const int launches =
       count > 2 ? std::atoi(arguments[2]) : 500;  // too few to fill the GPU's queue
   const attntune::Table& table = dispatcher.table();
+  if (dispatcher.borrowed()) {
+    std::fprintf(stderr, "The table was tuned on the %s, and may be slower on this GPU.\n",
+                 table.gpu.name.data());
+  }
   const attntune::Problem& like = table.entries[0].key;
 
   run(dispatcher, "dense", call_like(like, 2, 150, 2, 150), launches);

@@ -118,6 +118,15 @@ def test_a_config_never_goes_to_a_problem_on_which_it_was_not_measured(export, t
     assert [(entry.problem, entry.config) for entry in export.read().entries] == [(Q, B)]
 
 
+@pytest.mark.parametrize(("sources", "kept"), [(None, 2), ({"prefill_wgmma": "older"}, 1)])
+def test_earlier_runs_count_if_their_sources_are_the_same(export, tmp_path, sources, kept):
+    environment = samples.environment(source_hashes=sources) if sources else samples.environment()
+    write_run(tmp_path, {P: {A: 10, B: 12}}, environment=environment)
+    write_run(tmp_path, {P: {A: 10}, Q: {B: 30}}, day=1)
+    export("--max-kernels", 1)
+    assert [entry.config for entry in export.read().entries] == [B] * kept
+
+
 def test_the_search_for_many_configs_comes_close_to_trying_every_set(monkeypatch):
     costs, ceilings = (
         np.random.default_rng(0).uniform(1, 2, (16, 40)).astype(np.float32),

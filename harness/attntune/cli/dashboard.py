@@ -51,7 +51,7 @@ def dashboard(
 ) -> None:
     """See what is fast, why, and what changed, in a browser. Needs no GPU."""
     check_ready(results, "plotly", "streamlit")
-    table_file = DispatchTable.load(table).path.absolute() if table else ""
+    table_file = _file_of(table) if table else ""
     free_port = _free_port(port)
     os.environ[RESULTS_VARIABLE] = str(results.absolute())
     os.environ[TABLE_FILE_VARIABLE] = str(table_file)
@@ -99,3 +99,8 @@ def _serve(port: int) -> None:
     show(f"Dashboard: http://{_ADDRESS}:{port}")
     say("Ctrl-C stops it.")
     bootstrap.run(str(paths.DASHBOARD / "app.py"), False, [], flags)
+
+
+def _file_of(table: Path) -> Path:
+    path = DispatchTable.load(table).path.absolute()
+    return paths.table_in(path) if path.is_dir() else path

@@ -60,6 +60,7 @@ class Listing:
     def why_unusable(self) -> str | None:
         """For its own problem. It may suit no other, and that is no fault."""
         try:
+            registry.preferred_family(self.key, self.gpu.arch)  # raises if it is too large
             self.config_for(self.key)
         except InputError as error:
             return f"Ignored the entry for {self.key.label} in {self.table}: {error}"

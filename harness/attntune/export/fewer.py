@@ -5,6 +5,7 @@ import math
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -68,22 +69,55 @@ def _field(entry: Entry, weight: float, screened: list[Trial], raced: list[Trial
     )
 
 
-def _fields(entries: Sequence[Entry], runs: Sequence[tuple[RunFolder, Run]]) -> list[_Field]:
-    found: dict[Problem, _Field] = {}
+def _fields(part: GpuEntries, runs: Sequence[tuple[RunFolder, Run]]) -> list[_Field]:
+    """A night screens only what is new, so earlier runs of the same sources count as well."""
+    cited = {entry.evidence.run for entry in part.entries}
+    by_run = {run.id: _sources(run) for _, run in runs if run.id in cited}
+    sources = [
+        by_run.get(entry.evidence.run, {}).get((entry.problem.key, entry.evidence.time_us))
+        for entry in part.entries
+    ]
+    trials: list[tuple[list[Trial], list[Trial]]] = [([], []) for _ in sources]
     for folder, run in runs:
-        own = {e.problem.key: e for e in entries if e.evidence.run == run.id}
-        if not own:
+        if run.environment.gpu != part.gpu:
             continue
+        names = {result.problem: result.name for result in run.problems}
         screened, raced = (_by_problem(log) for log in (folder.tried(), folder.finalists()))
-        weights: dict[Problem, float] = defaultdict(float)
-        for result in run.problems:
-            weights[result.problem.key] += result.weight
-        for result in run.problems:
-            entry = own.get(result.problem.key)
-            if entry and result.winner and result.winner.time_us == entry.evidence.time_us:
-                key, name = entry.problem.key, result.name
-                found[key] = _field(entry, weights[key], screened[name], raced[name])
-    return [found.get(entry.problem.key) or _field(entry, 1, [], []) for entry in entries]
+        for source, (all_screened, all_raced) in zip(sources, trials, strict=True):
+            if source and source.problem in names and run.replayed == source.run.replayed:
+                name = names[source.problem]
+                same = (
+                    run.environment.source_hashes.items()
+                    & source.run.environment.source_hashes.items()
+                )
+                families = {family for family, _ in same}
+                all_screened += (
+                    t for t in screened[name] if t.config.family in families and not t.disturbed
+                )
+                all_raced += raced[name] if run is source.run else ()
+    return [
+        _field(entry, source.weight if source else 1, *own)
+        for entry, source, own in zip(part.entries, sources, trials, strict=True)
+    ]
+
+
+class _Source(NamedTuple):
+    run: Run
+    problem: Problem  # with the lengths that its key rounds
+    weight: float  # of all that share the key
+
+
+def _sources(run: Run) -> dict[tuple[Problem, float], _Source]:
+    """By an entry's key and time."""
+    keys = [result.problem.key for result in run.problems]
+    weights: dict[Problem, float] = defaultdict(float)
+    for key, result in zip(keys, run.problems, strict=True):
+        weights[key] += result.weight
+    return {
+        (key, result.winner.time_us): _Source(run, result.problem, weights[key])
+        for key, result in zip(keys, run.problems, strict=True)
+        if result.winner
+    }
 
 
 def _by_problem(trials: Iterable[Trial]) -> Mapping[str, list[Trial]]:
@@ -137,7 +171,7 @@ def _with_config(field: _Field, config: Config) -> Entry:
 def with_fewer_configs(
     part: GpuEntries, runs: Sequence[tuple[RunFolder, Run]], most: int
 ) -> Reduced:
-    fields = _fields(part.entries, runs)
+    fields = _fields(part, runs)
     kept = list(dict.fromkeys(field.entry.config for field in fields))
     if len(kept) > most:
         configs = list(dict.fromkeys((*kept, *(c for field in fields for c in field.times_us))))

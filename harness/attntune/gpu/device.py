@@ -1,12 +1,13 @@
 """A GPU: what kind it is, and its primary context, which PyTorch and CuPy share."""
 
 import functools
+import re
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
-from attntune.errors import NoGpuError
+from attntune.errors import InputError, NoGpuError
 from attntune.gpu.archs import ARCHS
 from attntune.gpu.driver import api, checked
 
@@ -18,6 +19,12 @@ class GpuKind:
     name: str
     compute_capability: str
     sm_count: int
+
+    def __post_init__(self) -> None:
+        if not (
+            re.fullmatch(r"\d{1,2}\.\d", self.compute_capability) and 0 < self.sm_count < 1 << 16
+        ):
+            raise InputError("a GPU has a compute capability such as 9.0, and at least one SM")
 
     @staticmethod
     def of_arch(arch: str, name: str | None = None) -> "GpuKind":
