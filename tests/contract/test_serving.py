@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import attntune
+from attntune.families import registry
 from attntune.gpu.memory import Array, Buffer, View
 from attntune.runtime.helpers import copy_tensor
 from tests.support import gpu, oracle, samples
@@ -232,6 +233,19 @@ def test_dense_batches_with_the_default_configs(device, shape, features):
     inputs = oracle.gaussian_qkv(samples.problem(batch=2, heads=4, kv_heads=2, **shape))
     on_device = {k: gpu.upload(v) if isinstance(v, np.ndarray) else v for k, v in features.items()}
     oracle.assert_right(*gpu.run(*inputs, **on_device), *inputs, **features)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("head_dim", [64, 128])
+@pytest.mark.parametrize("seqlen", [1, 300])
+def test_every_standard_config(device, head_dim, seqlen):
+    problem = samples.problem(
+        seqlen=seqlen, kv_len=1500, heads=4, kv_heads=2, head_dim=head_dim, causal=True
+    )
+    inputs, arch = oracle.gaussian_qkv(problem), device.kind.arch
+    for config in registry.preferred_family(problem, arch).standards(problem.variant(arch), True):
+        table = samples.table([samples.entry(problem, config)], device.kind)
+        oracle.assert_right(*gpu.run(*inputs, causal=True, table=table), *inputs, causal=True)
 
 
 @configs(lambda name, _: name in ("wgmma-paged", "mma-paged", "decode-paged"))

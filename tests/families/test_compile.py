@@ -31,6 +31,18 @@ def record_of(config, problem, arch="sm_90"):
     return compile_config(shipped_tree(), config, problem.variant(arch)).record
 
 
+def all_or_one(*cases):
+    """`ALL_DEFAULTS=1` takes them all, as CI does."""
+    return cases if os.environ.get("ALL_DEFAULTS") else cases[:1]
+
+
+def assert_standards_compile(family, problem, arch):
+    standards = registry.FAMILIES[family].standards(problem.variant(arch), causal=True)
+    for config in all_or_one(*standards):
+        record = record_of(config, problem, arch)
+        assert record.outcome == "ok", (problem.label, registry.summary(config), record.detail)
+
+
 @pytest.mark.parametrize("arch", ARCHS)
 def test_the_mma_defaults_compile_cleanly_for_every_arch(arch):
     """One head dim each, in turn. `ALL_DEFAULTS=1` takes them all, as CI does."""
@@ -40,8 +52,7 @@ def test_the_mma_defaults_compile_cleanly_for_every_arch(arch):
     for head_dim in dims if os.environ.get("ALL_DEFAULTS") else [dims[list(ARCHS).index(arch) % 5]]:
         accumulate = "fp16" if head_dim == 80 else "fp32"
         problem = samples.problem(dtype="fp16", head_dim=head_dim, accumulate=accumulate)
-        record = record_of(samples.config(problem, "prefill_mma", arch), problem, arch)
-        assert record.outcome == "ok", (head_dim, record.detail)
+        assert_standards_compile("prefill_mma", problem, arch)
 
 
 @pytest.mark.parametrize("dtype", ["fp16", "bf16"])
@@ -50,11 +61,6 @@ def test_a_default_neither_spills_nor_serializes(dtype, head_dim):
     problem = samples.problem(dtype=dtype, head_dim=head_dim)
     record = record_of(samples.config(problem), problem)
     assert record.outcome == "ok", record.detail
-
-
-def all_or_one(*cases):
-    """`ALL_DEFAULTS=1` takes them all, as CI does."""
-    return cases if os.environ.get("ALL_DEFAULTS") else cases[:1]
 
 
 DECODES = all_or_one(
@@ -70,17 +76,14 @@ def test_the_decode_defaults_compile_cleanly_for_every_arch(arch):
         problem = samples.problem(
             op="decode", heads=8, kv_heads=2, **{"seqlen": 1, "head_dim": 128} | shape
         )
-        record = record_of(samples.config(problem, "decode", arch), problem, arch)
-        assert record.outcome == "ok", (shape, record.detail)
+        assert_standards_compile("decode", problem, arch)
 
 
 @pytest.mark.parametrize("head_dim", all_or_one(128, 64))
 @pytest.mark.parametrize("shape", all_or_one({}, {"page_size": 16}, {"seqlen": 1, "page_size": 16}))
 def test_every_standard_config_compiles_cleanly(head_dim, shape):
     problem = samples.problem(heads=8, kv_heads=2, head_dim=head_dim, **shape)
-    family = registry.preferred_family(problem, "sm_90")
-    for config in family.standards(problem.variant("sm_90"), causal=True):
-        assert record_of(config, problem).detail is None, config
+    assert_standards_compile(registry.preferred_family(problem, "sm_90").name, problem, "sm_90")
 
 
 @pytest.mark.parametrize("study", all_or_one("varlen", "decode", "serving"))
