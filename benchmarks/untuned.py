@@ -66,7 +66,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--shapes", type=int, default=40)
     parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--budget", default="5m")
+    parser.add_argument("--budget", default="4m")
     parser.add_argument("--results", type=Path, help="an empty folder to keep the run in")
     arguments = parser.parse_args()
     chance = random.Random(arguments.seed)

@@ -24,7 +24,9 @@ def test_the_shipped_table_is_what_the_shipped_runs_give():
     assert sum(file.stat().st_size for file in paths.REFERENCE.rglob("*")) < 8 << 20
 
 
-@pytest.mark.parametrize("study", ["quick", "grid", "models", "varlen", "decode", "serving"])
+@pytest.mark.parametrize(
+    "study", ["quick", "coverage", "grid", "models", "varlen", "decode", "serving"]
+)
 def test_every_shipped_problem_is_tuned(study):
     choices = [choose(shipped_table(), case.problem, H100) for case in load_study(study).cases]
     assert {choice.match for choice in choices} == {"exact"}

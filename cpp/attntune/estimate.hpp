@@ -85,19 +85,22 @@ inline i64 estimate_ns(const SplitRule& rule, const Problem& key, i64 keys, i64 
   const i64 splits = std::min(grid.splits, ceil_div(rounds, rule.split_rounds));
   const i64 blocks = grid.tasks * splits * rule.cluster;
   const i64 usable = rule.cluster <= 2 ? sm_count : std::max<i64>(sm_count * 10 / 11, 1);
-  const i64 waves = ceil_div(blocks, usable * rule.blocks_per_sm);
+  const i64 at_once = usable * rule.blocks_per_sm, waves = ceil_div(blocks, at_once);
   const i64 sharing = ceil_div(std::min(ceil_div(blocks, usable), rule.blocks_per_sm) * warps, 4);
 
   const i64 dims = key.head_dim + key.value_dim, bytes = key.kv_dtype == key.dtype ? 2 : 1;
   const i64 step_ns = rule.round_keys / rule.team_warps * dims / kElementsPerNs;
-  const i64 walking_ns = waves * ceil_div(rounds, splits) * (kTripNs + step_ns);
+  const i64 walking_ns = ceil_div(rounds, splits) * (kTripNs + step_ns);
   i64 total = kSplitLaunchNs + waves * kWaveNs + sharing * step_ns;
   if (splits > 1) {
     const i64 rows = ceil_div(std::min(rule.query_rows, key.seqlen * key.group()), rule.cluster);
     total +=
         kMergeNs + ceil_div(rows * key.value_dim, 128 * warps) * ceil_div(splits, 4) * kMergePassNs;
   }
-  return total + overlapped(walking_ns, reading_ns(grid.tasks * keys * dims * bytes, sm_count));
+  const i64 memory_ns = reading_ns(grid.tasks * keys * dims * bytes, sm_count);
+  const i64 last_ns = waves > 1 ? memory_ns / blocks * (blocks - (waves - 1) * at_once) : memory_ns;
+  return total + overlapped((waves - 1) * walking_ns, memory_ns - last_ns) +
+         overlapped(walking_ns, last_ns);
 }
 
 inline i64 log_estimate(const Rule& rule, const Problem& key, i64 sm_count) {

@@ -92,7 +92,7 @@ struct Choice {
 inline auto kind_of(const Problem& key) {
   const Dtype cache = key.kv_dtype == key.dtype ? Dtype::kBf16 : key.kv_dtype;
   return std::tuple(key.decode(), key.head_dim, key.value_dim, key.causal, key.ragged(), key.window,
-                    key.fp16_accumulate, cache, key.softcap, key.alibi);
+                    key.cached, key.fp16_accumulate, cache, key.softcap, key.alibi);
 }
 
 inline std::array<i64, 4> place_of(const Problem& key) {
@@ -127,8 +127,8 @@ inline std::vector<Neighbour> neighbours_of(const Problem& key, const Table& tab
   for (const Entry& entry : table.entries) {
     const Problem& other = entry.key;
     if (kind_of(other) != kind) continue;
-    const int differences = (other.dtype != key.dtype) + (other.cached != key.cached) +
-                            (other.page_size != key.page_size) + (other.sinks != key.sinks);
+    const int differences = (other.dtype != key.dtype) + (other.page_size != key.page_size) +
+                            (other.sinks != key.sinks);
     i64 distance = differences * kOctave / 4;
     for (std::size_t i = 0; i < place.size(); ++i) distance += std::abs(place[i] - entry.place[i]);
     if (distance <= kMaxDistance &&

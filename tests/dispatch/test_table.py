@@ -25,15 +25,14 @@ TABLE = table([entry(SHORT, A), entry(LONG, B)])
         ({"seqlen": 570}, "nearest", A),
         ({"seqlen": 3840}, "nearest", B),
         ({"seqlen": 4096, "dtype": "fp16"}, "nearest", B),
-        ({"seqlen": 192 << 10, "batch": 1024}, "nearest", B),
+        ({"seqlen": 12 << 10, "batch": 1 << 14}, "nearest", B),
         ({"seqlen": 20, "batch": 1}, "default", None),
         ({"causal": True}, "default", None),
         ({"head_dim": 128}, "default", None),
         ({"window": (400, 400)}, "default", None),
         ({"softcap": 30.0}, "default", None),
         ({"tokens": 64 * 576}, "default", None),
-        ({"page_size": 16, "seqlen": 4096}, "nearest", B),
-        ({"page_size": 1}, "default", None),
+        ({"page_size": 16, "seqlen": 4096}, "default", None),
     ],
 )
 def test_exact_then_nearest_then_default(changes, match, expected):

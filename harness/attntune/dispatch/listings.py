@@ -21,9 +21,9 @@ Place = tuple[int, int, int, int]
 
 
 def kind_of(key: Problem) -> tuple[object, ...]:
-    """What an entry must share with a problem. The score features change which configs spill."""
+    """What an entry must share with a problem. Features change which configs spill."""
     shape = (key.op, key.head_dim, key.head_dim_v, key.causal, key.ragged, key.window is None)
-    return (*shape, key.accumulate, key.kv_dtype, key.softcap is None, key.alibi)
+    return (*shape, key.cached, key.accumulate, key.kv_dtype, key.softcap is None, key.alibi)
 
 
 def place_of(key: Problem) -> Place:
@@ -37,7 +37,7 @@ def place_of(key: Problem) -> Place:
 
 
 def _traits(key: Problem) -> tuple[object, ...]:
-    return (key.dtype, key.cached, key.page_size, key.sinks)
+    return (key.dtype, key.page_size, key.sinks)
 
 
 @dataclass(frozen=True, eq=False)

@@ -18,8 +18,8 @@ from attntune.problem import Problem
 
 NEIGHBOURS = 16
 # Handicaps add to the estimates' logarithms. A unit of distance counts as about 2% of time, and
-# being untuned as 4%.
-DISTANCE_PER_HANDICAP, STANDARD_HANDICAP = 32, 64
+# being untuned as 3%.
+DISTANCE_PER_HANDICAP, STANDARD_HANDICAP = 32, 48
 
 
 @dataclass(frozen=True)

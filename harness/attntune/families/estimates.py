@@ -106,16 +106,19 @@ def _splits_ns(rule: SplitRule, key: Problem, keys: int, sm_count: int) -> int:
     blocks = params["tasks"] * splits * rule.cluster
     # A cluster lies within one group of SMs, so large ones leave some SMs over.
     usable = sm_count if rule.cluster <= 2 else max(sm_count * 10 // 11, 1)
-    waves = ceil_div(blocks, usable * rule.blocks_per_sm)
+    waves = ceil_div(blocks, at_once := usable * rule.blocks_per_sm)
     sharing = ceil_div(min(ceil_div(blocks, usable), rule.blocks_per_sm) * warps, 4)
 
     dims = key.head_dim + key.value_dim
     step_ns = rule.round_keys // rule.team_warps * dims // ELEMENTS_PER_NS
-    walking_ns = waves * ceil_div(rounds, splits) * (TRIP_NS + step_ns)
+    walking_ns = ceil_div(rounds, splits) * (TRIP_NS + step_ns)
     reading_ns = _reading_ns(params["tasks"] * keys * dims * key.kv_element_bytes, sm_count)
     total = SPLIT_LAUNCH_NS + waves * WAVE_NS + sharing * step_ns
     if splits > 1:
         rows = ceil_div(min(rule.query_rows, key.seqlen * key.group), rule.cluster)
         passes = ceil_div(rows * key.value_dim, 128 * warps) * ceil_div(splits, 4)
         total += MERGE_NS + passes * MERGE_PASS_NS
-    return total + _overlapped(walking_ns, reading_ns)
+    # A last wave of few blocks cannot keep the memory busy, and takes its whole walk all the same.
+    last_ns = reading_ns // blocks * (blocks - (waves - 1) * at_once) if waves > 1 else reading_ns
+    earlier_ns = _overlapped((waves - 1) * walking_ns, reading_ns - last_ns)
+    return total + earlier_ns + _overlapped(walking_ns, last_ns)

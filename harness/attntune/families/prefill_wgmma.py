@@ -195,7 +195,7 @@ class PrefillWgmma(Family[Knobs]):
                     ping_pong=query_tile > _GROUP_ROWS,
                     lazy_rescale=True,
                     tile_order="dynamic",
-                    l2_group_mb=16 if causal else 0,
+                    l2_group_mb=16 if causal or variant.variable_lengths else 0,
                     pack_heads=packing_pays(variant),
                 )
                 for query_tile, key_tile, stages, query_stages, query_source in shapes
