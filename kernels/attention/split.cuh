@@ -43,7 +43,8 @@ template <int kRoundKeys>
 class Splitter {
  public:
   DEVICE explicit Splitter(const Params& params) : params_(params) {
-    if (!params.kv_lens || params.batch > kLargestBalancedBatch || params.split_budget == 1) return;
+    if (!params.kv_lens || params.batch > kLargestBalancedBatch) return;
+    if (params.batch == 1 || params.split_budget == 1) return;
     u32 total = 0, longest = 0;
     for_each_sequence(params.batch, [&](u32 rounds) {
       total += rounds;

@@ -146,6 +146,8 @@ class Decode(Family[Knobs]):
             replace(knobs, cluster=4, split_warps=6),
             in_one_step if plain and not self.why_illegal(in_one_step, variant) else short,
             replace(knobs, warps=8, cluster=8, split_warps=4),
+            replace(knobs, key_tile=_SLICE_KEYS, cluster=4, split_warps=6),
+            replace(knobs, key_tile=_SLICE_KEYS, cluster=8, split_warps=4),
         )
         return [knobs, *(other for other in others if not self.why_illegal(other, variant))]
 
