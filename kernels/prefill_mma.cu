@@ -4,8 +4,7 @@
 // queries. Key blocks run backwards, from the masked edge of the tile to its first key.
 //
 // The capitalized constants come from attntune/families/prefill_mma.py.
-#include "attention/lse.cuh"
-#include "attention/schedule.cuh"
+#include "attention/prepared.cuh"
 #include "attention/scoring.cuh"
 #include "attention/tile_copy.cuh"
 #include "ptx/mma.cuh"
@@ -24,9 +23,10 @@ constexpr int kBlocksPerSm = BLOCKS_PER_SM;
 constexpr int kThreads = kWarps * kWarpSize;
 constexpr int kRowsPerWarp = kQueryTile / kWarps;
 constexpr int kSlabs = kRowsPerWarp / kWarpRows;
-constexpr int kDimSteps = round_up(kHeadDim, kFragmentColumns) / kFragmentColumns;
-constexpr int kKeySteps = kKeyTile / kFragmentColumns;
-constexpr TileShape kShape = {kWarps, kRowsPerWarp, kKeyTile, kPackHeads};
+constexpr int kDimSteps = ceil_div(kHeadColumns, kFragmentColumns);
+constexpr int kKeySteps = kKeyTile / kKeysPerStep;
+constexpr TileShape kShape = {kWarps, kRowsPerWarp, kKeyTile, kPackHeads,
+                              k8BitScores ? kKeyTile : 1};
 
 static_assert(kRowsPerWarp % kWarpRows == 0, "a warp must own whole slabs");
 static_assert(!(kFp16Accumulate && kLazyRescale), "weights above 1 would overflow fp16 sums");
@@ -34,18 +34,21 @@ static_assert(!(kFp16Accumulate && kLazyRescale), "weights above 1 would overflo
 template <int kRows, int kDim>
 using PaddedTile = SharedTile<kRows, round_up(kDim, 32), round_up(kDim, 32) % 64 == 0 ? 64 : 32>;
 
+using ValueTile = Either<k8BitWeights, SharedTile<kValueColumns, kKeyTile / 2, kKeysPerStep / 2>,
+                         PaddedTile<kKeyTile, kValueDim>>;
+
 struct Storage {
-  PaddedTile<kQueryTile, (kHeadDim > kValueDim ? kHeadDim : kValueDim)>
-      q;  // at the end, the output
-  PaddedTile<kKeyTile, kHeadDim> k[kStages];
-  PaddedTile<kKeyTile, kValueDim> v[kStages];
+  // At the end, this holds the output.
+  PaddedTile<kQueryTile, (kHeadColumns > kOutColumns ? kHeadColumns : kOutColumns)> q;
+  PaddedTile<kKeyTile, kHeadColumns> k[kStages];
+  ValueTile v[kStages];
 };
 
 static_assert(sizeof(Storage) == SMEM_BYTES, "Python's shared-memory figure is out of date");
 
 // sums += a * b, where a(slab, step) and b(step, n) give 16 x 16 blocks. Each block of b serves
 // every slab. fp16 accumulators last for this one product, and are then added in fp32.
-template <int kSteps, int kColumns, class A, class B>
+template <Dtype kType, int kSteps, int kColumns, class A, class B>
 DEVICE void multiply(Accumulator<kColumns> (&sums)[kSlabs], A a, B b) {
   constexpr int kBlocks = Accumulator<kColumns>::kFragments;
   ptx::Fragment partial[kSlabs][kFp16Accumulate ? kBlocks : 1] = {};
@@ -62,7 +65,7 @@ DEVICE void multiply(Accumulator<kColumns> (&sums)[kSlabs], A a, B b) {
         if constexpr (kFp16Accumulate) {
           ptx::mma_fp16(partial[s][n], left[s], right);
         } else {
-          ptx::mma<kDtype>(sums[s].values + 8 * n, left[s], right);
+          ptx::mma<kType>(sums[s].values + 8 * n, left[s], right);
         }
       }
     }
@@ -78,27 +81,44 @@ DEVICE void multiply(Accumulator<kColumns> (&sums)[kSlabs], A a, B b) {
   }
 }
 
+// sums += scale * a * b, for e4m3. Its accumulators keep few bits, so they too last for one
+// product.
+template <int kSteps, int kColumns, class A, class B>
+DEVICE void multiply_in_two_levels(Accumulator<kColumns> (&sums)[kSlabs], float scale, A a, B b) {
+#pragma unroll
+  for (int n = 0; n < Accumulator<kColumns>::kFragments; ++n) {
+    Accumulator<kFragmentColumns> partial[kSlabs] = {};
+    multiply<kWeightType, kSteps>(partial, a, [&](int step, int) { return b(step, n); });
+#pragma unroll
+    for (int i = 0; i < 8 * kSlabs; ++i) {
+      float& sum = sums[i / 8].values[8 * n + i % 8];
+      sum = fmaf(partial[i / 8].values[i % 8], scale, sum);
+    }
+  }
+}
+
 // Keeps K and V flowing through their rings. Loads go out in the order K, V, K, V, each as one
 // group, even past the last block, so that a fixed count of groups is always in flight.
 class Loader {
  public:
   DEVICE Loader(const Params& params, Storage& smem, const Tile& tile)
-      : smem_(smem),
+      : params_(params),
+        smem_(smem),
+        tile_(tile),
         k_(params, params.k, tile.batch, tile.kv_head, tile.sequence.keys(params)),
         v_(params, params.v, tile.batch, tile.kv_head, tile.sequence.keys(params)),
-        first_block_(tile.first_block),
         block_(tile.end_block - 1) {
     // With packed heads, each warp loads its own.
     const int warp = kPackHeads ? threadIdx.x / kWarpSize : 0;
     const Slab slab = tile.slab<kShape>(params, warp);
-    HeadRows<kHeadDim, kAligned>(params, params.q, tile.batch, slab.head,
-                                 tile.sequence.queries(params))
+    HeadRows<kHeadColumns, kAligned>(params, params.q, tile.batch, slab.head,
+                                     tile.sequence.queries(params))
         .load<kPackHeads ? kWarpSize : kThreads, kPackHeads ? kRowsPerWarp : kQueryTile>(
             smem.q, warp * kRowsPerWarp, slab.row);
 #pragma unroll
     for (int stage = 0; stage < kStages; ++stage) {
       load(k_, smem.k[stage], block_ - stage);
-      if (stage < kStages - 1) load(v_, smem.v[stage], block_ - stage);
+      if (stage < kStages - 1) load_values(stage, block_ - stage);
     }
   }
 
@@ -109,13 +129,13 @@ class Loader {
     ptx::named_barrier_sync<kThreads>(0);
   }
 
-  DEVICE bool done() const { return block_ < first_block_; }
+  DEVICE bool done() const { return block_ < tile_.first_block; }
   DEVICE int key() const { return block_ * kKeyTile; }
 
   // Lends out the current block's K and then its V, by stage, and moves on.
   template <class UseKeys, class UseValues>
   DEVICE void step(UseKeys use_keys, UseValues use_values) {
-    load(v_, smem_.v[stage_ == 0 ? kStages - 1 : stage_ - 1], block_ - (kStages - 1));
+    load_values(stage_ == 0 ? kStages - 1 : stage_ - 1, block_ - (kStages - 1));
     use_keys(stage_);
     await();
     load(k_, smem_.k[stage_], block_ - kStages);
@@ -128,14 +148,29 @@ class Loader {
  private:
   template <class Rows, class Buffer>
   DEVICE void load(const Rows& rows, Buffer& buffer, int block) {
-    if (block >= first_block_) rows.template load<kThreads, kKeyTile>(buffer, 0, block * kKeyTile);
+    if (block >= tile_.first_block)
+      rows.template load<kThreads, kKeyTile>(buffer, 0, block * kKeyTile);
     ptx::commit_copies();
   }
 
+  DEVICE void load_values(int stage, int block) {
+    if constexpr (k8BitWeights) {
+      using Slot = KeySlot<kKeyTile>;
+      if (block >= tile_.first_block) {
+        const char* image = Slot::of(params_, tile_, block * kKeyTile).values(params_);
+        copy_bytes<kThreads, Slot::kValueBytes>(smem_.v[stage].panels[0], image);
+      }
+      ptx::commit_copies();
+    } else {
+      load(v_, smem_.v[stage], block);
+    }
+  }
+
+  const Params& params_;
   Storage& smem_;
-  const HeadRows<kHeadDim, kAligned, (kPageSize > 0)> k_;
+  const Tile& tile_;
+  const HeadRows<kHeadColumns, kAligned, (kPageSize > 0)> k_;
   const HeadRows<kValueDim, kAligned, (kPageSize > 0)> v_;
-  const int first_block_;
   int block_, stage_ = 0;
 };
 
@@ -144,6 +179,7 @@ class WarpRows {
   DEVICE WarpRows(const Params& params, Storage& smem, const Tile& tile, int warp)
       : params_(params),
         smem_(smem),
+        tile_(tile),
         mask_(Mask::of(params, tile.sequence)),
         queries_span_(tile.sequence.queries(params)),
         lane_(threadIdx.x % kWarpSize),
@@ -154,6 +190,7 @@ class WarpRows {
     for (int s = 0; s < kSlabs; ++s) {
       out_[s].clear();
       softmax_[s].reset();
+      units_[s].begin(params, tile, slab_.head, slab_.row + s * kWarpRows, lane_);
     }
   }
 
@@ -170,10 +207,11 @@ class WarpRows {
            !mask_.hides(slab_.row, last_row(), key, kKeyTile);
   }
 
-  DEVICE void score(int stage) {
+  DEVICE void score(int key, int stage) {
+    block_ = KeySlot<kKeyTile>::of(params_, tile_, key).load_scales(params_);
 #pragma unroll
     for (int s = 0; s < kSlabs; ++s) scores_[s].clear();
-    multiply<kDimSteps>(
+    multiply<kScoreType, kDimSteps>(
         scores_,
         [&](int s, int step) {
           if constexpr (kQueryInRegisters)
@@ -194,20 +232,28 @@ class WarpRows {
 #pragma unroll
     for (int s = 0; s < kSlabs; ++s) {
       auto row_of = [&](int r) { return slab_.row + s * kWarpRows + row_in_warp(lane_, r); };
-      scoring_.apply(params_, mask_, scores_[s], row_of, key, lane_, cuts_begin, cuts_end);
-      softmax_[s].absorb<false>(scores_[s], params_.scale_log2);
+      if (cuts_begin || cuts_end || !units_[s].absorb(params_, softmax_[s], scores_[s], block_)) {
+        units_[s].make_true(scores_[s], block_);
+        scoring_.apply(params_, mask_, scores_[s], row_of, key, lane_, cuts_begin, cuts_end);
+        softmax_[s].absorb<false>(scores_[s], params_.scale_log2);
+      }
 #pragma unroll
       for (int step = 0; step < kKeySteps; ++step)
-        weights[s][step] = scores_[s].fragment<kDtype>(step);
+        weights[s][step] = scores_[s].fragment<kWeightType>(step);
       ptx::pin(weights[s]);  // or this slab's softmax sinks below the next one's, and spills
       if (softmax_[s].must_rescale) out_[s].scale_rows(softmax_[s].rescale);
     }
-    multiply<kKeySteps>(
-        out_, [&](int s, int step) { return weights[s][step]; },
-        [&](int step, int n) {
-          return ptx::load_matrix<true>(
-              smem_.v[stage].fragment_address(step * kFragmentColumns, n, lane_));
-        });
+    auto weights_of = [&](int s, int step) { return weights[s][step]; };
+    ValueTile& v = smem_.v[stage];
+    if constexpr (k8BitWeights) {
+      multiply_in_two_levels<kKeySteps>(out_, block_.value, weights_of, [&](int step, int n) {
+        return ptx::load_matrix(v.operand_address(n * kFragmentColumns, step, lane_));
+      });
+    } else {
+      multiply<kWeightType, kKeySteps>(out_, weights_of, [&](int step, int n) {
+        return ptx::load_matrix<true>(v.fragment_address(step * kFragmentColumns, n, lane_));
+      });
+    }
   }
 
   // Staged through the warp's own rows of Q, so that global writes are whole 16-byte chunks.
@@ -215,20 +261,17 @@ class WarpRows {
 #pragma unroll
     for (int s = 0; s < kSlabs; ++s) {
       float normalizer[kLaneRows], lse[kLaneRows];
-#pragma unroll
-      for (int r = 0; r < kLaneRows; ++r) {
-        finish_row(params_, slab_.head, softmax_[s].total(r), normalizer[r], lse[r]);
-      }
+      units_[s].finish(params_, tile_, slab_.head, softmax_[s], 1.f, normalizer, lse);
       store_lse(params_, batch, slab_.head, queries_span_, slab_.row + s * kWarpRows, lane_, lse);
       out_[s].scale_rows(normalizer);
 #pragma unroll
-      for (int n = 0; n < out_[s].kFragments; ++n) {
+      for (int n = 0; n * kFragmentColumns < kOutColumns; ++n) {
         ptx::store_matrix(smem_.q.fragment_address(offset_ + s * kWarpRows, n, lane_),
-                          out_[s].fragment<kDtype>(n));
+                          out_[s].fragment<kOutType>(n));
       }
     }
     ptx::sync_warp();
-    HeadRows<kValueDim, kAligned>(params_, params_.out, batch, slab_.head, queries_span_)
+    HeadRows<kOutColumns, kAligned>(params_, params_.out, batch, slab_.head, queries_span_)
         .store<kRowsPerWarp>(smem_.q, offset_, slab_.row, lane_);
   }
 
@@ -236,7 +279,7 @@ class WarpRows {
   DEVICE int last_row() const { return slab_.row + kRowsPerWarp - 1; }
 
   DEVICE ptx::Fragment load_query(int slab, int step) const {
-    constexpr u32 kSignBits = kNegativeScale ? 0x80008000u : 0;
+    constexpr u32 kSignBits = kNegativeScale && !k8BitScores ? 0x80008000u : 0;
     ptx::Fragment query =
         ptx::load_matrix(smem_.q.fragment_address(offset_ + slab * kWarpRows, step, lane_));
 #pragma unroll
@@ -246,17 +289,20 @@ class WarpRows {
 
   const Params& params_;
   Storage& smem_;
+  const Tile& tile_;
   const Mask mask_;
   const Span queries_span_;
   const int lane_;
   const int offset_;  // of the warp's rows in the tile
   const Slab slab_;
   Scoring scoring_;
+  RowUnits units_[kSlabs];
+  BlockScales block_;
 
   ptx::Fragment queries_[kQueryInRegisters ? kSlabs * kDimSteps : 1];
   Accumulator<kKeyTile> scores_[kSlabs];
-  Accumulator<round_up(kValueDim, kFragmentColumns)> out_[kSlabs];
-  OnlineSoftmax<kDtype, kLazyRescale> softmax_[kSlabs];
+  Accumulator<kValueColumns> out_[kSlabs];
+  OnlineSoftmax<kWeightType, kLazyRescale> softmax_[kSlabs];
 };
 
 extern "C" __global__ void __launch_bounds__(kThreads, kBlocksPerSm)
@@ -275,7 +321,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, kBlocksPerSm)
   while (!loader.done() && !rows.sees(loader.key())) loader.step([](int) {}, [](int) {});
 #pragma unroll 1
   while (!loader.done() && (!kWindow || rows.sees(loader.key()))) {
-    loader.step([&](int stage) { rows.score(stage); },
+    loader.step([&](int stage) { rows.score(loader.key(), stage); },
                 [&](int stage) { rows.add_values(loader.key(), stage); });
   }
 #pragma unroll 1

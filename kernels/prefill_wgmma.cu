@@ -5,8 +5,8 @@
 // Key blocks run backwards, from the masked edge of a tile to its first key.
 //
 // The capitalized constants come from attntune/families/prefill_wgmma.py.
+#include "attention/bank.cuh"
 #include "attention/hopper_loader.cuh"
-#include "attention/lse.cuh"
 #include "attention/scoring.cuh"
 
 constexpr int kConsumers = CONSUMERS;
@@ -20,7 +20,9 @@ constexpr bool kPackHeads = PACK_HEADS;
 constexpr int kQueryBoxRows = QUERY_BOX_ROWS;
 constexpr int kKeyBoxRows = KEY_BOX_ROWS;
 constexpr int kPanelColumns = PANEL_COLUMNS;
+constexpr int kOutPanelColumns = OUT_PANEL_COLUMNS;
 constexpr int kOutBuffers = OUT_BUFFERS;
+constexpr int kFlushBlocks = FLUSH_BLOCKS;
 constexpr int kBlocksPerSm = BLOCKS_PER_SM;
 constexpr int kProducerRegisters = PRODUCER_REGISTERS;
 constexpr int kConsumerRegisters = CONSUMER_REGISTERS;
@@ -28,23 +30,23 @@ constexpr int kConsumerRegisters = CONSUMER_REGISTERS;
 constexpr int kGroupRows = kWarpsPerGroup * kWarpRows;
 constexpr int kConsumerWarps = kConsumers * kWarpsPerGroup;
 constexpr int kThreads = (1 + kConsumers) * kWarpgroupSize;
-constexpr int kDimSteps = ceil_div(kHeadDim, kFragmentColumns);
-constexpr int kKeySteps = kKeyTile / kFragmentColumns;
-constexpr int kOutColumns = round_up(kValueDim, kFragmentColumns);
-constexpr int kOutPanels = ceil_div(kValueDim, kPanelColumns);
+constexpr int kDimSteps = ceil_div(kHeadColumns, kFragmentColumns);
+constexpr int kKeySteps = kKeyTile / kKeysPerStep;
+constexpr int kOutPanels = ceil_div(kOutColumns, kOutPanelColumns);
 constexpr bool kQueryInRegisters = kQueryRegisterSteps == kDimSteps;
 constexpr int kTileSlots = 8;  // enough for K to run all its stages ahead on one-block tiles
 constexpr TileShape kShape = {kConsumerWarps, kWarpRows, kKeyTile, kPackHeads,
-                              kPageSize > 0 ? kKeyBoxRows : 1};
+                              kPageSize > 0 || k8BitScores ? kKeyBoxRows : 1};
 
-static_assert(kKeyTile % kFragmentColumns == 0 && kKeyTile <= 256, "not a wgmma or TMA shape");
+static_assert(kKeyTile % kKeysPerStep == 0 && kKeyTile <= 256, "not a wgmma or TMA shape");
 static_assert(kOutPanels % kOutBuffers == 0, "every tile must start on the first output buffer");
 
 // TMA fills the columns past a head dim with zeros.
-using QueryTile = HopperTile<kGroupRows, round_up(kHeadDim, kPanelColumns), kPanelColumns>;
-using KeyTile = HopperTile<kKeyTile, round_up(kHeadDim, kPanelColumns), kPanelColumns>;
-using ValueTile = HopperTile<kKeyTile, kOutPanels * kPanelColumns, kPanelColumns>;
-using OutPanel = SharedTile<kWarpRows, kPanelColumns, kPanelColumns>;
+using QueryTile = HopperTile<kGroupRows, round_up(kHeadColumns, kPanelColumns), kPanelColumns>;
+using KeyTile = HopperTile<kKeyTile, round_up(kHeadColumns, kPanelColumns), kPanelColumns>;
+using ValueTile = Either<k8BitWeights, HopperTile<kValueColumns, kKeyTile / 2, kKeysPerStep / 2>,
+                         HopperTile<kKeyTile, round_up(kValueDim, kPanelColumns), kPanelColumns>>;
+using OutPanel = SharedTile<kWarpRows, kOutPanelColumns, kOutPanelColumns>;
 
 struct Storage {
   QueryTile q[kConsumers][kQueryStages];
@@ -80,7 +82,6 @@ struct TileFeed {
 // ---- Producers, one thread each ----
 
 using KeyLoader = RingLoader<KeyTile, kStages, kKeyBoxRows>;
-using ValueLoader = RingLoader<ValueTile, kStages, kKeyBoxRows>;
 
 // Where lengths vary, finding a tile takes a search and more registers than a loader has to spare.
 // So this then runs in a warp of its own, a little ahead of the keys.
@@ -111,8 +112,15 @@ DEVICE void load_keys(const Params& params, Storage& smem) {
 }
 
 DEVICE void load_values(const Params& params, Storage& smem) {
-  ValueLoader values(params, params.v, params.maps.v, smem.v, smem.v_pipe);
-  for (TileFeed feed{smem}; feed.wait().exists(); feed.pop()) values.load(feed.front(), [] {});
+  RingLoader<ValueTile, kStages, kKeyBoxRows> values(params, params.v, params.maps.v, smem.v,
+                                                     smem.v_pipe);
+  for (TileFeed feed{smem}; feed.wait().exists(); feed.pop()) {
+    if constexpr (k8BitWeights) {
+      values.load_prepared<kKeyTile>(feed.front());
+    } else {
+      values.load(feed.front(), [] {});
+    }
+  }
 }
 
 // Calls visit(row in the buffer, origin) for each box of a consumer's queries.
@@ -203,6 +211,9 @@ class Consumer {
 
  private:
   DEVICE void next_block() {
+    const float earlier_value_scale = block_.value;
+    --slot_.index;
+    block_ = slot_.load_scales(params_);
     smem_.k_pipe.wait(k_at_);
     turn_.take();
     issue_scores();
@@ -216,7 +227,11 @@ class Consumer {
     ptx::wgmma_wait<0>();
     release_values();
     pack_weights();
+    if constexpr (kQuantizes) softmax_.change_unit(earlier_value_scale, block_.value);
     if (softmax_.must_rescale) out_.scale_rows(softmax_.rescale);
+    if constexpr (k8BitWeights) {
+      bank_.settle(params_, warp_ * kWarpSize + lane_, blocks_left_, softmax_, block_.value, out_);
+    }
   }
 
   // Values go first here: the finished tile is stored while the new one's scores are computed,
@@ -249,6 +264,10 @@ class Consumer {
     key_ = ptx::uniform(tile.end_block * kKeyTile);
     blocks_left_ = ptx::uniform(tile.end_block - tile.first_block);
     softmax_.reset();
+    units_.begin(params_, tile, slab.head, row_, lane_);
+    if constexpr (kQuantizes)
+      slot_ = {ptx::uniform(KeySlot<kKeyTile>::of(params_, tile, key_ - kKeyTile).index)};
+    block_ = slot_.load_scales(params_);
 
     ptx::wgmma_wait<0>();
     if constexpr (kQueryInRegisters) release_queries_if(true);
@@ -272,8 +291,9 @@ class Consumer {
 
   template <int kStep = 0>
   DEVICE void multiply_keys(const QueryTile& q, const KeyTile& k) {
-    using Mma = ptx::Wgmma<kDtype, kKeyTile>;
-    constexpr ptx::WgmmaOptions kOptions{.accumulate = kStep > 0, .negate = kNegativeScale};
+    using Mma = ptx::Wgmma<kScoreType, kKeyTile>;
+    constexpr ptx::WgmmaOptions kOptions{.accumulate = kStep > 0,
+                                         .negate = kNegativeScale && !k8BitScores};
     if constexpr (kStep < kQueryRegisterSteps) {
       Mma::run<kOptions>(scores_.values, queries_[kStep], k.column_slice(kStep));
     } else {
@@ -295,8 +315,9 @@ class Consumer {
     ptx::wgmma_fence();
 #pragma unroll
     for (int step = 0; step < kKeySteps; ++step) {
-      ptx::Wgmma<kDtype, kOutColumns>::run<ptx::WgmmaOptions{.transpose_b = true}>(
-          out_.values, weights_[step], smem_.v[v_at_.stage].row_slice(step));
+      const ValueTile& v = smem_.v[v_at_.stage];
+      ptx::Wgmma<kWeightType, kValueColumns>::run<ptx::WgmmaOptions{.transpose_b = !k8BitWeights}>(
+          out_.values, weights_[step], k8BitWeights ? v.column_slice(step) : v.row_slice(step));
     }
     ptx::wgmma_commit();
   }
@@ -332,8 +353,12 @@ class Consumer {
     const bool cuts_begin = mask.cuts_begin(last_row, key_);
     auto row_of = [&](int r) { return row_ + row_in_warp(lane_, r); };
     if (!cuts_end && !cuts_begin) {
+      if (!kFirst && units_.absorb(params_, softmax_, scores_, block_))
+        return ptx::pin(scores_.values);
+      units_.make_true(scores_, block_);
       scoring_.apply(params_, mask, scores_, row_of, key_, lane_, false, false);
     } else if (!mask.hides(row_, last_row, key_, kKeyTile)) {
+      units_.make_true(scores_, block_);
       scoring_.apply(params_, mask, scores_, row_of, key_, lane_, cuts_begin, cuts_end);
     } else {
       scores_.clear();
@@ -347,7 +372,8 @@ class Consumer {
 
   DEVICE void pack_weights() {
 #pragma unroll
-    for (int step = 0; step < kKeySteps; ++step) weights_[step] = scores_.fragment<kDtype>(step);
+    for (int step = 0; step < kKeySteps; ++step)
+      weights_[step] = scores_.fragment<kWeightType>(step);
   }
 
   // Each warp stores its own rows, so no warp waits for another.
@@ -358,9 +384,7 @@ class Consumer {
     const Span queries = tile.sequence.queries(params_);
     ptx::BoxOrigin origin = box_at(params_.out, params_.q_len, queries, row_, head, batch);
     float normalizer[kLaneRows], lse[kLaneRows];
-#pragma unroll
-    for (int r = 0; r < kLaneRows; ++r)
-      finish_row(params_, head, softmax_.total(r), normalizer[r], lse[r]);
+    units_.finish(params_, tile, head, softmax_, block_.value, normalizer, lse);
     out_.scale_rows(normalizer);
 
 #pragma unroll
@@ -371,12 +395,12 @@ class Consumer {
 #pragma unroll
       for (int i = 0; i < OutPanel::kFragmentsPerPanel; ++i) {
         const int index = panel * OutPanel::kFragmentsPerPanel + i;
-        if (index >= out_.kFragments) break;
-        ptx::store_matrix(buffer.fragment_address(0, i, lane_), out_.fragment<kDtype>(index));
+        if (index * kFragmentColumns >= kOutColumns) break;
+        ptx::store_matrix(buffer.fragment_address(0, i, lane_), out_.fragment<kOutType>(index));
       }
       ptx::fence_async_proxy();
       ptx::sync_warp();
-      origin.column = panel * kPanelColumns;
+      origin.column = panel * kOutPanelColumns;
       ptx::tma_store_if<kMapRank>(lane_ == 0, params_.maps.out, origin, &buffer);
     }
 
@@ -396,12 +420,16 @@ class Consumer {
   int blocks_left_;
   Sequence sequence_;
   Scoring scoring_;
+  RowUnits units_;
+  KeySlot<kKeyTile> slot_ = {};
+  BlockScales block_;
+  Bank<kConsumerWarps * kWarpSize, kFlushBlocks> bank_;
 
   ptx::Fragment queries_[kQueryRegisterSteps > 0 ? kQueryRegisterSteps : 1];
   Accumulator<kKeyTile> scores_;
   ptx::Fragment weights_[kKeySteps];
-  Accumulator<kOutColumns> out_;
-  OnlineSoftmax<kDtype, kLazyRescale> softmax_;
+  Accumulator<kValueColumns> out_;
+  OnlineSoftmax<kWeightType, kLazyRescale> softmax_;
 };
 
 DEVICE void init_barriers(Storage& smem) {
@@ -421,7 +449,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, kBlocksPerSm)
   if (warp == 1 && ptx::elect_one()) {
     ptx::prefetch_tensor_map(params.maps.q);
     ptx::prefetch_tensor_map(params.maps.k);
-    ptx::prefetch_tensor_map(params.maps.v);
+    if constexpr (!k8BitWeights) ptx::prefetch_tensor_map(params.maps.v);
     ptx::prefetch_tensor_map(params.maps.out);
   }
   __syncthreads();

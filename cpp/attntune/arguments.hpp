@@ -94,7 +94,7 @@ inline void put_options(Params& params, const Call& call, const Problem& p) {
   // A scale of 0 would turn a masked score into NaN.
   params.scale_log2 = float(std::max((p.softcap ? call.softcap : scale) / std::log(2.0), 1e-30));
   params.softcap_gain = float(scale / (p.softcap ? call.softcap : 1));
-  params.k_scale = call.k_scale, params.v_scale = call.v_scale;
+  params.q_scale = 1, params.k_scale = call.k_scale, params.v_scale = call.v_scale;
   params.page_table_stride = call.page_table ? call.max_pages : 0;
   params.alibi_batch_stride = call.alibi_batch_stride;
   params.sinks_are_fp32 = call.sinks && call.sinks_are_fp32;

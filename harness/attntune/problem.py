@@ -9,7 +9,9 @@ from attntune.errors import InputError
 
 Op = Literal["prefill", "decode"]
 Dtype = Literal["fp16", "bf16"]
+TensorDtype = Literal["fp16", "bf16", "e4m3"]
 KvDtype = Literal["e4m3", "int8"]
+Quantize = Literal["int8", "fp8"]
 Accumulate = Literal["fp32", "fp16"]
 Window = tuple[int, int]
 Shape = tuple[int, int, int, int]
@@ -29,7 +31,7 @@ class Variant:
 
     arch: str
     op: Op
-    dtype: Dtype
+    dtype: TensorDtype
     kv_dtype: KvDtype | None
     head_dim: int
     value_dim: int
@@ -44,6 +46,17 @@ class Variant:
     # These two decide only which knobs are worth having.
     grouped: bool
     query_rows: int  # of one KV head of one sequence, rounded up to 8, 16 or at most 32
+    quantize: Quantize | None = None
+    out_dtype: TensorDtype | None = None  # None unless dtype is e4m3
+
+    @property
+    def eight_bit(self) -> bool:
+        """Whether Q and K meet on 8-bit tensor cores."""
+        return self.dtype == "e4m3" or self.quantize is not None
+
+
+def bytes_of(dtype: TensorDtype | KvDtype) -> int:
+    return 1 if dtype in ("e4m3", "int8") else ELEMENT_BYTES
 
 
 def length_class(length: int) -> int:
@@ -56,7 +69,7 @@ class Problem:
     """Where lengths differ within the batch, `seqlen` and `kv_len` are the longest."""
 
     op: Op = "prefill"
-    dtype: Dtype
+    dtype: TensorDtype
     batch: int
     seqlen: int
     kv_len: int
@@ -75,6 +88,8 @@ class Problem:
     page_size: int | None = None
     seqlens: tuple[int, ...] | None = None
     kv_lens: tuple[int, ...] | None = None
+    quantize: Quantize | None = None  # 16-bit tensors are rounded to this on the way
+    out_dtype: TensorDtype | None = None  # None is dtype, or bf16 for e4m3
     # What the host sees of a call whose lengths are on the GPU. The fields above imply them.
     tokens: int | None = None  # the queries of a ragged batch, in all
     cached: bool = False  # whether the keys are in a cache, paged or not
@@ -82,6 +97,7 @@ class Problem:
     def __post_init__(self) -> None:
         self._validate()
         self._normalize()
+        self._validate_precision()
 
     def _validate(self) -> None:
         sizes = (self.batch, self.seqlen, self.heads, self.kv_heads, self.head_dim, self.value_dim)
@@ -115,6 +131,22 @@ class Problem:
             if lengths is not None and (max(lengths) != longest or min(lengths) < 0):
                 raise InputError(f"{name}s must lie from 0 to {name} ({longest}), and reach it.")
 
+    def _validate_precision(self) -> None:
+        if self.quantize and self.dtype == "e4m3":
+            raise InputError("quantize is for 16-bit tensors, and these are e4m3. Leave it out.")
+        if self.out_dtype and self.dtype != "e4m3":
+            raise InputError(
+                f"out_dtype is {self.out_dtype}, and {self.dtype} inputs give {self.dtype}. Only "
+                "e4m3 inputs have a choice."
+            )
+        if self.eight_bit and self.cached:
+            raise InputError(
+                "e4m3 queries and quantize are for prefill without a cache. For a cache in 8 bits, "
+                "keep the queries in 16, and set kv_dtype."
+            )
+        if self.eight_bit and self.accumulate == "fp16":
+            raise InputError("accumulate = 'fp16' does not go with quantize. Leave one out.")
+
     def _normalize(self) -> None:
         """Two ways to write one problem must compare equal."""
         left, right = (side if side < MAX_LENGTH else -1 for side in self.window or (-1, -1))
@@ -124,6 +156,7 @@ class Problem:
         cached = self.op == "decode" or bool(self.page_size or self.kv_dtype) or only_keys_vary
         for name, value in (
             ("head_dim_v", None if self.head_dim_v == self.head_dim else self.head_dim_v),
+            ("out_dtype", None if self.out_dtype == self._usual_out_dtype else self.out_dtype),
             ("causal", causal),
             ("window", (left, 0 if causal else right) if bounded else None),
             ("softcap", self.softcap or None),
@@ -133,6 +166,7 @@ class Problem:
             object.__setattr__(self, name, value)
 
     def variant(self, arch: str) -> Variant:
+        rows = MAX_LENGTH if self.eight_bit else self.seqlen * self.group
         return Variant(
             arch=arch,
             op=self.served_as,
@@ -149,13 +183,28 @@ class Problem:
             alibi=self.alibi,
             sinks=self.sinks,
             grouped=self.group > 1,
-            query_rows=next((n for n in (8, 16) if self.seqlen * self.group <= n), 32),
+            query_rows=next((n for n in (8, 16) if rows <= n), 32),
+            quantize=self.quantize,
+            out_dtype=self.result_dtype if self.dtype == "e4m3" else None,
         )
+
+    @property
+    def eight_bit(self) -> bool:
+        """Whether Q and K meet on 8-bit tensor cores."""
+        return self.dtype == "e4m3" or self.quantize is not None
+
+    @property
+    def _usual_out_dtype(self) -> Dtype:
+        return "bf16" if self.dtype == "e4m3" else self.dtype
+
+    @property
+    def result_dtype(self) -> TensorDtype:
+        return self.out_dtype or self._usual_out_dtype
 
     @property
     def served_as(self) -> Op:
         """A call does not name its op: few queries make it a decode."""
-        return "decode" if self.seqlen <= MAX_DECODE_TOKENS else "prefill"
+        return "decode" if self.seqlen <= MAX_DECODE_TOKENS and not self.eight_bit else "prefill"
 
     @property
     def key(self) -> "Problem":
@@ -261,15 +310,15 @@ class Problem:
 
     @property
     def q_bytes(self) -> int:
-        return math.prod(self.q_shape) * ELEMENT_BYTES
+        return math.prod(self.q_shape) * bytes_of(self.dtype)
 
     @property
     def out_bytes(self) -> int:
-        return math.prod(self.out_shape) * ELEMENT_BYTES
+        return math.prod(self.out_shape) * bytes_of(self.result_dtype)
 
     @property
     def kv_element_bytes(self) -> int:
-        return 1 if self.kv_dtype else ELEMENT_BYTES
+        return bytes_of(self.kv_dtype or self.dtype)
 
     @property
     def k_bytes(self) -> int:
@@ -300,6 +349,8 @@ class Problem:
         words = (
             "decode" if self.op == "decode" else "",
             self.dtype + ("-acc16" if self.accumulate == "fp16" else ""),
+            f"as-{self.quantize}" if self.quantize else "",
+            f"to-{self.out_dtype}" if self.out_dtype else "",
             f"kv{self.kv_dtype}" if self.kv_dtype else "",
             f"b{self.batch}-{length}",
             f"ragged{self.tokens}" if self.ragged else "",

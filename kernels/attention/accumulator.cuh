@@ -46,6 +46,12 @@ struct OctetLanes : LaneSet<4, 16> {
   static DEVICE int first_column(int lane) { return lane / 4; }
 };
 
+// 0, 1, 8, 9, 2, 3, 10, 11 and so on: a lane's four neighbouring bytes are its own four of 16
+// columns.
+constexpr int column_at_byte(int byte) {
+  return byte / 16 * 16 + byte % 16 / 4 * 2 + byte % 4 / 2 * 8 + byte % 2;
+}
+
 template <int kColumns, class Lanes = RowLanes>
 struct Accumulator {
   static constexpr int kCount = kColumns / Lanes::kColumnsPerValue;
@@ -71,11 +77,18 @@ struct Accumulator {
   }
 
   // Columns 16 * index onwards as an A operand. The layouts agree, so no shuffle is needed.
+  // In e4m3 it is 32 columns, and each 16 of them come in the order of column_at_byte().
   template <Dtype kType>
   DEVICE ptx::Fragment fragment(int index) const {
-    const float* v = values + 8 * index;
-    return {ptx::pack<kType>(v[0], v[1]), ptx::pack<kType>(v[2], v[3]),
-            ptx::pack<kType>(v[4], v[5]), ptx::pack<kType>(v[6], v[7])};
+    if constexpr (kType == Dtype::kE4m3) {
+      auto word = [](const float* v) { return ptx::pack_e4m3(v[0], v[1], v[4], v[5]); };
+      const float* v = values + 16 * index;
+      return {word(v), word(v + 2), word(v + 8), word(v + 10)};
+    } else {
+      const float* v = values + 8 * index;
+      return {ptx::pack<kType>(v[0], v[1]), ptx::pack<kType>(v[2], v[3]),
+              ptx::pack<kType>(v[4], v[5]), ptx::pack<kType>(v[6], v[7])};
+    }
   }
 };
 

@@ -2,7 +2,7 @@
 #pragma once
 #include "attention/hopper_tile.cuh"
 #include "attention/pipeline.cuh"
-#include "attention/schedule.cuh"
+#include "attention/prepared.cuh"
 
 template <class Buffer, int kStages, int kBoxRows>
 class RingLoader {
@@ -29,6 +29,16 @@ class RingLoader {
       } else {
         load_any_pages(tile, keys.start + key, keys.start + keys.length);
       }
+    }
+  }
+
+  // Transposed values, which lie ready in the workspace.
+  template <int kKeys>
+  DEVICE void load_prepared(const Tile& tile) {
+#pragma unroll 1
+    for (int block = tile.end_block - 1; block >= tile.first_block; --block, at_.advance()) {
+      const char* image = KeySlot<kKeys>::of(params_, tile, block * kKeys).values(params_);
+      ptx::bulk_load(&buffers_[at_.stage], image, Buffer::kBytes, acquire());
     }
   }
 

@@ -17,9 +17,14 @@ DEVICE void finish_row(const Params& params, int head, RowTotal total, float& no
   }
 }
 
-DEVICE float* lse_of_head(const Params& params, int batch, int head) {
+// In the LSE, or anything else with one entry for each query row.
+DEVICE i64 first_row_of_head(const Params& params, int batch, int head) {
   if (kVariableLengths && params.cu_seqlens_q) batch = 0;
-  return params.lse + static_cast<i64>(batch * params.heads + head) * params.q_len;
+  return static_cast<i64>(batch * params.heads + head) * params.q_len;
+}
+
+DEVICE float* lse_of_head(const Params& params, int batch, int head) {
+  return params.lse + first_row_of_head(params, batch, head);
 }
 
 // A warp's 16 rows, if the caller wants them.

@@ -26,6 +26,13 @@ struct Divisor {
   DEVICE u32 remainder(u32 number) const { return number - quotient(number) * value; }
 };
 
+// See attention/prepared.cuh.
+struct PreparedLayout {
+  StridedTensor source_q, source_k;  // with kQuantizes; q and k are then in the workspace
+  i64 q_at, k_at, values_at, block_scales_at, row_scales_at, means_at, banks_at;  // bytes into that
+  int key_slots, key_slots_per_sequence, query_slots_per_sequence;
+};
+
 struct Params {
   StridedTensor q, k, v, out;
   float* lse;    // [batch, heads, q_len], or [heads, q_len] if ragged; or null
@@ -56,7 +63,11 @@ struct Params {
   Divisor by_kv_heads, parts, tasks, split_rounds;
   int splits, split_budget;
 
+  const float* q_scales;  // as k_scales
+  float q_scale;
+
   TensorMaps maps;
+  PreparedLayout prepared;
 };
 
 static_assert(sizeof(Params) == PARAMS_BYTES, "Params differs from its Python mirror");

@@ -38,6 +38,22 @@ struct alignas(16) Tile {
   }
 };
 
+// The last index below `count` whose rising start_of(index) is at most `slot`, or else 0.
+template <class StartOf>
+DEVICE int last_at_most(int count, u32 slot, StartOf start_of) {
+  int low = 0;
+#pragma unroll 1
+  for (int high = count; high - low > 1;) {
+    const int middle = low + (high - low) / 2;
+    if (start_of(middle) <= slot) {
+      low = middle;
+    } else {
+      high = middle;
+    }
+  }
+  return low;
+}
+
 // Heads are taken in groups whose keys and values fit in `l2_group_bytes`, and the longest tiles
 // of a group come first. A smaller group, if any, leads: the launch then ends on a full group's
 // short tiles, which even out the blocks' finishing times.
@@ -49,7 +65,8 @@ template <TileShape kShape>
 class Scheduler {
  public:
   DEVICE explicit Scheduler(const Params& params) : params_(params), index_(blockIdx.x) {
-    constexpr int kBytesPerKey = (kHeadDim + kValueDim) * sizeof(u16);
+    constexpr int kBytesPerKey =
+        (kHeadColumns + kValueDim / values_per_column(kWeightType)) * sizeof(u16);
     const u32 keys = kVariableLengths ? params.max_kv_len : params.kv_len;
     const u32 fitting = params.l2_group_bytes / kBytesPerKey / max(keys, 1u);
     const u32 kv_heads = min(max(fitting, 1u), sequences() * params.kv_heads);
@@ -73,7 +90,7 @@ class Scheduler {
     tile.head *= packed_heads();
     u32 slot = in_group / group_size;
     if (ragged()) {
-      tile.batch = owner_of(slot);
+      tile.batch = last_at_most(params_.batch, slot, [&](int b) { return first_slot(b); });
       slot -= first_slot(tile.batch);
     }
     tile.sequence = Sequence::of(params_, tile.batch);
@@ -133,20 +150,6 @@ class Scheduler {
     return ragged() ? slots_before(params_.batch, params_.q_len) : tiles_for(params_.q_len);
   }
   DEVICE u32 slot_count() const { return sequences() * heads() * slots_per_head(); }
-
-  DEVICE int owner_of(u32 slot) const {
-    int low = 0;
-#pragma unroll 1
-    for (int high = params_.batch; high - low > 1;) {
-      const int middle = low + (high - low) / 2;
-      if (first_slot(middle) <= slot) {
-        low = middle;
-      } else {
-        high = middle;
-      }
-    }
-    return low;
-  }
 
   // Under a causal mask the partly filled tile should be the first, which sees the fewest keys.
   // Whole warps overhang, because a TMA store cannot start at a negative row.

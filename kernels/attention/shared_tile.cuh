@@ -22,12 +22,17 @@ struct alignas(1024) SharedTile {
 
   char panels[kPanels][kPanelBytes];
 
-  // `first_row` is a multiple of 8, which keeps it out of the swizzle and lets that be hoisted.
-  DEVICE char* chunk_address(int panel, int first_row, int row, int chunk) {
+  // Within a panel.
+  static DEVICE int chunk_offset(int row, int chunk) {
     constexpr int kLineBytes = 128;
     const int row_offset = row * kRowBytes;
     const int swizzle = row_offset / kLineBytes % kRowChunks;
-    return panels[panel] + first_row * kRowBytes + row_offset + (chunk ^ swizzle) * kChunkBytes;
+    return row_offset + (chunk ^ swizzle) * kChunkBytes;
+  }
+
+  // `first_row` is a multiple of 8, which keeps it out of the swizzle and lets that be hoisted.
+  DEVICE char* chunk_address(int panel, int first_row, int row, int chunk) {
+    return panels[panel] + first_row * kRowBytes + chunk_offset(row, chunk);
   }
 
   // A lane's address for the 16 x 16 block at (first_row, 16 * index): to load or store it as an A

@@ -26,6 +26,11 @@ class OnlineSoftmax {
   float rescale[kLaneRows];
   bool must_rescale;
 
+  // e4m3 weights are this much larger, or most would fall among its few subnormal numbers. The
+  // output then is too; total() is not.
+  static constexpr int kWeightLog2 = kWeightType == Dtype::kE4m3 ? 6 : 0;
+  static constexpr float kWeightUnit = 1.f / (1 << kWeightLog2);
+
   DEVICE void reset() {
 #pragma unroll
     for (int r = 0; r < kLaneRows; ++r) {
@@ -38,34 +43,71 @@ class OnlineSoftmax {
   // Turns scores into weights in place. Masked scores are minus infinity.
   template <bool kFirst, int kKeys>
   DEVICE void absorb(Accumulator<kKeys, Lanes>& scores, float scale_log2) {
-    float offset[kLaneRows] = {-reference_[0] * scale_log2, -reference_[1] * scale_log2};
+    float offset[kLaneRows] = {offset_for(reference_[0], scale_log2),
+                               offset_for(reference_[1], scale_log2)};
     must_rescale = false;
-    if (kFirst || !kLazy || may_pass_ceiling(scores)) {
+    if (kFirst || !kLazy || any_top(scores, [&](int top, int r) { return top >= ceiling_[r]; })) {
       raise_reference<kFirst>(scores, scale_log2, offset);
     }
-    scores.for_each([&](float& score, int r, int) {
-      score = ptx::exp2(fmaf(score, scale_log2, offset[r]));
-      sum_[r] += score;
-    });
+    scores.for_each([&](float& score, int r, int) { weigh(score, r, scale_log2, offset[r]); });
   }
 
-  DEVICE RowTotal total(int r) const { return {reference_[r], Lanes::sum(sum_[r])}; }
+  // The same for unmasked scores as 8-bit tensor cores leave them, whose true size is
+  // widen(score) * gains[r]. If the reference has to rise, it does nothing and returns false.
+  template <int kKeys, class Widen>
+  DEVICE bool absorb_raw(Accumulator<kKeys, Lanes>& scores, Widen widen,
+                         const float (&gains)[kLaneRows], float scale_log2) {
+    auto passes = [&](int top, int r) {
+      return gains[r] < 0.f || __float_as_int(widen(__int_as_float(top)) * gains[r]) >= ceiling_[r];
+    };
+    if (any_top(scores, passes)) return false;
+    must_rescale = false;
+    scores.for_each([&](float& score, int r, int) {
+      score = widen(score);
+      weigh(score, r, gains[r] * scale_log2, offset_for(reference_[r], scale_log2));
+    });
+    return true;
+  }
+
+  // Makes `rescale` also take the output from one unit to another.
+  DEVICE void change_unit(float from, float to) {
+    if (!ptx::any_lane(from != to)) return;
+#pragma unroll
+    for (int r = 0; r < kLaneRows; ++r) {
+      rescale[r] = (must_rescale ? rescale[r] : 1.f) * (from * ptx::reciprocal(to));
+    }
+    must_rescale = true;
+  }
+
+  DEVICE float reference(int r) const { return reference_[r]; }
+  DEVICE RowTotal total(int r) const { return {reference_[r], Lanes::sum(sum_[r]) * kWeightUnit}; }
 
  private:
   // In log2. A ceiling lies kHeadroom above its reference, or at 0 if that is higher and weights of
   // 2^kWidestHeadroom, which still fit the type, cover it.
-  static constexpr float kHeadroom = 8.f;
-  static constexpr float kWidestHeadroom = kWeightType == Dtype::kBf16 ? 32.f : 15.f;
+  static constexpr float kHeadroom = kWeightType == Dtype::kE4m3 ? 8.75f - kWeightLog2 : 8.f;
+  static constexpr float kWidestHeadroom = kWeightType == Dtype::kBf16   ? 32.f
+                                           : kWeightType == Dtype::kFp16 ? 15.f
+                                                                         : kHeadroom;
   static constexpr float kLargestFusedOffset = 1024.f;
   static constexpr int kNoCeiling = -0x7fffffff - 1;
 
+  static DEVICE float offset_for(float reference, float scale_log2) {
+    return kWeightLog2 ? fmaf(-reference, scale_log2, kWeightLog2) : -reference * scale_log2;
+  }
+
+  DEVICE void weigh(float& score, int r, float factor, float offset) {
+    score = ptx::exp2(fmaf(score, factor, offset));
+    sum_[r] += score;
+  }
+
   // Positive floats order as their bits do, and Hopper takes the maximum of three integers in one
   // instruction. That needs a ceiling of 0 or more; a row with kNoCeiling always says yes.
-  template <int kKeys>
-  DEVICE bool may_pass_ceiling(Accumulator<kKeys, Lanes>& scores) const {
+  template <int kKeys, class Passes>
+  static DEVICE bool any_top(Accumulator<kKeys, Lanes>& scores, Passes passes) {
     int top[kLaneRows] = {kNoCeiling, kNoCeiling};
     scores.for_each([&](float& score, int r, int) { top[r] = max(top[r], __float_as_int(score)); });
-    return ptx::any_lane(top[0] >= ceiling_[0] || top[1] >= ceiling_[1]);
+    return ptx::any_lane(passes(top[0], 0) || passes(top[1], 1));
   }
 
   template <bool kFirst, int kKeys>
@@ -84,7 +126,7 @@ class OnlineSoftmax {
         sum_[r] *= rescale[r];
       }
       reference_[r] = top[r];
-      offset[r] = -finite_top[r] * scale_log2;
+      offset[r] = offset_for(finite_top[r], scale_log2);
       const float ceiling = fmaf(kHeadroom, ptx::reciprocal(scale_log2), top[r]);
       const bool covers_zero = top[r] * scale_log2 > -kWidestHeadroom;
       ceiling_[r] = covers_zero ? max(__float_as_int(ceiling), 0) : kNoCeiling;
@@ -95,7 +137,7 @@ class OnlineSoftmax {
     // first as lost precision, at last as overflow. Such rows subtract first, in every block.
     if (ptx::any_lane(fmaxf(fabsf(offset[0]), fabsf(offset[1])) > kLargestFusedOffset)) {
       scores.for_each([&](float& score, int r, int) { score -= finite_top[r]; });
-      offset[0] = offset[1] = 0.f;
+      offset[0] = offset[1] = kWeightLog2;
       ceiling_[0] = ceiling_[1] = kNoCeiling;
     }
   }

@@ -95,3 +95,15 @@ class HeadRows {
   int batch_, start_;
   u32 length_;
 };
+
+// The whole block copies what is laid out for shared memory already.
+template <int kThreads, int kBytes>
+DEVICE void copy_bytes(char* shared, const char* global) {
+#pragma unroll
+  for (int pass = 0; pass < kBytes; pass += kThreads * kChunkBytes) {
+    const int offset = pass + threadIdx.x * kChunkBytes;
+    if (pass + kThreads * kChunkBytes <= kBytes || offset < kBytes) {
+      ptx::copy_async(shared + offset, global + offset, true);
+    }
+  }
+}

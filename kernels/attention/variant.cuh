@@ -3,7 +3,11 @@
 #pragma once
 #include "ptx/base.cuh"
 
-constexpr Dtype kDtype = DTYPE;
+constexpr Dtype kDtype = DTYPE;             // of whatever comes in 16 bits
+constexpr Dtype kScoreType = SCORE_TYPE;    // of Q and K on the tensor cores
+constexpr Dtype kWeightType = WEIGHT_TYPE;  // and of the weights and V
+constexpr Dtype kOutType = OUT_TYPE;
+constexpr bool kQuantizes = QUANTIZES;
 constexpr int kHeadDim = HEAD_DIM;
 constexpr int kValueDim = VALUE_DIM;
 constexpr bool kNegativeScale = NEGATIVE_SCALE;
@@ -18,3 +22,22 @@ static_assert(kVariableLengths || !(kWindow || kPageSize), "these give each tile
 
 constexpr int ceil_div(int value, int divisor) { return (value + divisor - 1) / divisor; }
 constexpr int round_up(int value, int multiple) { return ceil_div(value, multiple) * multiple; }
+
+constexpr bool is_8bit(Dtype type) { return type == Dtype::kE4m3 || type == Dtype::kInt8; }
+constexpr bool k8BitScores = is_8bit(kScoreType), k8BitWeights = is_8bit(kWeightType);
+
+// Tiles, fragments and strides all count 16-bit columns. Two 8-bit values move as one such column.
+constexpr int values_per_column(Dtype type) { return is_8bit(type) ? 2 : 1; }
+constexpr int kHeadColumns = kHeadDim / values_per_column(kScoreType);
+constexpr int kOutColumns = kValueDim / values_per_column(kOutType);
+
+template <bool kFirst, class First, class Second>
+struct Chooser {
+  using Type = First;
+};
+template <class First, class Second>
+struct Chooser<false, First, Second> {
+  using Type = Second;
+};
+template <bool kFirst, class First, class Second>
+using Either = typename Chooser<kFirst, First, Second>::Type;

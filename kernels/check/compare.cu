@@ -8,7 +8,7 @@ struct Findings {
 };
 
 struct CompareParams {
-  const Half* out;
+  const Output* out;
   const float *lse, *reference_out, *reference_lse;  // lse may be null
   const unsigned* guards[3];
   Findings* findings;
@@ -46,7 +46,7 @@ __device__ void compare_block(const CompareParams& params, Index block, int bloc
   for (int i = lane; i < rows * kValueDim; i += kLanes) {
     const Index at = (first + i / kValueDim * shape.heads) * kValueDim + i % kValueDim;
     const float expected = params.reference_out[at];
-    const float difference = distance(widen(params.out[at]), expected);
+    const float difference = distance(params.out[at].get(), expected);
     error = fmaxf(error, difference);
     magnitude = fmaxf(magnitude, fabsf(expected));
     error_squares += difference * difference;

@@ -5,7 +5,7 @@
 #include "check/plain.cuh"
 
 struct PeakedParams {
-  Half* q;
+  Query* q;
   const Stored* k;
   Shape shape;
   float gain;
@@ -32,8 +32,8 @@ extern "C" __global__ void peaked(const PeakedParams params) {
       const Index vector = shape.q_row(b, row, head);
       const int key = chosen_key(shape, b, row, scramble(vector + 1));
       for (int dim = threadIdx.x % kLanes; dim < kDim; dim += kLanes) {
-        const float k = key < 0 ? 0.f : fetch(params.k[shape.kv_row(b, key, head) * kDim + dim]);
-        params.q[vector * kDim + dim] = narrow(params.gain * k);
+        const float k = key < 0 ? 0.f : params.k[shape.kv_row(b, key, head) * kDim + dim].get();
+        params.q[vector * kDim + dim].set(params.gain * k);
       }
     }
   }

@@ -65,28 +65,38 @@ __device__ inline Half narrow(float value) {
   return sign | min((rebiased + 0xfffu + (rebiased >> 13 & 1)) >> 13, 0x7c00u);
 }
 
-// An element of K or V. CACHE is 0 for the type of Q, 1 for e4m3 and 2 for int8.
-#if CACHE
-using Stored = unsigned char;
-#else
-using Stored = Half;
-#endif
-constexpr float kCacheScale = CACHE_SCALE;
+// How a tensor is stored. kType is 0 for Half, 1 for e4m3 and 2 for int8, and a true value is the
+// stored one over kGain.
+template <int kType, int kGain>
+struct Element {
+  unsigned char bits;
 
-__device__ inline float fetch(Stored bits) {
-  if (CACHE == 0) return widen(bits);
-  if (CACHE == 2) return static_cast<signed char>(bits) * kCacheScale;
-  return __uint_as_float((bits & 0x80u) << 24 | (bits & 0x7fu) << 20) * 0x1p120f * kCacheScale;
-}
+  __device__ float get() const {
+    if (kType == 2) return static_cast<signed char>(bits) * (1.f / kGain);
+    if ((bits & 0x7fu) == 0x7fu) return __uint_as_float(0x7fffffffu);
+    return __uint_as_float((bits & 0x80u) << 24 | (bits & 0x7fu) << 20) * (0x1p120f / kGain);
+  }
 
-// To nearest, for values within the type's range.
-__device__ inline Stored store(float value) {
-  if (CACHE == 0) return narrow(value);
-  value /= kCacheScale;
-  if (CACHE == 2) return min(max(static_cast<int>(rintf(value)), -127), 127);
-  const unsigned bits = __float_as_uint(value * 0x1p-120f);
-  return bits >> 24 & 0x80u | ((bits & 0x7fffffffu) + 0x80000u) >> 20;
-}
+  // To the nearest value of the type.
+  __device__ void set(float value) {
+    value *= kGain;
+    const unsigned size = __float_as_uint(fabsf(value) * 0x1p-120f);
+    bits = kType == 2 ? min(max(static_cast<int>(rintf(value)), -127), 127)
+                      : (value < 0.f) << 7 | min((size + 0x80000u) >> 20, 0x7eu);
+  }
+};
+
+template <>
+struct Element<0, 1> {
+  Half bits;
+
+  __device__ float get() const { return widen(bits); }
+  __device__ void set(float value) { bits = narrow(value); }
+};
+
+using Query = Element<QUERY_TYPE, 1>;
+using Stored = Element<KV_TYPE, KV_GAIN>;
+using Output = Element<OUT_TYPE, OUT_GAIN>;
 
 __device__ inline float sum_over_lanes(float value) {
   for (int step = 1; step < kLanes; step *= 2) value += __shfl_xor_sync(~0u, value, step);

@@ -5,10 +5,10 @@
 #include "check/plain.cuh"
 
 struct ReferenceParams {
-  const Half* q;
+  const Query* q;
   const Stored *k, *v;
   float *out, *lse;
-  Half* rounded_out;
+  Output* rounded_out;
   const float *sinks, *slopes;  // one for each head, or null
   Shape shape;
   float scale, softcap;
@@ -42,7 +42,7 @@ struct Rows {
       const int row = min(first_row + i / kPaddedDim, params.shape.sequences[batch].q_len - 1),
                 dim = i % kPaddedDim;
       const float q =
-          dim < kDim ? widen(params.q[params.shape.q_row(batch, row, head) * kDim + dim]) : 0.f;
+          dim < kDim ? params.q[params.shape.q_row(batch, row, head) * kDim + dim].get() : 0.f;
       smem.q[i / kPaddedDim][dim] = params.rounded_out ? rounded(q * params.scale) : q;
     }
   }
@@ -60,7 +60,7 @@ struct Rows {
       const int key = i / kPadded, dim = i % kPadded;
       const Index row = smem.kv_rows[key];
       const bool exists = row >= 0 && dim < kWidth;
-      smem.keys_or_values[key][dim] = exists ? fetch(tensor[row * kWidth + dim]) : 0.f;
+      smem.keys_or_values[key][dim] = exists ? tensor[row * kWidth + dim].get() : 0.f;
     }
     __syncthreads();
   }
@@ -154,7 +154,7 @@ extern "C" __global__ void __launch_bounds__(kWarps* kLanes)
       if (lane + i * kLanes >= kValueDim) continue;
       const Index at = shape.q_row(rows.batch, row, rows.head) * kValueDim + lane + i * kLanes;
       if (params.rounded_out) {
-        params.rounded_out[at] = narrow(out[r][i]);
+        params.rounded_out[at].set(out[r][i]);
       } else {
         params.out[at] = out[r][i];
       }

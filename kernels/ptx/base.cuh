@@ -8,7 +8,7 @@ using u32 = unsigned int;
 using i64 = long long;
 using u64 = unsigned long long;
 
-enum class Dtype { kFp16, kBf16 };
+enum class Dtype { kFp16, kBf16, kE4m3, kInt8 };
 
 // The instructions to use, such as 75 for Turing. It is not __CUDA_ARCH__, so that an older GPU's
 // code can be tested on a newer one.

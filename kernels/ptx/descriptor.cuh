@@ -10,8 +10,8 @@ struct MatrixDescriptor {
 
   template <int kSwizzleBytes, int kLeadingBytes>
   static DEVICE MatrixDescriptor of(const void* start) {
-    static_assert(kSwizzleBytes == 128 || kSwizzleBytes == 64, "unsupported swizzle");
-    constexpr u32 kMode = kSwizzleBytes == 128 ? 1 : 2;
+    static_assert(128 % kSwizzleBytes == 0 && kSwizzleBytes >= 32, "unsupported swizzle");
+    constexpr u32 kMode = kSwizzleBytes == 128 ? 1 : kSwizzleBytes == 64 ? 2 : 3;
     constexpr u32 kEightRowsBytes = 8 * kSwizzleBytes;
     return {shared_address(start) / 16 + (kLeadingBytes / 16 << 16),
             kEightRowsBytes / 16 | kMode << 30};
@@ -22,6 +22,7 @@ struct MatrixDescriptor {
   DEVICE u64 bits() const { return static_cast<u64>(high) << 32 | low; }
 };
 
+// Only 16-bit operands can be negated or transposed.
 struct WgmmaOptions {
   bool accumulate = true;
   bool negate = false;

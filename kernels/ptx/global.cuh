@@ -10,8 +10,12 @@ constexpr int kLineBytes = 128;
 // go out where they are written, and not just before their first use.
 template <int kWords>
 DEVICE void load_once(u32* words, const void* source) {
-  static_assert(kWords == 2 || kWords == 4, "a load takes 8 or 16 bytes");
-  if constexpr (kWords == 4) {
+  static_assert(4 % kWords == 0, "a load takes 4, 8 or 16 bytes");
+  if constexpr (kWords == 1) {
+    asm volatile("ld.global.nc.L1::no_allocate.L2::128B.u32 %0, [%1];"
+                 : "=r"(words[0])
+                 : "l"(source));
+  } else if constexpr (kWords == 4) {
     asm volatile("ld.global.nc.L1::no_allocate.L2::128B.v4.u32 {%0, %1, %2, %3}, [%4];"
                  : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
                  : "l"(source));

@@ -1,4 +1,4 @@
-// Approximate transcendentals and 16-bit packing.
+// Approximate transcendentals and packing.
 #pragma once
 #include "ptx/base.cuh"
 
@@ -57,6 +57,16 @@ DEVICE float unpack(u32 pair, int half) {
 DEVICE u32 fma_fp16(u32 a, u32 b, u32 c) {
   asm("fma.rn.f16x2 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(c));
   return a;
+}
+
+// From Ada on. Whatever lies past 448 becomes 448.
+DEVICE u32 pack_e4m3(float a, float b, float c, float d) {
+  u32 bytes;
+  asm("{.reg .b16 low, high; cvt.rn.satfinite.e4m3x2.f32 low, %2, %1;"
+      " cvt.rn.satfinite.e4m3x2.f32 high, %4, %3; mov.b32 %0, {low, high};}"
+      : "=r"(bytes)
+      : "f"(a), "f"(b), "f"(c), "f"(d));
+  return bytes;
 }
 
 // Two bytes to a pair of fp16, from Ada on.

@@ -1,12 +1,13 @@
 // A warp's matrix product, d += a * b, 16 x 16 x 16, in the layouts of Ampere's m16n8k16.
-// b's first two pairs are columns 0 to 7, and its last two are columns 8 to 15.
+// b's first two pairs are columns 0 to 7, and its last two are columns 8 to 15. With 8-bit
+// operands, each pair is four values.
 #pragma once
 #include "ptx/matrix.cuh"
 
 namespace ptx {
 
-#define MMA_K16(TYPE, d, a, b0, b1)                                      \
-  asm("mma.sync.aligned.m16n8k16.row.col.f32." TYPE "." TYPE             \
+#define MMA_FP32(K, TYPE, d, a, b0, b1)                                  \
+  asm("mma.sync.aligned.m16n8" K ".row.col.f32." TYPE "." TYPE           \
       ".f32"                                                             \
       " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
       : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])                   \
@@ -47,14 +48,35 @@ __device__ __noinline__ inline Products multiply_by_quarters(Fragment a, Fragmen
   return own;
 }
 
-// Eight of the columns, in four fp32 accumulators. From Turing on.
+DEVICE void mma_int8(int* d, const Fragment& a, u32 b0, u32 b1) {
+  if constexpr (kArch >= 80) {
+    asm("mma.sync.aligned.m16n8k32.row.col.s32.s8.s8.s32"
+        " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+        : "+r"(d[0]), "+r"(d[1]), "+r"(d[2]), "+r"(d[3])
+        : "r"(a.pairs[0]), "r"(a.pairs[1]), "r"(a.pairs[2]), "r"(a.pairs[3]), "r"(b0), "r"(b1));
+  } else {
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      asm("mma.sync.aligned.m8n8k16.row.col.s32.s8.s8.s32 {%0, %1}, {%2}, {%3}, {%0, %1};"
+          : "+r"(d[i % 2 * 2]), "+r"(d[i % 2 * 2 + 1])
+          : "r"(a.pairs[i]), "r"(i / 2 ? b1 : b0));
+    }
+  }
+}
+
+// Eight of the columns, in four accumulators: fp32 or, for int8, the bits of int32. From Turing on.
 template <Dtype kDtype>
 DEVICE void mma_octet(float* d, const Fragment& a, u32 b0, u32 b1) {
-  static_assert(kArch >= 80 || kDtype == Dtype::kFp16, "bf16 needs Ampere");
-  if constexpr (kDtype == Dtype::kBf16) {
-    MMA_K16("bf16", d, a, b0, b1);
+  static_assert(kArch >= 80 || kDtype != Dtype::kBf16, "bf16 needs Ampere");
+  static_assert(kArch >= 89 || kDtype != Dtype::kE4m3, "e4m3 needs Ada");
+  if constexpr (kDtype == Dtype::kInt8) {
+    mma_int8(reinterpret_cast<int*>(d), a, b0, b1);
+  } else if constexpr (kDtype == Dtype::kE4m3) {
+    MMA_FP32("k32", "e4m3", d, a, b0, b1);
+  } else if constexpr (kDtype == Dtype::kBf16) {
+    MMA_FP32("k16", "bf16", d, a, b0, b1);
   } else if constexpr (kArch >= 80) {
-    MMA_K16("f16", d, a, b0, b1);
+    MMA_FP32("k16", "f16", d, a, b0, b1);
   } else {
 #pragma unroll
     for (int k = 0; k < 2; ++k) {
@@ -66,7 +88,7 @@ DEVICE void mma_octet(float* d, const Fragment& a, u32 b0, u32 b1) {
   }
 }
 
-// Eight fp32 accumulators.
+// Eight accumulators.
 template <Dtype kDtype>
 DEVICE void mma(float* d, const Fragment& a, const Fragment& b) {
   if constexpr (kArch < 75) {

@@ -35,6 +35,15 @@ DEVICE void tma_load(void* destination, const TensorMap& map, BoxOrigin at, Mbar
   }
 }
 
+// A run of bytes as it stands, in multiples of 16.
+DEVICE void bulk_load(void* destination, const void* source, int bytes, Mbarrier& barrier) {
+  asm volatile(
+      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::
+          "r"(shared_address(destination)),
+      "l"(source), "r"(bytes), "r"(shared_address(&barrier))
+      : "memory");
+}
+
 template <int kRank>
 DEVICE void tma_prefetch_to_l2(const TensorMap& map, BoxOrigin at) {
 #define TMA_PREFETCH(RANK, LAST)                                                            \

@@ -1,4 +1,5 @@
-// Warpgroup matrix multiplication: 64 x N x 16, 16-bit operands, fp32 accumulators.
+// Warpgroup matrix multiplication: 64 x N x 32 bytes. Accumulators are fp32 or, for int8 operands,
+// the bits of int32.
 #pragma once
 #include "ptx/descriptor.cuh"
 #include "ptx/matrix.cuh"
@@ -9,32 +10,46 @@ namespace ptx {
 template <Dtype kDtype, int kN>
 struct Wgmma;
 
-#define WGMMA_OPCODE(TYPE, N) "wgmma.mma_async.sync.aligned.m64n" #N "k16.f32." TYPE "." TYPE " "
+#define WGMMA_OPCODE(N, TYPES) "wgmma.mma_async.sync.aligned.m64n" #N TYPES " "
 #define WGMMA_FLAGS(o) \
   "n"(static_cast<int>(o.accumulate)), "n"(o.negate ? -1 : 1), "n"(static_cast<int>(o.transpose_b))
 
+// What follows the flag that accumulates, for each kind of operand.
+#define WGMMA_TAIL_16BIT(SIGN, TRANSPOSE_A, TRANSPOSE_B) "," SIGN ",1," TRANSPOSE_A TRANSPOSE_B ";"
+#define WGMMA_TAIL_E4M3(...) ",1,1;"
+#define WGMMA_TAIL_INT8(...) ";"
+
+#define WGMMA_UPDATE_16BIT(x) "+f"(x)
+#define WGMMA_UPDATE_E4M3(x) "+f"(x)
+#define WGMMA_UPDATE_INT8(x) "+r"(reinterpret_cast<int&>(x))
+#define WGMMA_WRITE_16BIT(x) "=f"(x)
+#define WGMMA_WRITE_E4M3(x) "=f"(x)
+#define WGMMA_WRITE_INT8(x) "=r"(reinterpret_cast<int&>(x))
+
 // Without `accumulate`, d is declared write-only so that its old values are not kept alive.
-#define WGMMA_ISSUE(TEXT, OUTPUTS, ...)               \
-  if constexpr (kOptions.accumulate) {                \
-    asm volatile(TEXT : OUTPUTS("+f") : __VA_ARGS__); \
-  } else {                                            \
-    asm volatile(TEXT : OUTPUTS("=f") : __VA_ARGS__); \
+#define WGMMA_ISSUE(KIND, TEXT, OUTPUTS, ...)                        \
+  if constexpr (kOptions.accumulate) {                               \
+    asm volatile(TEXT : OUTPUTS(WGMMA_UPDATE_##KIND) : __VA_ARGS__); \
+  } else {                                                           \
+    asm volatile(TEXT : OUTPUTS(WGMMA_WRITE_##KIND) : __VA_ARGS__);  \
   }
 
 // D names the accumulators in the text, OUTPUTS binds them, and I0 to I7 name the inputs.
 // clang-format off
-#define DEFINE_WGMMA(DTYPE, TYPE, N, D, OUTPUTS, I0, I1, I2, I3, I4, I5, I6, I7)                   \
+#define DEFINE_WGMMA(DTYPE, KIND, TYPES, N, D, OUTPUTS, I0, I1, I2, I3, I4, I5, I6, I7)            \
   template <>                                                                                      \
   struct Wgmma<DTYPE, N> {                                                                         \
     template <WgmmaOptions kOptions>                                                               \
     static DEVICE void run(float (&d)[N / 2], MatrixDescriptor a, MatrixDescriptor b) {            \
-      WGMMA_ISSUE(WGMMA_OPCODE(TYPE, N) D "," I0 "," I1 "," I2 "," I3 ",1,0," I4 ";",              \
+      WGMMA_ISSUE(KIND,                                                                            \
+                  WGMMA_OPCODE(N, TYPES) D "," I0 "," I1 "," I2 WGMMA_TAIL_##KIND(I3, "0,", I4),   \
                   OUTPUTS, "l"(a.bits()), "l"(b.bits()), WGMMA_FLAGS(kOptions))                    \
     }                                                                                              \
     template <WgmmaOptions kOptions>                                                               \
     static DEVICE void run(float (&d)[N / 2], const Fragment& a, MatrixDescriptor b) {             \
-      WGMMA_ISSUE(WGMMA_OPCODE(TYPE, N) D ",{" I0 "," I1 "," I2 "," I3 "}," I4 "," I5 "," I6       \
-                  ",1," I7 ";",                                                                    \
+      WGMMA_ISSUE(KIND,                                                                            \
+                  WGMMA_OPCODE(N, TYPES) D ",{" I0 "," I1 "," I2 "," I3 "}," I4 "," I5             \
+                  WGMMA_TAIL_##KIND(I6, "", I7),                                                   \
                   OUTPUTS, "r"(a.pairs[0]), "r"(a.pairs[1]), "r"(a.pairs[2]), "r"(a.pairs[3]),     \
                   "l"(b.bits()), WGMMA_FLAGS(kOptions))                                            \
     }                                                                                              \

@@ -2,6 +2,7 @@ import functools
 
 import pytest
 
+from tests.support.eight_bit import EightBit
 from tests.support.pinned import Pinned
 from tests.support.served import Served
 
@@ -14,3 +15,8 @@ def pin(device, monkeypatch):
 @pytest.fixture
 def serve(device, monkeypatch):
     return functools.partial(Served, device, monkeypatch)
+
+
+@pytest.fixture
+def narrow(device, monkeypatch):
+    return functools.partial(EightBit, device, monkeypatch)

@@ -56,7 +56,11 @@ def build_for_cpu(tree, spec):
                 (scratch / name).parent.mkdir(parents=True, exist_ok=True)
                 (scratch / name).write_text(text)
         main = scratch / "main.cpp"
-        lines = ['#include "cuda.hpp"', f'#include "{spec.file}"', f"EMU_ENTRY({spec.entry})"]
+        kernels = [spec.entry]
+        if "attention/prepare.cuh" in tree.files_of(spec.file):
+            kernels += ["preparing::average_keys", "preparing::prepare"]
+        lines = ['#include "cuda.hpp"', f'#include "{spec.file}"']
+        lines += [f"EMU_ENTRY({kernel.rpartition(':')[2]}, {kernel})" for kernel in kernels]
         # An `extern __shared__` array becomes an ordinary one, which the blocks use in turn.
         shared = re.findall(
             r"extern __shared__ (\w+ \w+)\[\];", tree.files_of(spec.file)[spec.file]

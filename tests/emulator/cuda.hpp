@@ -83,10 +83,11 @@ inline void atomicMax(emu::u64* target, emu::u64 value) { *target = max(*target,
 #endif
 extern "C" unsigned emu_cluster() { return CLUSTER; }
 
-// Defines the function that the emulator calls for each thread.
-#define EMU_ENTRY(kernel)                                   \
-  template <class Params>                                   \
-  static void call(void (*function)(Params), void* bytes) { \
-    function(*static_cast<Params*>(bytes));                 \
-  }                                                         \
-  extern "C" void emu_entry(void* parameters) { call(kernel, parameters); }
+template <class Params>
+void emu_call(void (*function)(Params), void* bytes) {
+  function(*static_cast<Params*>(bytes));
+}
+
+// Defines the function that the emulator calls for each thread of a kernel.
+#define EMU_ENTRY(name, kernel) \
+  extern "C" void emu_##name(void* parameters) { emu_call(kernel, parameters); }

@@ -96,7 +96,7 @@ class EmulatedDriver:
         return OK, ctypes.CDLL(os.fsdecode(path))
 
     def cuModuleGetFunction(self, module, name):
-        return OK, module
+        return OK, (module, f"emu_{name.decode()}")
 
     def cuFuncSetAttribute(self, function, attribute, smem_bytes):
         return (OK if smem_bytes <= _SMEM_LIMIT_BYTES else INVALID_VALUE,)
@@ -104,9 +104,9 @@ class EmulatedDriver:
     def cuLaunchKernel(
         self, function, blocks, _y, _z, threads, _ty, _tz, smem, stream, pointers, _
     ):
-        parameters = ctypes.c_void_p.from_address(pointers)
+        (module, name), parameters = function, ctypes.c_void_p.from_address(pointers)
         if failure := self._runtime.emu_launch(
-            function.emu_entry, parameters, blocks, threads, smem, function.emu_cluster()
+            module[name], parameters, blocks, threads, smem, module.emu_cluster()
         ):
             raise CudaError(failure.decode())
         return (OK,)

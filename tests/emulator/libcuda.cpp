@@ -8,6 +8,11 @@
 using u32 = unsigned;
 using u64 = unsigned long long;
 
+struct Function {
+  void* entry;
+  u32 cluster;
+};
+
 extern "C" {
 
 u64 emu_allocate(size_t size);
@@ -26,8 +31,11 @@ int cuDeviceGetName(char* name, int, int) { return strcpy(name, "CPU emulator"),
 int cuMemAlloc_v2(u64* address, size_t size) { return *address = emu_allocate(size), 0; }
 int cuMemcpyHtoD_v2(void* to, const void* from, size_t size) { return memcpy(to, from, size), 0; }
 int cuMemcpyDtoH_v2(void* to, const void* from, size_t size) { return memcpy(to, from, size), 0; }
-int cuModuleGetFunction(void** function, void* module, const char*) {
-  return *function = module, 0;
+int cuModuleGetFunction(Function** function, void* module, const char* name) {
+  char symbol[64];
+  snprintf(symbol, sizeof symbol, "emu_%s", name);
+  const u32 cluster = reinterpret_cast<u32 (*)()>(dlsym(module, "emu_cluster"))();
+  return *function = new Function{dlsym(module, symbol), cluster}, 0;
 }
 
 int cuDeviceGetAttribute(int* value, int attribute, int) {
@@ -39,10 +47,9 @@ int cuModuleLoadData(void** module, const char* path) {
   return !(*module = dlopen(path, RTLD_NOW));
 }
 
-int cuLaunchKernelEx(const u32* config, void* module, void** arguments, void**) {
-  const u32 cluster = reinterpret_cast<u32 (*)()>(dlsym(module, "emu_cluster"))();
+int cuLaunchKernelEx(const u32* config, const Function* function, void** arguments, void**) {
   const char* failure =
-      emu_launch(dlsym(module, "emu_entry"), *arguments, config[0], config[3], config[6], cluster);
+      emu_launch(function->entry, *arguments, config[0], config[3], config[6], function->cluster);
   if (failure) puts(failure);
   return failure != nullptr;
 }

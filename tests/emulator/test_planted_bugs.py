@@ -9,6 +9,7 @@ from attntune.errors import CudaError
 from attntune.gpu import loader
 from attntune.gpu.sources import KernelTree
 from tests.emulator.build import HERE
+from tests.support.eight_bit import EIGHT_BIT, EightBit, real
 from tests.support.pinned import Pinned
 from tests.support.served import Served
 from tests.support.spread import SERVED
@@ -27,8 +28,8 @@ BUGS = {
     "wrong swizzle": (
         "d64-default",
         "ptx/descriptor.cuh",
-        "== 128 ? 1 : 2",
-        "== 128 ? 2 : 1",
+        "== 128 ? 1 :",
+        "== 128 ? 2 :",
         WRONG,
     ),
     "missing rescale": (
@@ -101,6 +102,15 @@ BUGS = {
         "(",
         (CudaError, "in flight"),
     ),
+    "one level of sums": ("e4m3", "attention/bank.cuh", "= blocks_left > 0;", "= false;", WRONG),
+    "weights past 448": ("e4m3", "attention/softmax.cuh", "8.75f - k", "12.f - k", WRONG),
+    "LSE without the mean": (
+        "int8",
+        "attention/prepared.cuh",
+        "total.reference += shifts_[r];",
+        ";",
+        WRONG,
+    ),
     "wgmma not awaited": (
         "d64-default",
         "prefill_wgmma.cu",
@@ -119,6 +129,10 @@ def test_a_planted_bug_is_caught(emulator, monkeypatch, tmp_path, bug):
     source.write_text(source.read_text().replace(right, wrong))
     if name in SERVED:
         cases = [Served(emulator, monkeypatch, name, [(1, 900)], heads=1, kv_heads=1)]
+    elif name in EIGHT_BIT:
+        cases = [case := EightBit(emulator, monkeypatch, name, seqlen=16, kv_len=8192, heads=1)]
+        case.v[...], case.k[...] = real(case.v) + 1, real(case.k) + (name == "int8")
+        case.k[0, 0, 0], case.v[0, 0, 0] = real(case.k[0, 0, 0]) + real(case.q[0, 0, 0]), -8
     else:
         shape = {"seqlen": 70, "kv_len": 150}
         cases = [Pinned(emulator, monkeypatch, name, causal=c, **shape) for c in (True, False)]

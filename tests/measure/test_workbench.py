@@ -9,7 +9,7 @@ from attntune.dispatch.table import choose
 from attntune.gpu.driver import api, checked
 from attntune.gpu.sources import shipped_tree
 from attntune.gpu.stream import Stream
-from attntune.measure.batch import CACHE_SCALES, extras_of
+from attntune.measure.batch import extras_of, kv_gain
 from attntune.measure.check_kernels import CheckKernels, Operands
 from attntune.measure.compiler import compile_config
 from attntune.measure.entrants import ApiEntrant, ProgramEntrant
@@ -94,7 +94,7 @@ def test_a_served_problem_passes_as_a_program_and_through_the_public_call(device
     """The contract suite holds the kernels to NumPy, and this the reference to them."""
     problem = samples.problem(batch=3, heads=2, kv_heads=1, kv_len=max(shape["kv_lens"]), **shape)
     bench, table = small_bench(device, problem), samples.table([], device.kind)
-    keys = gpu.download(bench.copies[0].k).astype(np.float64) * CACHE_SCALES[problem.kv_dtype]
+    keys = gpu.download(bench.copies[0].k).astype(np.float64) / kv_gain(problem)
     assert (round(keys.mean(), 1), round(keys.std(), 1)) == (0, 1)
 
     config = choose(table, problem, device.kind).config

@@ -23,7 +23,16 @@ Place = tuple[int, int, int, int]
 def kind_of(key: Problem) -> tuple[object, ...]:
     """What an entry must share with a problem. Features change which configs spill."""
     shape = (key.op, key.head_dim, key.head_dim_v, key.causal, key.ragged, key.window is None)
-    return (*shape, key.cached, key.accumulate, key.kv_dtype, key.softcap is None, key.alibi)
+    precision = (key.dtype == "e4m3", key.quantize)
+    return (
+        *shape,
+        key.cached,
+        key.accumulate,
+        key.kv_dtype,
+        key.softcap is None,
+        key.alibi,
+        *precision,
+    )
 
 
 def place_of(key: Problem) -> Place:

@@ -10,7 +10,7 @@ from attntune.dispatch import listings, lookup
 from attntune.dispatch.manifest import ExportedKernel, GpuKernels, Manifest
 from attntune.dispatch.schema import Entry, TableFile
 from attntune.families import estimates, grids
-from attntune.families.params import Divisor, Params, StridedTensor
+from attntune.families.params import Divisor, Params, PreparedLayout, StridedTensor
 from attntune.gpu.counters import MAX_COUNTERS
 from attntune.problem import Problem, Variant
 
@@ -23,6 +23,7 @@ _C_TYPES: dict[Any, str] = {
     ctypes.c_float: "float",
     Divisor: "Divisor",
     StridedTensor: "StridedTensor",
+    PreparedLayout: "PreparedLayout",
 }
 
 
@@ -73,7 +74,7 @@ def constants_header() -> str:
 
 def params_header() -> str:
     lines = []
-    for struct in (Divisor, StridedTensor, Params):
+    for struct in (Divisor, StridedTensor, PreparedLayout, Params):
         lines.append(f"struct {'alignas(64) ' * (struct is Params)}{struct.__name__} {{")
         for name, kind, *_ in struct._fields_:
             array = f"char {name}[{ctypes.sizeof(kind)}]"
@@ -159,8 +160,11 @@ def _table(
             ),
         )
         for route in part.routes
+        if not route.variant.eight_bit  # only Python launches the kernels that prepare for those
     ]
-    rows = zip(entries, part.entry_kernels, strict=True)
+    rows = [
+        row for row in zip(entries, part.entry_kernels, strict=True) if not row[0].problem.eight_bit
+    ]
     return _braces(
         _braces(literal(part.gpu.name), int(part.gpu.arch.removeprefix("sm_")), part.gpu.sm_count),
         arrays.span("Cubin", files),

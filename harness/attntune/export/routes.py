@@ -35,6 +35,8 @@ def _siblings(tuned: Variant, page_sizes: Iterable[int]) -> Iterator[Variant]:
     if not (tuned.window or tuned.kv_dtype):
         layouts.insert(0, (False, None))
     for (variable, page_size), (op, grouped, rows) in itertools.product(layouts, _SIZE_CLASSES):
+        if tuned.eight_bit and (page_size or op == "decode"):
+            continue
         yield replace(
             tuned,
             op="decode" if op == "decode" else "prefill",
@@ -48,7 +50,7 @@ def _siblings(tuned: Variant, page_sizes: Iterable[int]) -> Iterator[Variant]:
 
 def _cubin_class(variant: Variant) -> tuple[object, ...]:
     """Variants that differ in this never share a cubin."""
-    types = (variant.dtype, variant.kv_dtype, variant.head_dim, variant.value_dim)
+    types = (variant.dtype, variant.kv_dtype, variant.quantize, variant.head_dim, variant.value_dim)
     return (*types, variant.page_size, variant.window, variant.softcap, variant.sinks)
 
 

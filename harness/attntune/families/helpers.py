@@ -1,7 +1,10 @@
 """The kernels that need no tuning: the strided copy, and that of `merge_states()`."""
 
-from attntune.families.params import CUDA_DTYPES
+from typing import get_args
+
+from attntune.families.operands import CUDA_DTYPES
 from attntune.gpu.sources import KernelSpec
+from attntune.problem import Dtype
 
 HELPER_THREADS = 256
 MAX_STATES = 64  # of one launch
@@ -24,6 +27,6 @@ def merge_spec(arch: str, dtype: str, aligned: bool) -> KernelSpec:
 
 def helper_specs(arch: str) -> list[KernelSpec]:
     merges = (
-        merge_spec(arch, dtype, aligned) for dtype in CUDA_DTYPES for aligned in (True, False)
+        merge_spec(arch, dtype, aligned) for dtype in get_args(Dtype) for aligned in (True, False)
     )
     return [*(copy_spec(arch, size) for size in _ELEMENTS), *merges]

@@ -5,10 +5,11 @@ import hashlib
 from dataclasses import dataclass
 
 from attntune.families.grids import SplitRule, TileRule
+from attntune.families.operands import CUDA_DTYPES, Operands
+from attntune.families.preparation import PREPARE_SMEM_BYTES, PREPARE_THREADS, Preparation
 from attntune.gpu.tensor_map import ALIGNMENT_BYTES, TENSOR_MAP_BYTES, Box
 from attntune.problem import Variant
 
-CUDA_DTYPES = {"fp16": "Dtype::kFp16", "bf16": "Dtype::kBf16"}
 _MEANING = 1  # raise it when a field of Params, a grid rule or a tensor map changes what it means
 
 
@@ -29,6 +30,15 @@ class StridedTensor(ctypes.Structure):
     _fields_ = _fields(ctypes.c_int64, "values batch_stride row_stride head_stride")
 
 
+class PreparedLayout(ctypes.Structure):
+    _fields_ = (
+        *_fields(StridedTensor, "source_q source_k"),
+        *_fields(ctypes.c_int64, "q_at k_at values_at block_scales_at row_scales_at means_at"),
+        *_fields(ctypes.c_int64, "banks_at"),
+        *_fields(ctypes.c_int, "key_slots key_slots_per_sequence query_slots_per_sequence"),
+    )
+
+
 class Params(ctypes.Structure):
     """Mirrors kernels/attention/params.cuh."""
 
@@ -47,8 +57,12 @@ class Params(ctypes.Structure):
         *_fields(ctypes.c_float, "softcap_gain k_scale v_scale"),
         *_fields(Divisor, "by_kv_heads parts tasks split_rounds"),
         *_fields(ctypes.c_int, "splits split_budget"),
-        *_fields(ctypes.c_byte * 16, "padding"),
+        *_fields(ctypes.c_uint64, "q_scales"),
+        *_fields(ctypes.c_float, "q_scale"),
+        *_fields(ctypes.c_byte * 4, "padding"),
         *_fields(ctypes.c_byte * TENSOR_MAP_BYTES, "q_map k_map v_map out_map"),
+        *_fields(PreparedLayout, "prepared"),
+        *_fields(ctypes.c_byte * 56, "end_padding"),
     )
 
     def set(self, **integers: int) -> None:
@@ -61,7 +75,7 @@ def params_layout() -> str:
     """Exported cubins run only under an attntune with the same."""
     layout = [
         [(name, kind.__name__, getattr(struct, name).offset) for name, kind, *_ in struct._fields_]
-        for struct in (Params, StridedTensor, Divisor)
+        for struct in (Params, PreparedLayout, StridedTensor, Divisor)
     ]
     return hashlib.sha256(repr((_MEANING, layout)).encode()).hexdigest()[:16]
 
@@ -81,6 +95,7 @@ class LaunchPlan:
     boxes: Boxes | None = None  # if it takes tensor maps; else it takes addresses and strides
     alignment_bytes: int = ALIGNMENT_BYTES  # of the rows that it can use in place
     dependent_launch: bool = False
+    preparation: Preparation | None = None  # by further kernels of the same cubin
 
 
 def variant_defines(variant: Variant) -> dict[str, str]:
@@ -96,8 +111,18 @@ def variant_defines(variant: Variant) -> dict[str, str]:
         "SOFTCAP": variant.softcap,
         "ALIBI": variant.alibi,
         "SINKS": variant.sinks,
+        "QUANTIZES": variant.quantize is not None,
     }
-    return {"DTYPE": CUDA_DTYPES[variant.dtype]} | {k: str(int(v)) for k, v in numbers.items()}
+    operands = Operands(variant)
+    types = {
+        "DTYPE": operands.sixteen_bit,
+        "SCORE_TYPE": operands.scores,
+        "WEIGHT_TYPE": operands.weights,
+        "OUT_TYPE": operands.out,
+    }
+    return {k: CUDA_DTYPES[v] for k, v in types.items()} | {
+        k: str(int(v)) for k, v in numbers.items()
+    }
 
 
 def common_defines(
@@ -105,6 +130,8 @@ def common_defines(
 ) -> tuple[tuple[str, str], ...]:
     """The defines that every family's kernel takes, and then its own."""
     rest = {"SMEM_BYTES": plan.smem_bytes, "PARAMS_BYTES": ctypes.sizeof(Params)} | own
+    if plan.preparation:
+        rest |= {"PREPARE_THREADS": PREPARE_THREADS, "PREPARE_SMEM_BYTES": PREPARE_SMEM_BYTES}
     spelled = {
         name: value if isinstance(value, str) else str(int(value)) for name, value in rest.items()
     }

@@ -1,9 +1,11 @@
 """Forward attention on every GPU and head dim: the host's side of kernels/prefill_mma.cu."""
 
 from dataclasses import dataclass
+from typing import TypeVar
 
 from attntune.families.base import Family, knob
 from attntune.families.grids import TileRule, packing_pays, round_up
+from attntune.families.operands import Operands
 from attntune.families.params import LaunchPlan, common_defines
 from attntune.gpu.archs import ARCHS, MAX_REGISTERS_PER_THREAD, WARP_THREADS
 from attntune.gpu.sources import KernelSpec
@@ -15,6 +17,7 @@ _MAX_BLOCKS_PER_SM = 4
 # Registers beside the matrices: the fewest that ever suffice, and enough that ptxas has room.
 _FEWEST_SPARE_REGISTERS, _AMPLE_SPARE_REGISTERS = 60, 68
 _VARIABLE_LENGTH_REGISTERS = 16
+_EIGHT_BIT_REGISTERS = 12  # for a slab's scales, and its first level of sums
 # Plain loads wait in registers, and Volta's shuffles need more again.
 _STAGING_REGISTERS = 24
 _REGISTERS_BEYOND_HOPPERS = {"sm_70": 80, "sm_75": _STAGING_REGISTERS} | dict.fromkeys(
@@ -58,20 +61,23 @@ class _Layout:
 
     @property
     def smem_bytes(self) -> int:
-        dims = [round_up(dim, 32) for dim in (self.variant.head_dim, self.variant.value_dim)]
-        knobs = self.knobs
-        return ELEMENT_BYTES * (
-            knobs.query_tile * max(dims) + knobs.stages * knobs.key_tile * sum(dims)
+        knobs, operands = self.knobs, Operands(self.variant)
+        row_bytes, out_bytes = (
+            round_up(columns, 32) * ELEMENT_BYTES
+            for columns in (operands.head_columns, operands.out_columns)
         )
+        by_stage = knobs.key_tile * row_bytes + operands.value_tile_bytes(knobs.key_tile, 32)
+        return knobs.query_tile * max(row_bytes, out_bytes) + knobs.stages * by_stage
 
     @property
     def matrix_registers(self) -> int:
         """Scores, output and softmax state for each slab, and perhaps queries and fp16 sums."""
-        knobs, variant = self.knobs, self.variant
-        dim, value_dim = (round_up(dim, 16) for dim in (variant.head_dim, variant.value_dim))
+        knobs, operands = self.knobs, Operands(self.variant)
+        dim, value_dim = round_up(operands.head_columns, 16), operands.accumulator_columns
+        state = 6 + _EIGHT_BIT_REGISTERS * self.variant.eight_bit
         packed = dim * (knobs.query_source == "registers") + value_dim * knobs.fp16_accumulate
         slabs = knobs.query_tile // knobs.warps // _SLAB_ROWS
-        return slabs * ((knobs.key_tile + value_dim) // 2 + packed // 4 + 6)
+        return slabs * ((knobs.key_tile + value_dim) // 2 + packed // 4 + state)
 
     @property
     def wanted_registers(self) -> int:
@@ -87,21 +93,15 @@ class _Layout:
         )
 
 
-class PrefillMma(Family[Knobs]):
-    name = "prefill_mma"
+SomeKnobs = TypeVar("SomeKnobs", bound=Knobs)
+
+
+class MmaFamily(Family[SomeKnobs]):
+    """What follows from the kernel's source, whatever its operands."""
+
     archs = tuple(ARCHS)
-    knobs_type = Knobs
 
-    def why_unsuited(self, variant: Variant) -> str | None:
-        if (widest := max(variant.head_dim, variant.value_dim)) > MAX_HEAD_DIM:
-            return f"takes head dims up to {MAX_HEAD_DIM}, not {widest}"
-        if variant.kv_dtype:
-            return "takes only 16-bit keys and values"
-        if variant.dtype == "bf16" and not ARCHS[variant.arch].has_bf16:
-            return f"takes only fp16 on {variant.arch}, which has no bf16 tensor cores"
-        return None
-
-    def why_illegal(self, knobs: Knobs, variant: Variant) -> str | None:
+    def why_illegal(self, knobs: SomeKnobs, variant: Variant) -> str | None:
         layout = _Layout(knobs, variant)
         if knobs.query_tile % (knobs.warps * _SLAB_ROWS):
             return f"needs a query_tile that gives each warp a multiple of {_SLAB_ROWS} rows"
@@ -115,10 +115,10 @@ class PrefillMma(Family[Knobs]):
         registers = layout.matrix_registers + _FEWEST_SPARE_REGISTERS
         return ARCHS[variant.arch].why_over_limits(layout.smem_bytes, registers)
 
-    def standard_knobs(self, variant: Variant, causal: bool) -> list[Knobs]:
+    def standard_knobs(self, variant: Variant, causal: bool) -> list[SomeKnobs]:
         fp16_pays = variant.accumulate == "fp16" and ARCHS[variant.arch].slow_fp32_sums
         candidates = [
-            Knobs(
+            self.knobs_type(
                 query_tile=query_tile,
                 key_tile=key_tile,
                 warps=4,
@@ -131,6 +131,7 @@ class PrefillMma(Family[Knobs]):
             )
             for fp16_sums in dict.fromkeys((fp16_pays, False))
             for query_tile, key_tile, stages, query_source in _STANDARD_SHAPES
+            if key_tile in self.knob_values["key_tile"]
         ]
         legal = [knobs for knobs in candidates if not self.why_illegal(knobs, variant)]
         roomy = [
@@ -139,7 +140,7 @@ class PrefillMma(Family[Knobs]):
         short = (k for k in roomy if k.query_tile < roomy[0].query_tile)
         return [roomy[0], next(short, roomy[0])]
 
-    def spec(self, knobs: Knobs, variant: Variant) -> KernelSpec:
+    def spec(self, knobs: SomeKnobs, variant: Variant) -> KernelSpec:
         layout = _Layout(knobs, variant)
         defines = common_defines(
             variant,
@@ -157,7 +158,7 @@ class PrefillMma(Family[Knobs]):
         )
         return KernelSpec(self.file, variant.arch, defines)
 
-    def plan(self, knobs: Knobs, variant: Variant) -> LaunchPlan:
+    def plan(self, knobs: SomeKnobs, variant: Variant) -> LaunchPlan:
         layout = _Layout(knobs, variant)
         tile_ns = knobs.query_tile * (variant.head_dim + variant.value_dim) // 64  # on an H100
         return LaunchPlan(
@@ -175,7 +176,7 @@ class PrefillMma(Family[Knobs]):
             alignment_bytes=ALIGNMENT_BYTES if layout.aligned else ELEMENT_BYTES,
         )
 
-    def summary(self, knobs: Knobs) -> str:
+    def summary(self, knobs: SomeKnobs) -> str:
         words = (
             f"mma {knobs.query_tile}x{knobs.key_tile} w{knobs.warps} st{knobs.stages}",
             "Qreg" if knobs.query_source == "registers" else "Qsmem",
@@ -185,3 +186,17 @@ class PrefillMma(Family[Knobs]):
             f"L2/{knobs.l2_group_mb}",
         )
         return " ".join(filter(None, words))
+
+
+class PrefillMma(MmaFamily[Knobs]):
+    name = "prefill_mma"
+    knobs_type = Knobs
+
+    def why_unsuited(self, variant: Variant) -> str | None:
+        if (widest := max(variant.head_dim, variant.value_dim)) > MAX_HEAD_DIM:
+            return f"takes head dims up to {MAX_HEAD_DIM}, not {widest}"
+        if variant.kv_dtype:
+            return "takes only 16-bit keys and values"
+        if variant.dtype == "bf16" and not ARCHS[variant.arch].has_bf16:
+            return f"takes only fp16 on {variant.arch}, which has no bf16 tensor cores"
+        return None

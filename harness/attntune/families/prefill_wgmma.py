@@ -2,15 +2,17 @@
 
 import math
 from dataclasses import dataclass, replace
+from typing import TypeVar
 
 from attntune.families.base import Family, knob
 from attntune.families.grids import TILE_ORDERS, TileRule, ceil_div, packing_pays, round_up
+from attntune.families.operands import Operands
 from attntune.families.params import Boxes, LaunchPlan, common_defines
 from attntune.families.wgmma_shapes import HEADER, wgmma_header
 from attntune.gpu.archs import ARCHS
 from attntune.gpu.sources import KernelSpec
 from attntune.gpu.tensor_map import Box
-from attntune.problem import ELEMENT_BYTES, MAX_HEAD_DIM, Variant
+from attntune.problem import ELEMENT_BYTES, MAX_HEAD_DIM, Variant, bytes_of
 
 _GROUP_ROWS, _WARP_ROWS, _GROUP_THREADS = 64, 16, 128
 _BARRIER_BYTES = 1024  # barriers and tile slots, padded to the tiles' alignment
@@ -54,6 +56,10 @@ class Knobs:
     pack_heads: bool = knob(False, True)
 
 
+def _widest_panel(*columns: int) -> int:
+    return 64 if all(round_up(count, 32) % 64 == 0 for count in columns) else 32
+
+
 @dataclass(frozen=True)
 class _Layout:
     """The sizes that follow from the knobs and the variant."""
@@ -66,23 +72,36 @@ class _Layout:
         return self.knobs.query_tile // _GROUP_ROWS
 
     @property
-    def panel_columns(self) -> int:
-        dims = (self.variant.head_dim, self.variant.value_dim)
-        return 64 if all(round_up(dim, 32) % 64 == 0 for dim in dims) else 32
+    def operands(self) -> Operands:
+        return Operands(self.variant)
 
     @property
-    def out_columns(self) -> int:
-        return round_up(self.variant.value_dim, 16)
+    def panel_columns(self) -> int:
+        """K and V have one box, unless V is transposed."""
+        operands = self.operands
+        values = () if operands.transposes_values else (self.variant.value_dim,)
+        return _widest_panel(operands.head_columns, *values)
+
+    @property
+    def out_panel_columns(self) -> int:
+        operands = self.operands
+        return (
+            _widest_panel(operands.out_columns)
+            if operands.transposes_values
+            else self.panel_columns
+        )
 
     @property
     def query_register_dims(self) -> int:
         halves = {"smem": 0, "half": 1, "registers": 2}[self.knobs.query_source]
-        return 16 * (ceil_div(self.variant.head_dim, 16) * halves // 2)
+        return 16 * (ceil_div(self.operands.head_columns, 16) * halves // 2)
 
     @property
     def matrix_registers(self) -> int:
-        """Scores and output in fp32, weights and queries packed in pairs."""
-        return (3 * self.knobs.key_tile + 2 * self.out_columns + self.query_register_dims) // 4
+        """Scores and output in fp32, weights and queries packed."""
+        keys, operands = self.knobs.key_tile, self.operands
+        packed = keys * bytes_of(operands.weights) // 2 + self.query_register_dims
+        return (keys + operands.accumulator_columns) // 2 + packed // 4
 
     @property
     def register_split(self) -> tuple[int, int]:
@@ -96,8 +115,11 @@ class _Layout:
         if variant.page_size:
             key_rows = math.gcd(variant.page_size, 16 if variant.window else key_rows)
         by_warp = self.knobs.pack_heads or variant.variable_lengths
-        rows = (_WARP_ROWS if by_warp else _GROUP_ROWS, key_rows, _WARP_ROWS)
-        return Boxes(*(Box(count, self.panel_columns) for count in rows))
+        return Boxes(
+            Box(_WARP_ROWS if by_warp else _GROUP_ROWS, self.panel_columns),
+            Box(key_rows, self.panel_columns),
+            Box(_WARP_ROWS, self.out_panel_columns),
+        )
 
     @property
     def blocks_per_sm(self) -> int:
@@ -107,6 +129,7 @@ class _Layout:
     @property
     def block_ns(self) -> int:
         dims, knobs = self.variant.head_dim + self.variant.value_dim, self.knobs
+        dims = dims * bytes_of(self.operands.scores) // 2
         key_ps = self.consumers * (dims * _DIM_PS + _SOFTMAX_PS[self.consumers])
         fixed_ns = 78 if self.consumers == 1 else 52
         return round(knobs.key_tile * key_ps / (975 if knobs.pack_heads else 1000)) + fixed_ns
@@ -118,7 +141,7 @@ class _Layout:
     @property
     def out_buffers(self) -> int:
         """As many of the output's panels as fit; each one missing makes a store wait."""
-        panels = ceil_div(self.variant.value_dim, self.panel_columns)
+        panels = ceil_div(self.operands.out_columns, self.out_panel_columns)
         fitting = (
             count
             for count in range(1, panels + 1)
@@ -132,12 +155,14 @@ class _Layout:
 
     def _smem_bytes(self, out_buffers: int) -> int:
         knobs, panel = self.knobs, self.panel_columns
-        dim, value_dim = (
-            round_up(d, panel) for d in (self.variant.head_dim, self.variant.value_dim)
+        row_bytes = round_up(self.operands.head_columns, panel) * ELEMENT_BYTES
+        by_query = (
+            knobs.query_stages * row_bytes + out_buffers * self.out_panel_columns * ELEMENT_BYTES
         )
-        by_query = knobs.query_tile * (knobs.query_stages * dim + out_buffers * panel)
-        by_key = knobs.stages * knobs.key_tile * (dim + value_dim)
-        return (by_query + by_key) * ELEMENT_BYTES + _BARRIER_BYTES
+        by_stage = knobs.key_tile * row_bytes + self.operands.value_tile_bytes(
+            knobs.key_tile, panel
+        )
+        return knobs.query_tile * by_query + knobs.stages * by_stage + _BARRIER_BYTES
 
 
 def _with_room(knobs: Knobs, variant: Variant) -> Knobs:
@@ -150,22 +175,15 @@ def _with_room(knobs: Knobs, variant: Variant) -> Knobs:
     return knobs
 
 
-class PrefillWgmma(Family[Knobs]):
-    name = "prefill_wgmma"
+SomeKnobs = TypeVar("SomeKnobs", bound=Knobs)
+
+
+class WgmmaFamily(Family[SomeKnobs]):
+    """What follows from the kernel's source, whatever its operands."""
+
     archs = ("sm_90",)
-    knobs_type = Knobs
 
-    def why_unsuited(self, variant: Variant) -> str | None:
-        for dim in (variant.head_dim, variant.value_dim):
-            if dim % 8 or dim > MAX_HEAD_DIM:
-                return f"takes head dims in steps of 8 up to {MAX_HEAD_DIM}, not {dim}"
-        if variant.kv_dtype:
-            return "takes only 16-bit keys and values"
-        if variant.page_size and variant.page_size < _SMALLEST_PAGE:
-            return f"takes pages of {_SMALLEST_PAGE} keys or more"
-        return None
-
-    def why_illegal(self, knobs: Knobs, variant: Variant) -> str | None:
+    def why_illegal(self, knobs: SomeKnobs, variant: Variant) -> str | None:
         layout = _Layout(knobs, variant)
         if knobs.pack_heads and not variant.grouped:
             return "pack_heads needs more query heads than KV heads"
@@ -179,6 +197,86 @@ class PrefillWgmma(Family[Knobs]):
         needed = layout.matrix_registers + _BOOKKEEPING_REGISTERS
         if needed > (available := layout.register_split[1]):
             return f"needs at least {needed} registers, and a thread can have {available}"
+        return None
+
+    def spec(self, knobs: SomeKnobs, variant: Variant) -> KernelSpec:
+        layout = _Layout(knobs, variant)
+        producer_registers, consumer_registers = layout.register_split
+        defines = common_defines(
+            variant,
+            self.plan(knobs, variant),
+            CONSUMERS=layout.consumers,
+            KEY_TILE=knobs.key_tile,
+            STAGES=knobs.stages,
+            QUERY_STAGES=knobs.query_stages,
+            QUERY_REGISTER_DIMS=layout.query_register_dims,
+            PING_PONG=knobs.ping_pong,
+            LAZY_RESCALE=knobs.lazy_rescale,
+            PACK_HEADS=knobs.pack_heads,
+            QUERY_BOX_ROWS=layout.boxes.q.rows,
+            KEY_BOX_ROWS=layout.boxes.kv.rows,
+            PANEL_COLUMNS=layout.panel_columns,
+            OUT_PANEL_COLUMNS=layout.out_panel_columns,
+            FLUSH_BLOCKS=self.flush_blocks(knobs),
+            OUT_BUFFERS=layout.out_buffers,
+            BLOCKS_PER_SM=layout.blocks_per_sm,
+            PRODUCER_REGISTERS=producer_registers,
+            CONSUMER_REGISTERS=consumer_registers,
+        )
+        operands = layout.operands
+        shapes = wgmma_header(
+            ((operands.scores, knobs.key_tile), (operands.weights, operands.accumulator_columns))
+        )
+        return KernelSpec(self.file, "sm_90a", defines, ((HEADER, shapes),))
+
+    def flush_blocks(self, knobs: SomeKnobs) -> int:
+        """Only FP8 sums in two levels."""
+        return 0
+
+    def plan(self, knobs: SomeKnobs, variant: Variant) -> LaunchPlan:
+        layout = _Layout(knobs, variant)
+        return LaunchPlan(
+            threads=(1 + layout.consumers) * _GROUP_THREADS,
+            smem_bytes=layout.smem_bytes,
+            rule=TileRule(
+                warps=knobs.query_tile // _WARP_ROWS,
+                slab_rows=_WARP_ROWS,
+                key_tile=knobs.key_tile,
+                block_ns=layout.block_ns,
+                tile_ns=layout.consumers * (variant.head_dim + variant.value_dim) // 2,
+                pack_heads=knobs.pack_heads,
+                l2_group_bytes=knobs.l2_group_mb << 20,
+                resident_blocks_per_sm=layout.blocks_per_sm,
+                tile_order=knobs.tile_order,
+            ),
+            boxes=layout.boxes,
+        )
+
+    def summary(self, knobs: SomeKnobs) -> str:
+        words = (
+            f"{knobs.query_tile}x{knobs.key_tile}",
+            f"st{knobs.stages}/{knobs.query_stages}",
+            {"smem": "Qsmem", "half": "Qhalf", "registers": "Qreg"}[knobs.query_source],
+            "pp" if knobs.ping_pong else "",
+            "lazy" if knobs.lazy_rescale else "",
+            "packed" if knobs.pack_heads else "",
+            f"{knobs.tile_order}/{knobs.l2_group_mb}",
+        )
+        return " ".join(filter(None, words))
+
+
+class PrefillWgmma(WgmmaFamily[Knobs]):
+    name = "prefill_wgmma"
+    knobs_type = Knobs
+
+    def why_unsuited(self, variant: Variant) -> str | None:
+        for dim in (variant.head_dim, variant.value_dim):
+            if dim % 8 or dim > MAX_HEAD_DIM:
+                return f"takes head dims in steps of 8 up to {MAX_HEAD_DIM}, not {dim}"
+        if variant.kv_dtype:
+            return "takes only 16-bit keys and values"
+        if variant.page_size and variant.page_size < _SMALLEST_PAGE:
+            return f"takes pages of {_SMALLEST_PAGE} keys or more"
         return None
 
     def standard_knobs(self, variant: Variant, causal: bool) -> list[Knobs]:
@@ -204,59 +302,3 @@ class PrefillWgmma(Family[Knobs]):
         if variant.grouped:
             found += [replace(knobs, pack_heads=True) for knobs in found]
         return [_with_room(knobs, variant) for knobs in found]
-
-    def spec(self, knobs: Knobs, variant: Variant) -> KernelSpec:
-        layout = _Layout(knobs, variant)
-        producer_registers, consumer_registers = layout.register_split
-        defines = common_defines(
-            variant,
-            self.plan(knobs, variant),
-            CONSUMERS=layout.consumers,
-            KEY_TILE=knobs.key_tile,
-            STAGES=knobs.stages,
-            QUERY_STAGES=knobs.query_stages,
-            QUERY_REGISTER_DIMS=layout.query_register_dims,
-            PING_PONG=knobs.ping_pong,
-            LAZY_RESCALE=knobs.lazy_rescale,
-            PACK_HEADS=knobs.pack_heads,
-            QUERY_BOX_ROWS=layout.boxes.q.rows,
-            KEY_BOX_ROWS=layout.boxes.kv.rows,
-            PANEL_COLUMNS=layout.panel_columns,
-            OUT_BUFFERS=layout.out_buffers,
-            BLOCKS_PER_SM=layout.blocks_per_sm,
-            PRODUCER_REGISTERS=producer_registers,
-            CONSUMER_REGISTERS=consumer_registers,
-        )
-        shapes = wgmma_header(variant.dtype, (knobs.key_tile, layout.out_columns))
-        return KernelSpec(self.file, "sm_90a", defines, ((HEADER, shapes),))
-
-    def plan(self, knobs: Knobs, variant: Variant) -> LaunchPlan:
-        layout = _Layout(knobs, variant)
-        return LaunchPlan(
-            threads=(1 + layout.consumers) * _GROUP_THREADS,
-            smem_bytes=layout.smem_bytes,
-            rule=TileRule(
-                warps=knobs.query_tile // _WARP_ROWS,
-                slab_rows=_WARP_ROWS,
-                key_tile=knobs.key_tile,
-                block_ns=layout.block_ns,
-                tile_ns=layout.consumers * (variant.head_dim + variant.value_dim) // 2,
-                pack_heads=knobs.pack_heads,
-                l2_group_bytes=knobs.l2_group_mb << 20,
-                resident_blocks_per_sm=layout.blocks_per_sm,
-                tile_order=knobs.tile_order,
-            ),
-            boxes=layout.boxes,
-        )
-
-    def summary(self, knobs: Knobs) -> str:
-        words = (
-            f"{knobs.query_tile}x{knobs.key_tile}",
-            f"st{knobs.stages}/{knobs.query_stages}",
-            {"smem": "Qsmem", "half": "Qhalf", "registers": "Qreg"}[knobs.query_source],
-            "pp" if knobs.ping_pong else "",
-            "lazy" if knobs.lazy_rescale else "",
-            "packed" if knobs.pack_heads else "",
-            f"{knobs.tile_order}/{knobs.l2_group_mb}",
-        )
-        return " ".join(filter(None, words))

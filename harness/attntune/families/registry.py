@@ -9,7 +9,9 @@ from attntune.families.base import Config, Family
 from attntune.families.decode import Decode
 from attntune.families.params import LaunchPlan
 from attntune.families.prefill_mma import PrefillMma
+from attntune.families.prefill_mma8 import PrefillMma8
 from attntune.families.prefill_wgmma import PrefillWgmma
+from attntune.families.prefill_wgmma8 import PrefillWgmma8
 from attntune.gpu import archs
 from attntune.gpu.device import GpuKind
 from attntune.gpu.sources import KernelSpec, KernelTree
@@ -17,7 +19,8 @@ from attntune.problem import Problem, Variant
 
 # In order of preference: the first that suits a problem gives its default.
 FAMILIES: dict[str, Family[Any]] = {
-    family.name: family for family in (Decode(), PrefillWgmma(), PrefillMma())
+    family.name: family
+    for family in (Decode(), PrefillWgmma(), PrefillMma(), PrefillWgmma8(), PrefillMma8())
 }
 ARCHS = tuple(arch for arch in archs.ARCHS if any(arch in f.archs for f in FAMILIES.values()))
 
@@ -45,15 +48,22 @@ def family_named(name: str) -> Family[Any]:
 
 
 def why_unsuited(family: Family[Any], variant: Variant) -> str | None:
+    if family.eight_bit != variant.eight_bit:
+        return f"{family.name} is {'' if family.eight_bit else 'not '}for e4m3 tensors and quantize"
     if variant.arch not in family.archs:
         return f"{family.name} runs on {', '.join(family.archs)}, not on {variant.arch}"
     reason = family.why_unsuited(variant)
     return reason and f"{family.name} {reason}"
 
 
+def families_for(problem: Problem) -> list[Family[Any]]:
+    """Those of its precision. Nothing else is worth a word in a message."""
+    return [family for family in FAMILIES.values() if family.eight_bit == problem.eight_bit]
+
+
 def preferred_family(problem: Problem, arch: str) -> Family[Any]:
     reasons = []
-    for family in FAMILIES.values():
+    for family in families_for(problem):
         reason = why_unsuited(family, problem.variant(arch)) or problem.why_too_large()
         if reason is None:
             return family

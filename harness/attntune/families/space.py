@@ -33,8 +33,8 @@ def load_checked_study(file_or_name: str | os.PathLike[str]) -> Study:
 
 def restricted_knobs(case: Case) -> KnobLists:
     """The allowed families, each with just the knobs that the study mentions."""
-    families = list(registry.FAMILIES)
-    chosen: KnobLists = {name: {} for name in families}
+    families = [family.name for family in registry.families_for(case.problem)]
+    chosen: KnobLists = {name: {} for name in registry.FAMILIES}
     for restriction in case.restrictions:
         named, knobs = _read(restriction)
         families = named or families

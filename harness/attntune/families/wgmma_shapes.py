@@ -2,25 +2,29 @@
 
 from collections.abc import Iterable
 
-from attntune.families.params import CUDA_DTYPES
-from attntune.problem import Dtype
+from attntune.families.operands import CUDA_DTYPES
 
 HEADER = "generated/wgmma_shapes.cuh"
-_PTX_TYPES = {"fp16": "f16", "bf16": "bf16"}
+_OPCODES = {
+    "fp16": '16BIT, "k16.f32.f16.f16"',
+    "bf16": '16BIT, "k16.f32.bf16.bf16"',
+    "e4m3": 'E4M3, "k32.f32.e4m3.e4m3"',
+    "int8": 'INT8, "k32.s32.s8.s8"',
+}
 _INPUTS = 8
 
 
-def wgmma_header(dtype: Dtype, widths: Iterable[int]) -> str:
-    """A use of DEFINE_WGMMA, from kernels/ptx/wgmma.cuh, for each N."""
+def wgmma_header(shapes: Iterable[tuple[str, int]]) -> str:
+    """A use of DEFINE_WGMMA, from kernels/ptx/wgmma.cuh, for each type and N."""
     lines = []
-    for n in sorted(set(widths)):
+    for dtype, n in sorted(set(shapes)):
         count = n // 2
         outputs = ", ".join(f"C(d[{i}])" for i in range(count))
         names = ",".join(f"%{i}" for i in range(count))
         inputs = ", ".join(f'"%{count + i}"' for i in range(_INPUTS))
         lines += [
             f"#define WGMMA_OUTPUTS_{n}(C) {outputs}",
-            f'DEFINE_WGMMA({CUDA_DTYPES[dtype]}, "{_PTX_TYPES[dtype]}", {n}, "{{{names}}}", '
+            f'DEFINE_WGMMA({CUDA_DTYPES[dtype]}, {_OPCODES[dtype]}, {n}, "{{{names}}}", '
             f"WGMMA_OUTPUTS_{n}, {inputs})",
         ]
     return "\n".join(lines) + "\n"

@@ -14,6 +14,8 @@ class Arch:
     usual_sm_count: int
     models: tuple[str, ...]
     has_bf16: bool = True
+    has_int8: bool = True  # tensor cores, as for the next
+    has_fp8: bool = False
     has_clusters: bool = False  # and programmatic dependent launch
     slow_fp32_sums: bool = False  # consumer cards sum in fp16 at twice the rate
 
@@ -36,13 +38,19 @@ class Arch:
 
 
 ARCHS = {
-    "sm_70": Arch(96, 0, 80, ("V100",), has_bf16=False),
+    "sm_70": Arch(96, 0, 80, ("V100",), has_bf16=False, has_int8=False),
     "sm_75": Arch(64, 0, 40, ("T4", "2080"), has_bf16=False, slow_fp32_sums=True),
     "sm_80": Arch(164, 1, 108, ("A100", "A800", "A30")),
     "sm_86": Arch(100, 1, 80, ("A10", "A10G", "A40", "A6000", "3080", "3090"), slow_fp32_sums=True),
     "sm_87": Arch(164, 1, 16, ("Orin",)),
-    "sm_89": Arch(100, 1, 128, ("L4", "L40", "L40S", "4080", "4090"), slow_fp32_sums=True),
-    "sm_90": Arch(228, 1, 132, ("H100", "H200", "H800", "H20", "GH200"), has_clusters=True),
-    "sm_100": Arch(228, 1, 148, ("B200", "GB200"), has_clusters=True),
-    "sm_120": Arch(100, 1, 170, ("5080", "5090"), has_clusters=True, slow_fp32_sums=True),
+    "sm_89": Arch(
+        100, 1, 128, ("L4", "L40", "L40S", "4080", "4090"), has_fp8=True, slow_fp32_sums=True
+    ),
+    "sm_90": Arch(
+        228, 1, 132, ("H100", "H200", "H800", "H20", "GH200"), has_fp8=True, has_clusters=True
+    ),
+    "sm_100": Arch(228, 1, 148, ("B200", "GB200"), has_fp8=True, has_clusters=True),
+    "sm_120": Arch(
+        100, 1, 170, ("5080", "5090"), has_fp8=True, has_clusters=True, slow_fp32_sums=True
+    ),
 }

@@ -1,5 +1,6 @@
 """Loaded kernels, and the one parameter struct that each of them takes."""
 
+import copy
 import ctypes
 from typing import Any, Generic, TypeVar
 
@@ -55,6 +56,13 @@ class Kernel:
         self._launch = _launch_dependent if dependent else cuda.cuLaunchKernel
         limit = cuda.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
         checked(cuda.cuFuncSetAttribute(self._function, limit, smem_bytes))
+
+    def sibling(self, entry: str, threads: int, smem_bytes: int) -> "Kernel":
+        """Another entry point of the same cubin, with no more than 48 KiB of shared memory."""
+        cuda, other = api(), copy.copy(self)
+        other._function = checked(cuda.cuModuleGetFunction(self._module, entry.encode()))
+        other._threads, other._smem_bytes, other._launch = threads, smem_bytes, cuda.cuLaunchKernel
+        return other
 
     def launch(self, blocks: int, arguments: Arguments[Struct], stream: int) -> None:
         threads, smem_bytes, pointers = self._threads, self._smem_bytes, arguments.pointers_address

@@ -7,10 +7,24 @@ from numpy.typing import ArrayLike, NDArray
 
 from attntune.gpu.device import Device
 from attntune.gpu.memory import Array
-from attntune.problem import Problem
+from attntune.problem import Problem, Variant
+from attntune.runtime.launch import Scales
 
-# A stored value times this is a standard normal one.
-CACHE_SCALES = {None: 1.0, "e4m3": 1.0, "int8": 1 / 32}
+_GAIN = 32
+
+
+def kv_gain(of: Problem | Variant) -> int:
+    """What the values of K and V are stored times, to use their type's range."""
+    return _GAIN if of.kv_dtype == "int8" else 1
+
+
+def out_gain(of: Problem | Variant) -> int:
+    """The same for the output, which over many keys would be subnormal in e4m3."""
+    return _GAIN if of.out_dtype == "e4m3" else 1
+
+
+def scales_of(problem: Problem) -> Scales:
+    return Scales(k=1 / kv_gain(problem), v=out_gain(problem) / kv_gain(problem))
 
 
 def upload(device: Device, values: ArrayLike, dtype: str) -> Array:

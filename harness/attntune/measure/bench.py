@@ -4,6 +4,7 @@ This runs in the calling process, so that a profiler sees the kernels.
 """
 
 import fnmatch
+import math
 from dataclasses import dataclass
 
 from attntune.dispatch.table import DispatchTable, choose
@@ -15,6 +16,7 @@ from attntune.gpu.nvml import Monitor
 from attntune.gpu.sources import KernelTree, shipped_tree
 from attntune.gpu.stream import Stream
 from attntune.measure.bandwidth import Reader, measure_bandwidth_gbs
+from attntune.measure.bounds import Verdict
 from attntune.measure.compiler import compile_config
 from attntune.measure.entrants import ApiEntrant, Entrant, ProgramEntrant
 from attntune.measure.peers.base import Peer, Way, first_line
@@ -88,7 +90,7 @@ class Bench:
             reason = f"{source}{own[failed[0]].detail}"
             return result.model_copy(update={"status": "failed", "reason": reason})
         peers = [peer for peer in self._peers if problem.page_size or not peer.paged_only]
-        reasons = {way.name: self._enter_way(way, bench, entrants) for p in peers for way in p.ways}
+        verdicts = {w.name: self._enter_way(w, bench, entrants) for p in peers for w in p.ways}
 
         captures = {name: entrant.capture for name, entrant in entrants.items()}
         if plan.is_plain and (problem.cached or problem.window or problem.served_as == "decode"):
@@ -106,7 +108,7 @@ class Bench:
                 if plan.knobs is None
                 else None,
                 "clock": race.clock,
-                "peers": tuple(_peer_result(peer, timings, reasons) for peer in peers),
+                "peers": tuple(_peer_result(peer, timings, verdicts) for peer in peers),
                 "floor": timings.get("floor"),
                 **{name: own[name].model_copy(update={"timing": timings[name]}) for name in own},
             }
@@ -138,25 +140,26 @@ class Bench:
             update={"outcome": "ok", "relative_error": round(verdict.relative_error, 6)}
         )
 
-    def _enter_way(self, way: Way, bench: Workbench, entrants: dict[str, Entrant]) -> str | None:
-        """Returns why it cannot be timed, if so."""
+    def _enter_way(self, way: Way, bench: Workbench, entrants: dict[str, Entrant]) -> Verdict:
+        """The complaint is why it cannot be timed, if so."""
         if any(fnmatch.fnmatch(way.name, pattern) for pattern in self._plan.without):
-            return "left out by --without"
+            return Verdict(math.nan, "left out by --without")
         try:
             entrant = PeerEntrant(bench, way)
-            if complaint := entrant.check().complaint:
-                return f"disagrees with the reference: {complaint}"
+            verdict = entrant.check()
+            if verdict.complaint:
+                return Verdict(math.nan, f"disagrees with the reference: {verdict.complaint}")
             entrant.capture(1)
         except RuntimeError as error:
-            return f"refuses: {first_line(error)}"
+            return Verdict(math.nan, f"refuses: {first_line(error)}")
         entrants[way.name] = entrant
-        return None
+        return verdict
 
 
 def _peer_result(
-    peer: Peer, timings: dict[str, Timing], reasons: dict[str, str | None]
+    peer: Peer, timings: dict[str, Timing], verdicts: dict[str, Verdict]
 ) -> PeerResult:
-    untimed = {way.name: reason for way in peer.ways if (reason := reasons[way.name])}
+    untimed = {way.name: reason for way in peer.ways if (reason := verdicts[way.name].complaint)}
     timed = [way.name for way in peer.ways if way.name in timings]
     fastest = min(timed, key=lambda name: timings[name].time_us, default=None)
     return PeerResult(
@@ -165,5 +168,6 @@ def _peer_result(
         way=fastest,
         untimed_ways=untimed,
         timing=timings[fastest] if fastest else None,
+        relative_error=round(verdicts[fastest].relative_error, 6) if fastest else None,
         reason=None if fastest else next(iter(untimed.values()), peer.why_missing),
     )

@@ -11,11 +11,11 @@ import numpy as np
 from attntune.gpu.device import Device
 from attntune.gpu.kernel import Arguments
 from attntune.gpu.loader import loaded_kernel
-from attntune.gpu.memory import Array, Buffer
+from attntune.gpu.memory import Array, Buffer, element_bytes
 from attntune.gpu.sources import KernelSpec
 from attntune.gpu.stream import Stream
-from attntune.measure.batch import CACHE_SCALES, offsets
-from attntune.problem import ELEMENT_BYTES, Problem, Variant
+from attntune.measure.batch import kv_gain, offsets, out_gain
+from attntune.problem import Problem, Variant
 
 BLOCK_ROWS = 16
 GUARD_BYTES = 1 << 20
@@ -27,6 +27,8 @@ _BLOCKS_PER_SM = 16
 _LANES = 32
 _PEAK_LOGIT = 16.0  # outweighs 100k other keys, and forces a lazy softmax to rescale
 _LARGEST_GAIN = 1000.0  # keeps peaked fp16 queries finite
+
+_TYPE_NUMBERS = {"fp16": 0, "bf16": 0, "e4m3": 1, "int8": 2}
 
 _Address = ctypes.c_uint64
 
@@ -46,7 +48,8 @@ class _GaussianParams(ctypes.Structure):
     _fields_ = (
         ("values", _Address),
         *((name, ctypes.c_int64) for name in ("count", "seed")),
-        ("in_cache", ctypes.c_int),
+        *((name, ctypes.c_int) for name in ("in_cache", "channels")),
+        ("offset", ctypes.c_float),
     )
 
 
@@ -109,11 +112,14 @@ def _reference_smem_bytes(variant: Variant) -> int:
 
 def spec_of(kernel: str, variant: Variant) -> KernelSpec:
     defines = {
-        "BF16": int(variant.dtype == "bf16"),
+        "BF16": int("fp16" not in (variant.dtype, variant.out_dtype)),
         "HEAD_DIM": variant.head_dim,
         "VALUE_DIM": variant.value_dim,
-        "CACHE": list(CACHE_SCALES).index(variant.kv_dtype),
-        "CACHE_SCALE": CACHE_SCALES[variant.kv_dtype],
+        "QUERY_TYPE": _TYPE_NUMBERS[variant.dtype],
+        "KV_TYPE": _TYPE_NUMBERS[variant.kv_dtype or variant.dtype],
+        "OUT_TYPE": _TYPE_NUMBERS[variant.out_dtype or variant.dtype],
+        "KV_GAIN": kv_gain(variant),
+        "OUT_GAIN": out_gain(variant),
         "BLOCK_ROWS": BLOCK_ROWS,
         "REFERENCE_ROWS": _reference_rows(variant),
         "SMEM_BYTES": _reference_smem_bytes(variant),
@@ -164,9 +170,12 @@ class CheckKernels:
         blocks = blocks or _BLOCKS_PER_SM * kind.sm_count
         kernel.launch(blocks, Arguments.of(params), self._stream.handle)
 
-    def fill_gaussian(self, buffer: Buffer, seed: int, *, in_cache: bool) -> None:
-        count = buffer.size_bytes // (self._problem.kv_element_bytes if in_cache else ELEMENT_BYTES)
-        self._launch("gaussian", _GaussianParams(buffer.address, count, seed, in_cache))
+    def fill_gaussian(self, like: Array, seed: int, *, in_cache: bool, offset: float = 0) -> None:
+        """Fills the array's whole buffer. `offset` is the size of each channel's mean."""
+        buffer, view = like.buffer, like.view
+        count = buffer.size_bytes // element_bytes(view.dtype)
+        params = _GaussianParams(buffer.address, count, seed, in_cache, view.shape[3], offset)
+        self._launch("gaussian", params)
 
     def fill_peaked(self, q: Array, k: Array) -> None:
         logit_per_gain = self._problem.head_dim * self._problem.softmax_scale

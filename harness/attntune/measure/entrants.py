@@ -9,7 +9,7 @@ from attntune.families.params import LaunchPlan
 from attntune.gpu.kernel import Kernel
 from attntune.gpu.memory import Array, Buffer
 from attntune.gpu.stream import Graph, outside_capture
-from attntune.measure.batch import CACHE_SCALES
+from attntune.measure.batch import scales_of
 from attntune.measure.bounds import Verdict
 from attntune.measure.check_kernels import Operands
 from attntune.measure.timer import Replay
@@ -62,8 +62,9 @@ class ProgramEntrant(Entrant):
         )
         arrays = dict(zip(OPERANDS, bench.copies[0][:4], strict=True)) | bench.extras
         views = {name: array.view for name, array in arrays.items() if array}
-        scale = CACHE_SCALES[bench.problem.kv_dtype]
-        self._launch = Launch(bench.device, self.kernel, plan, bench.problem, views, (scale, scale))
+        self._launch = Launch(
+            bench.device, self.kernel, plan, bench.problem, views, scales_of(bench.problem)
+        )
         self._extras = [array.view.address for array in bench.extras.values()]
         self._workspace = Buffer(bench.device, self._launch.workspace_bytes)
 
@@ -106,9 +107,10 @@ class ApiEntrant(Entrant):
         }
         if problem.cached:
             self._options.setdefault("page_table", None)
-            self._options |= dict.fromkeys(("k_scale", "v_scale"), CACHE_SCALES[problem.kv_dtype])
         else:
-            self._options["accumulate"] = problem.accumulate
+            self._options |= {"accumulate": problem.accumulate, "quantize": problem.quantize}
+        scales = scales_of(problem)
+        self._options |= {"k_scale": scales.k, "v_scale": scales.v}
         self._options |= changes
 
     def run(self, operands: Operands) -> None:

@@ -18,6 +18,9 @@ _L2_MULTIPLE = 3
 # outlives three times its size. On an H100 that took 4 us off a decode of 268 MB.
 _DECODE_L2_MULTIPLE, _AMPLE_COPIES = 24, 32
 _MAX_COPIES = 1024  # a graph launches each copy at least once
+_KEY_OFFSET, _VALUE_OFFSET = 8.0, 0.5  # in standard deviations
+_ENTRANTS = 8  # of one race
+OFF_CENTRE = "off-centre"
 
 
 def input_copies(problem: Problem, l2_bytes: int) -> int:
@@ -38,8 +41,14 @@ def required_bytes(problem: Problem, l2_bytes: int) -> int:
     timed = input_copies(problem, l2_bytes) * (
         problem.q_bytes + problem.k_bytes + problem.v_bytes + problem.out_bytes
     )
-    # Peaked queries, a guarded output, and two fp32 references.
-    return timed + problem.q_bytes + 5 * problem.out_bytes + 3 * (_lse_bytes(problem) + GUARD_BYTES)
+    # Peaked queries, a guarded output, and an fp32 reference for each exam.
+    reference = 4 * math.prod(problem.out_shape) + _lse_bytes(problem)
+    checked = problem.q_bytes + problem.out_bytes + _lse_bytes(problem) + 3 * GUARD_BYTES
+    if problem.eight_bit:  # a third exam, and workspaces with a byte for each prepared value
+        kv_bytes = problem.k_bytes + problem.v_bytes
+        prepared = (problem.q_bytes + kv_bytes) // 2 if problem.quantize else problem.v_bytes
+        checked += reference + kv_bytes + _ENTRANTS * prepared
+    return timed + checked + 2 * reference
 
 
 def why_too_big(problem: Problem, l2_bytes: int, free_bytes: int) -> str | None:
@@ -76,7 +85,7 @@ class Workbench:
         lse_start = out_start + -(-problem.out_bytes // 4) * 4 + GUARD_BYTES
         end = lse_start + _lse_bytes(problem) + GUARD_BYTES
         self._guarded = Buffer(device, end)
-        self._out = self._guarded.array(problem.out_shape, problem.dtype, out_start)
+        self._out = self._guarded.array(problem.out_shape, problem.result_dtype, out_start)
         self._lse = self._guarded.array(problem.lse_shape, "fp32", lse_start)
         self._guards = tuple(
             self._guarded.address + after - GUARD_BYTES for after in (out_start, lse_start, end)
@@ -86,6 +95,19 @@ class Workbench:
         peaked = gaussian._replace(q=Array.empty(device, problem.q_shape, problem.dtype))
         self._kernels.fill_peaked(peaked.q, peaked.k)
         self._exams = [self._exam("Gaussian", gaussian), self._exam("peaked", peaked)]
+        if problem.eight_bit:
+            self._exams.append(self._exam(OFF_CENTRE, self._off_centre(gaussian)))
+
+    def _off_centre(self, gaussian: Operands) -> Operands:
+        """Values with a mean, which a short accumulator cannot sum, and keys with one to remove."""
+
+        def shifted(array: Array, offset: float, seed: int) -> Array:
+            fresh = Array.empty(self.device, array.view.shape, array.view.dtype)
+            self._kernels.fill_gaussian(fresh, seed, in_cache=True, offset=offset)
+            return fresh
+
+        k = shifted(gaussian.k, _KEY_OFFSET, 1) if self.problem.quantize else gaussian.k
+        return gaussian._replace(k=k, v=shifted(gaussian.v, _VALUE_OFFSET, 2))
 
     def _gaussian_copies(self) -> list[Operands]:
         p = self.problem
@@ -97,11 +119,11 @@ class Workbench:
                 (p.q_shape, p.dtype),
                 (p.k_shape, kv_dtype),
                 (p.v_shape, kv_dtype),
-                (p.out_shape, p.dtype),
+                (p.out_shape, p.result_dtype),
             )
         )
         for seed, copies in enumerate((q, k, v)):
-            self._kernels.fill_gaussian(copies[0].buffer, seed, in_cache=copies is not q)
+            self._kernels.fill_gaussian(copies[0], seed, in_cache=copies is not q)
         return list(map(Operands, q, k, v, out))
 
     def _exam(self, name: str, inputs: Operands) -> _Exam:
@@ -111,13 +133,19 @@ class Workbench:
         )
         plain = inputs._replace(out=self._out)
         self._kernels.attend(expected)
-        self._kernels.attend(plain)
+        if not self.problem.eight_bit:  # or its error is no yardstick, and only the size is used
+            self._kernels.attend(plain)
         found = self._kernels.compare(plain, expected, self._guards)
         allowed = allowed_error(self.problem, found.error.value, found.magnitude.value)
         return _Exam(name, expected, allowed)
 
-    def check(self, run: Callable[[Operands], None], *, with_lse: bool, slack: int = 1) -> Verdict:
-        """`run` must put its work on this workbench's stream."""
+    def check(
+        self, run: Callable[[Operands], None], *, with_lse: bool, slack: int = 1, ours: bool = True
+    ) -> Verdict:
+        """`run` must put its work on this workbench's stream.
+
+        A peer's error on the off-centre exam counts towards its figure, and does not bar it.
+        """
         self.counter.fill(0, self.stream.handle)  # once: the second exam relies on the reset
         verdicts = []
         for exam in self._exams:
@@ -126,6 +154,8 @@ class Workbench:
             run(actual)
             found = self._kernels.compare(actual, exam.expected, self._guards)
             verdicts.append(judge(self.problem, exam.name, found, exam.allowed_error, slack))
+            if exam.name == OFF_CENTRE and not ours:
+                verdicts[-1] = Verdict(verdicts[-1].relative_error)
             if verdicts[-1].complaint:
                 return verdicts[-1]
         return max(verdicts, key=lambda verdict: verdict.relative_error)

@@ -1,5 +1,6 @@
 """The public forward calls: their arguments, in the plain form that finds a prepared call."""
 
+import functools
 import operator
 from numbers import Real
 from typing import Any
@@ -8,8 +9,10 @@ from attntune.errors import InputError
 from attntune.problem import Window, length_class
 from attntune.runtime.forward import forward
 from attntune.runtime.tables import TableLike
+from attntune.workloads import values
 
 _NUMBERS = (float, Real)  # the first is quicker to test for
+_SCALES = ("k_scales", "v_scales", "q_scales")  # in the order of an Options
 
 
 def attention(
@@ -27,16 +30,21 @@ def attention(
     cu_seqlens_k: Any = None,
     max_seqlen_q: int | None = None,
     max_seqlen_k: int | None = None,
+    q_scale: Any = None,
+    k_scale: Any = None,
+    v_scale: Any = None,
+    quantize: str | None = None,
     accumulate: str = "fp32",
     return_lse: bool = False,
     out: Any = None,
+    out_dtype: Any = None,
     stream: Any = None,
     table: TableLike = None,
 ) -> Any:
     """Computes softmax(scale * q k^T) v with the config that the dispatch table holds for it.
 
     Args:
-        q: fp16 or bf16 `[batch, q_len, heads, dim]` on an NVIDIA GPU, with any strides.
+        q: fp16, bf16 or FP8 e4m3 `[batch, q_len, heads, dim]` on an NVIDIA GPU, with any strides.
         k, v: `[batch, kv_len, kv_heads, dim]`, where `heads` is a multiple of `kv_heads`.
             The dims go up to 256, and that of v, which the output takes, may differ.
         causal: query `i` sits at `p = i + kv_len - q_len`, and sees the keys up to `p`.
@@ -48,10 +56,16 @@ def attention(
         cu_seqlens_q, cu_seqlens_k: int32 `[batch + 1]` offsets of a ragged batch's sequences.
             The tensors are then `[total, heads, dim]`.
         max_seqlen_q, max_seqlen_k: bounds on those sequences' lengths, for choosing the kernel.
+        q_scale, k_scale, v_scale: what the values of e4m3 tensors are multiplied by: a number, or
+            float32 `[batch, kv_heads]` on the GPU.
+        quantize: `"int8"` or `"fp8"` rounds 16-bit tensors to 8 bits on the way, which is faster
+            on long sequences and less exact.
         accumulate: `"fp16"` lets fp16 inputs be summed in fp16, where that is faster.
         return_lse: also return each row's log-sum-exp, float32 `[batch, heads, q_len]`, or
             `[heads, total]` for a ragged batch.
         out: where to write. Required unless q comes from PyTorch or CuPy.
+        out_dtype: for e4m3 inputs, `"bf16"`, `"fp16"` or `"e4m3"`, or a library's name for one.
+            By default it is that of `out`, or else bf16.
         stream: a CUDA stream or its handle; the current stream of q's library by default.
         table: a `DispatchTable` or its path; by default the file that `ATTNTUNE_TABLE` names.
 
@@ -73,6 +87,11 @@ def attention(
             cu_seqlens_k=cu_seqlens_k,
         )
     options = _options(causal, scale, window, softcap, max_seqlen_q, max_seqlen_k, accumulate)
+    if not (q_scale is k_scale is v_scale is quantize is out_dtype is None):
+        if quantize not in (None, "int8", "fp8"):
+            raise InputError(f"quantize is {quantize!r}. Pass 'int8', 'fp8' or None.")
+        tensors, names, numbers = _with_scales(tensors, names, (k_scale, v_scale, q_scale))
+        options += (None, *numbers, quantize, out_dtype if out_dtype is None else _type(out_dtype))
     return forward(tensors, names, options, return_lse, out, stream, table)
 
 
@@ -127,10 +146,8 @@ def paged_attention(
         tensors, names = _with_given(
             tensors, names, cu_seqlens_q=cu_seqlens_q, sinks=sinks, alibi_slopes=alibi_slopes
         )
-    if k_scale is not None and not isinstance(k_scale, _NUMBERS):
-        tensors, names, k_scale = (*tensors, k_scale), (*names, "k_scales"), None
-    if v_scale is not None and not isinstance(v_scale, _NUMBERS):
-        tensors, names, v_scale = (*tensors, v_scale), (*names, "v_scales"), None
+    if not (k_scale is v_scale is None):
+        tensors, names, (k_scale, v_scale) = _with_scales(tensors, names, (k_scale, v_scale))
     options = _options(causal, scale, window, softcap, max_seqlen_q, max_seqlen_k, "fp32")
     options += (kv_layout, k_scale, v_scale)
     return forward(tensors, names, options, return_lse, out, stream, table)
@@ -144,6 +161,30 @@ def _with_given(
             tensors += (tensor,)
             names += (name,)
     return tensors, names
+
+
+def _with_scales(
+    tensors: tuple[Any, ...], names: tuple[str, ...], scales: tuple[Any, ...]
+) -> tuple[tuple[Any, ...], tuple[str, ...], list[Any]]:
+    """Scales that are tensors join those. The numbers come back, with None in the others' place."""
+    numbers = []
+    for name, scale in zip(_SCALES, scales, strict=False):
+        if scale is not None and not isinstance(scale, _NUMBERS):
+            tensors, names, scale = (*tensors, scale), (*names, name), None
+        numbers.append(scale)
+    return tensors, names, numbers
+
+
+@functools.cache
+def _type_spelled(spelling: str) -> str:
+    try:
+        return values.tensor_dtype(spelling)
+    except InputError:
+        raise InputError(f"out_dtype is {spelling}. Pass 'bf16', 'fp16' or 'e4m3'.") from None
+
+
+def _type(dtype: Any) -> str:
+    return _type_spelled(getattr(dtype, "__name__", None) or str(dtype))
 
 
 def _options(

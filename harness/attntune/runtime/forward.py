@@ -8,7 +8,7 @@ from attntune.gpu.memory import View, dense_strides
 from attntune.runtime.call import Call
 from attntune.runtime.libraries import Library, library_of, stream_handle
 from attntune.runtime.tables import TableLike, resolve_table
-from attntune.runtime.validate import Options, request_of
+from attntune.runtime.validate import Options, request_of, result_dtype
 
 
 class _Prepared(NamedTuple):
@@ -68,7 +68,8 @@ def _prepare(
     if "out" not in views and not library.allocates_results:
         raise InputError("Pass out=: attntune allocates it only for PyTorch and CuPy.")
     request = request_of(views, Options(*options))
-    _, shape, strides, dtype, device = views["q"]
+    _, shape, strides, q_dtype, device = views["q"]
+    dtype = result_dtype(views, Options(*options))
     out_shape = (*shape[:-1], views["v"].shape[-1])
     prepared = _Prepared(
         Call(request, table) if request else None,
@@ -76,7 +77,7 @@ def _prepare(
         (*shape[:-3], shape[-2], shape[-3]),
         dtype,
         device,
-        (tuple(shape), tuple(strides)) == (out_shape, dense_strides(out_shape)),
+        (tuple(shape), tuple(strides), q_dtype) == (out_shape, dense_strides(out_shape), dtype),
     )
     if len(_calls) >= _MAX_CACHED_CALLS:
         _calls.clear()

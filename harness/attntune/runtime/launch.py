@@ -3,12 +3,14 @@
 import math
 import threading
 from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
-from attntune.families.params import LaunchPlan, Params
+from attntune.families.params import LaunchPlan, Params, PreparedLayout
+from attntune.families.preparation import PREPARE_SMEM_BYTES, PREPARE_THREADS
 from attntune.gpu import tensor_map
 from attntune.gpu.device import Device
 from attntune.gpu.kernel import Arguments, Kernel
-from attntune.gpu.memory import View, dense_strides
+from attntune.gpu.memory import View, dense_strides, element_bytes
 from attntune.problem import Problem
 
 OPERANDS = ("q", "k", "v", "out")
@@ -17,7 +19,17 @@ OPERANDS = ("q", "k", "v", "out")
 _SMALLEST_SCALE_LOG2 = 1e-30
 
 
+class Scales(NamedTuple):
+    """Of 8-bit tensors, for all heads."""
+
+    q: float = 1.0
+    k: float = 1.0
+    v: float = 1.0
+
+
 def _word(field: str) -> int:
+    if hasattr(PreparedLayout, field):
+        return _word("prepared") + int(getattr(PreparedLayout, field).offset // 8)
     return int(getattr(Params, field).offset // 8)
 
 
@@ -30,7 +42,7 @@ def key_capacity(problem: Problem, views: Mapping[str, View]) -> int:
     return rows * views["page_table"].shape[1] * (slices > 0) if problem.page_size else rows
 
 
-def _params(problem: Problem, views: Mapping[str, View], scales: tuple[float, float]) -> Params:
+def _params(problem: Problem, views: Mapping[str, View], scales: Scales) -> Params:
     scale = abs(problem.softmax_scale)
     table, slopes, sinks = map(views.get, ("page_table", "alibi_slopes", "sinks"))
     return Params(
@@ -50,8 +62,9 @@ def _params(problem: Problem, views: Mapping[str, View], scales: tuple[float, fl
         page_table_stride=table.strides[0] if table else 0,
         alibi_batch_stride=slopes.strides[0] if slopes and len(slopes.shape) == 2 else 0,
         sinks_are_fp32=sinks is not None and sinks.dtype == "fp32",
-        k_scale=scales[0],
-        v_scale=scales[1],
+        q_scale=scales.q,
+        k_scale=scales.k,
+        v_scale=scales.v,
     )
 
 
@@ -68,7 +81,7 @@ class Launch:
         plan: LaunchPlan,
         problem: Problem,
         views: Mapping[str, View],
-        scales: tuple[float, float] = (1.0, 1.0),
+        scales: Scales,
     ) -> None:
         grid = plan.rule.grid(problem, device.kind.sm_count)
         self.counters, self.workspace_bytes = grid.counters, grid.workspace_bytes
@@ -78,23 +91,41 @@ class Launch:
         self._arguments.fields.set(group=problem.group, **grid.params)
         self._words = memoryview(self._arguments.fields).cast("B").cast("Q")
 
-        q, k, v, out = (views[name] for name in OPERANDS)
-        self._has_keys = 0 not in k.shape
+        operands = {name: views[name] for name in OPERANDS}
+        self._has_keys = 0 not in views["k"].shape
         if not self._has_keys:  # a map cannot be empty; the kernel only loads from past its end
             one_row = (1, 1, 1, problem.head_dim)
-            k = v = q._replace(shape=one_row, strides=dense_strides(one_row))
-        if "cu_seqlens_q" in views:
-            q, out = (_for_every_sequence(view, problem.batch) for view in (q, out))
-        if "cu_seqlens_k" in views:
-            k, v = (_for_every_sequence(view, problem.batch) for view in (k, v))
-        clipped = problem.variant(device.kind.arch).variable_lengths
-        self._address_words = [
-            self._describe(name, view, getattr(plan.boxes, role, None), clipped)
-            for name, view, role in zip(
-                OPERANDS, (q, k, v, out), ("q", "kv", "kv", "out"), strict=True
-            )
-        ]
+            stand_in = views["q"]._replace(shape=one_row, strides=dense_strides(one_row))
+            operands |= {"k": stand_in, "v": stand_in}
+        self._first: list[tuple[Kernel, int]] = []  # the kernels that prepare, and their blocks
+        if plan.preparation:
+            prepared = plan.preparation.for_call(problem, views["k"].shape[1], grid.blocks)
+            self.workspace_bytes = prepared.workspace_bytes
+            self._arguments.fields.prepared = PreparedLayout(**prepared.layout)
+            self._first = [
+                (kernel.sibling(entry, PREPARE_THREADS, PREPARE_SMEM_BYTES), blocks)
+                for entry, blocks in prepared.launches.items()
+            ]
+            if row_bytes := plan.preparation.quantized_row_bytes:
+                for name in ("q", "k"):
+                    operands[f"source_{name}"] = operands[name]
+                    operands[name] = _quantized(operands[name], row_bytes)
+            operands = {name: _in_pairs(view) for name, view in operands.items()}
+
+        words, clipped = {}, problem.variant(device.kind.arch).variable_lengths
+        roles = {"q": "q", "k": "kv", "out": "out"} | ({} if plan.preparation else {"v": "kv"})
+        for name, view in operands.items():
+            if ("cu_seqlens_q" if name in ("q", "source_q", "out") else "cu_seqlens_k") in views:
+                view = _for_every_sequence(view, problem.batch)
+            box = getattr(plan.boxes, roles[name]) if plan.boxes and name in roles else None
+            words[name] = self._describe(name, view, box, clipped)
+        self._address_words = [words.get(f"source_{name}", words[name]) for name in OPERANDS]
         self._address_words += [_word(name) for name in views if name not in OPERANDS]
+        self._workspace_words = [
+            (words[name], getattr(self._arguments.fields.prepared, f"{name}_at"))
+            for name in ("q", "k")
+            if f"source_{name}" in words
+        ]
 
     def _describe(self, name: str, view: View, box: tensor_map.Box | None, clipped: bool) -> int:
         """Fills in all of an operand but its address, and returns the word where that goes."""
@@ -122,7 +153,30 @@ class Launch:
             for index, word in enumerate(self._address_words):
                 words[word] = addresses[index]
             words[_LSE], words[_COUNTER], words[_WORKSPACE] = lse, counter, workspace
+            if self._first:
+                for word, offset in self._workspace_words:
+                    words[word] = workspace + offset
+                for kernel, blocks in self._first:
+                    kernel.launch(blocks, self._arguments, stream)
             self._kernel.launch(self._blocks, self._arguments, stream)
+
+
+def _quantized(source: View, row_bytes: int) -> View:
+    """Its place in the workspace, where a head's rows lie together. The address is yet to come."""
+    batch, rows, heads, _ = source.shape
+    strides = (heads * rows * row_bytes, row_bytes, rows * row_bytes, 1)
+    return source._replace(shape=(batch, rows, heads, row_bytes), strides=strides, dtype="int8")
+
+
+def _in_pairs(view: View) -> View:
+    """Prefill kernels move two 8-bit values as one of 16 bits."""
+    if element_bytes(view.dtype) > 1:
+        return view
+    return view._replace(
+        shape=(*view.shape[:3], view.shape[3] // 2),
+        strides=(*(stride // 2 for stride in view.strides[:3]), 1),
+        dtype="bf16",
+    )
 
 
 def _for_every_sequence(ragged: View, batch: int) -> View:

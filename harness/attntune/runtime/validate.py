@@ -1,12 +1,12 @@
 """From the tensors of a call to the problem that they pose, or to a clear error."""
 
-import math
 from dataclasses import dataclass
 from typing import NamedTuple, cast, get_args
 
 from attntune.errors import InputError
 from attntune.gpu.memory import View, dense_strides
-from attntune.problem import MAX_LENGTH, Accumulate, Dtype, KvDtype, Problem, Window
+from attntune.problem import MAX_LENGTH, Accumulate, KvDtype, Problem, Quantize, TensorDtype, Window
+from attntune.runtime.launch import Scales
 
 Views = dict[str, View]
 
@@ -22,13 +22,16 @@ class Options(NamedTuple):
     kv_layout: str | None = None  # None unless k and v are caches
     k_scale: float | None = None
     v_scale: float | None = None
+    q_scale: float | None = None
+    quantize: Quantize | None = None
+    out_dtype: TensorDtype | None = None
 
 
 @dataclass(frozen=True)
 class Request:
     problem: Problem
     views: Views  # at address 0, as a Launch takes them
-    scales: tuple[float, float]
+    scales: Scales
     out_is_given: bool
 
 
@@ -51,7 +54,7 @@ def request_of(given: Views, options: Options) -> Request | None:
         raise InputError(f"k has room for {capacity:,} keys, and the limit is {MAX_LENGTH:,}.")
     hint_q, hint_k = options.max_seqlen_q, options.max_seqlen_k
     problem = Problem(
-        dtype=cast(Dtype, q.dtype),
+        dtype=cast(TensorDtype, q.dtype),
         batch=batch,
         seqlen=max(min(hint_q, seqlen), 1) if ragged and hint_q is not None else seqlen,
         kv_len=min(hint_k, capacity) if (ragged or cached) and hint_k is not None else capacity,
@@ -68,13 +71,24 @@ def request_of(given: Views, options: Options) -> Request | None:
         sinks="sinks" in views,
         kv_dtype=None if k.dtype == q.dtype else cast(KvDtype, k.dtype),
         page_size=k.shape[1] if paged else None,
+        quantize=options.quantize,
+        out_dtype=cast(TensorDtype, views["out"].dtype),
         tokens=seqlen if ragged else None,
         cached=cached,
     )
-    k_scale, v_scale = (1.0 if s is None else float(s) for s in (options.k_scale, options.v_scale))
-    if not max(abs(k_scale), abs(v_scale)) < 1e38 or math.isnan(k_scale + v_scale):
-        raise InputError(f"k_scale and v_scale are {k_scale} and {v_scale}. Pass finite numbers.")
-    return Request(problem, views, (k_scale, v_scale), "out" in given)
+    scales = {side: getattr(options, f"{side}_scale") for side in Scales._fields}
+    for side, scale in scales.items():
+        if scale is not None and not abs(scale) < 1e38:
+            raise InputError(f"{side}_scale is {scale}. Pass a finite number.")
+    numbers = Scales(*(1.0 if scale is None else float(scale) for scale in scales.values()))
+    return Request(problem, views, numbers, "out" in given)
+
+
+def result_dtype(given: Views, options: Options) -> str:
+    q, out = given["q"], given.get("out")
+    if q.dtype != "e4m3" or options.out_dtype:
+        return options.out_dtype or q.dtype
+    return out.dtype if out and out.dtype in get_args(TensorDtype) else "bf16"
 
 
 def _spoken(name: str) -> str:
@@ -83,15 +97,18 @@ def _spoken(name: str) -> str:
 
 def _check_types(views: Views, options: Options) -> None:
     q, k = views["q"], views["k"]
-    if q.dtype not in get_args(Dtype):
-        raise InputError(f"q is {q.dtype}. Convert it to fp16 or bf16.")
-    cached = options.kv_layout is not None
+    cached, out_dtype = options.kv_layout is not None, result_dtype(views, options)
+    if q.dtype not in get_args(TensorDtype) or (cached and q.dtype == "e4m3"):
+        hint = " and pass quantize='int8'" if q.dtype == "int8" and not cached else ""
+        raise InputError(f"q is {q.dtype}. Convert it to fp16 or bf16{hint}.")
+    sixteen_bit = "fp16" if "fp16" in (q.dtype, out_dtype) else "bf16"
     allowed = {
         "k": (q.dtype, *get_args(KvDtype)) if cached else (q.dtype,),
         "v": (k.dtype,),
-        "sinks": ("fp32", q.dtype),
-        **dict.fromkeys(("q", "out"), (q.dtype,)),
-        **dict.fromkeys(("alibi_slopes", "k_scales", "v_scales"), ("fp32",)),
+        "sinks": ("fp32", sixteen_bit),
+        "q": (q.dtype,),
+        "out": (out_dtype,),
+        **dict.fromkeys(("alibi_slopes", "q_scales", "k_scales", "v_scales"), ("fp32",)),
     }
     for name, view in views.items():
         if view.dtype not in (types := allowed.get(name, ("int32",))):
@@ -103,12 +120,13 @@ def _check_types(views: Views, options: Options) -> None:
                 f"q is on GPU {q.device} and {_spoken(name)} on GPU {view.device}. "
                 "Move them together."
             )
-    scaled = views.keys() & {"k_scales", "v_scales"} or {options.k_scale, options.v_scale} - {
-        None,
-        1,
-    }
-    if scaled and k.dtype == q.dtype:
-        raise InputError(f"k_scale and v_scale are for 8-bit caches, and this one is {k.dtype}.")
+    for side in Scales._fields:
+        scaled = f"{side}_scales" in views or getattr(options, f"{side}_scale") not in (None, 1)
+        if scaled and k.dtype not in get_args(KvDtype):
+            raise InputError(
+                f"{side}_scale is for 8-bit {'caches' if cached else 'tensors'}, and {side} is "
+                f"{k.dtype}. Leave it out."
+            )
     if not cached and ("cu_seqlens_q" in views) != ("cu_seqlens_k" in views):
         raise InputError("A ragged batch needs both cu_seqlens_q and cu_seqlens_k.")
 
@@ -119,7 +137,9 @@ def _with_four_axes(given: Views, options: Options) -> Views:
     for name in ("q", "k", "v", "out"):
         if name not in given:
             shape = (*operands["q"].shape[:3], operands["v"].shape[3])
-            operands[name] = operands["q"]._replace(shape=shape, strides=dense_strides(shape))
+            operands[name] = operands["q"]._replace(
+                shape=shape, strides=dense_strides(shape), dtype=result_dtype(given, options)
+            )
             continue
         view, is_kv = given[name], name in ("k", "v")
         shape, strides = tuple(view.shape), tuple(view.strides)
@@ -172,8 +192,7 @@ def _check_extras(views: Views, batch: int, heads: int, kv_heads: int) -> None:
         "page_table": [(batch, table.shape[1] if table and len(table.shape) == 2 else "max_pages")],
         "sinks": [(heads,)],
         "alibi_slopes": [(heads,), (batch, heads)],
-        "k_scales": [(batch, kv_heads)],
-        "v_scales": [(batch, kv_heads)],
+        **{f"{side}_scales": [(batch, kv_heads)] for side in Scales._fields},
     }
     for name, shapes in wanted.items():
         if name in views and (shape := tuple(views[name].shape)) not in shapes:

@@ -67,6 +67,7 @@ class PeerResult(Record):
     way: str | None = None  # the fastest of the ways to call it
     untimed_ways: dict[str, str] = {}  # and why
     timing: Timing | None = None
+    relative_error: float | None = None  # on the same exams as ours
     reason: str | None = None  # why it was not timed
 
 

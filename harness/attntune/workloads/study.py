@@ -25,7 +25,9 @@ DEFAULT_BUDGET_S = 600.0
 
 _AXES: dict[str, Callable[[object], Any]] = {
     "op": values.op,
-    "dtype": values.dtype,
+    "dtype": values.tensor_dtype,
+    "quantize": values.quantize,
+    "out_dtype": values.tensor_dtype,
     "batch": values.count,
     "seqlen": values.count,
     "kv_len": values.count,
@@ -83,7 +85,12 @@ class Study:
         logging.getLogger("attntune").warning(
             "The %s has no bf16, so %s runs in fp16.", gpu.name, self.name
         )
-        cases = (replace(case, problem=replace(case.problem, dtype="fp16")) for case in self.cases)
+        cases = (
+            replace(case, problem=replace(case.problem, dtype="fp16"))
+            if case.problem.dtype == "bf16"
+            else case
+            for case in self.cases
+        )
         return replace(self, cases=tuple(cases))
 
     def only(self, pattern: str) -> "Study":
@@ -202,6 +209,8 @@ def _tag(key: str, value: Any) -> str:
         return "causal" if value else "full"
     if isinstance(value, bool):
         return key if value else f"no-{key}"
+    if key == "quantize":
+        return f"as-{value}" if value else "unquantized"
     if key == "window":
         return "w{}:{}".format(*value)
     if isinstance(value, tuple):
@@ -215,6 +224,7 @@ def _tag(key: str, value: Any) -> str:
         "head_dim_v": "dv",
         "accumulate": "acc",
         "kv_dtype": "kv",
+        "out_dtype": "to-",
         "page_size": "p",
     }
     return f"{prefixes.get(key, '' if isinstance(value, str) else key)}{value}"

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from typing import TypeVar
 
 from attntune.errors import InputError, suggestion
-from attntune.problem import Accumulate, Dtype, KvDtype, Op, Window
+from attntune.problem import Accumulate, Dtype, KvDtype, Op, Quantize, TensorDtype, Window
 
 T = TypeVar("T")
 
@@ -20,10 +20,13 @@ _ACCUMULATORS: dict[str, Accumulate] = {
     **dict.fromkeys(("fp32", "float32", "f32", "float"), "fp32"),
     **dict.fromkeys(("fp16", "float16", "f16", "half"), "fp16"),
 }
-_KV_DTYPES: dict[str, Dtype | KvDtype] = {
-    **_DTYPES,
-    **dict.fromkeys(("e4m3", "fp8", "fp8_e4m3", "float8_e4m3fn", "e4m3fn"), "e4m3"),
-    **dict.fromkeys(("int8", "i8"), "int8"),
+_E4M3_NAMES, _INT8_NAMES = ("e4m3", "fp8", "fp8_e4m3", "float8_e4m3fn", "e4m3fn"), ("int8", "i8")
+_TENSOR_DTYPES: dict[str, TensorDtype] = {**_DTYPES, **dict.fromkeys(_E4M3_NAMES, "e4m3")}
+_KV_DTYPES: dict[str, Dtype | KvDtype] = {**_TENSOR_DTYPES, **dict.fromkeys(_INT8_NAMES, "int8")}
+_QUANTIZED: dict[str, Quantize | None] = {
+    **dict.fromkeys(_INT8_NAMES, "int8"),
+    **dict.fromkeys(_E4M3_NAMES, "fp8"),
+    **dict.fromkeys(("none", "false", "off", "no"), None),
 }
 _OPS: dict[str, Op] = {"prefill": "prefill", "decode": "decode"}
 SWITCHES = {
@@ -47,6 +50,16 @@ def _one_of(value: object, meanings: Mapping[str, T], what: str) -> T:
 
 def dtype(value: object) -> Dtype:
     return _one_of(str(value).strip().removeprefix("torch."), _DTYPES, "a supported type")
+
+
+def tensor_dtype(value: object) -> TensorDtype:
+    if _is_word(value, *_INT8_NAMES):
+        raise InputError('int8 comes from 16-bit tensors. Write "bf16", and quantize = "int8".')
+    return _one_of(str(value).strip().removeprefix("torch."), _TENSOR_DTYPES, "a supported type")
+
+
+def quantize(value: object) -> Quantize | None:
+    return _one_of(value, _QUANTIZED, "a type to quantize to")
 
 
 def kv_dtype(value: object) -> Dtype | KvDtype:

@@ -27,14 +27,13 @@ inline u32 fma_fp16(u32 a, u32 b, u32 c) {
   return pack<Dtype::kFp16>(own(0), own(1));
 }
 
+inline u32 pack_e4m3(float a, float b, float c, float d) {
+  auto byte = [](float value) { return emu::narrow(Dtype::kE4m3, value); };
+  return byte(a) | byte(b) << 8 | byte(c) << 16 | byte(d) << 24;
+}
+
 inline u32 widen_e4m3(u16 bytes) {
-  auto value = [](int byte) {
-    const int exponent = byte >> 3 & 15, mantissa = byte & 7;
-    if (exponent == 15 && mantissa == 7) return __builtin_nanf("");
-    const float size = __builtin_ldexpf(exponent ? 8 + mantissa : 2 * mantissa, exponent - 10);
-    return byte & 128 ? -size : size;
-  };
-  return pack<Dtype::kFp16>(value(bytes), value(bytes >> 8));
+  return pack<Dtype::kFp16>(emu::widen(Dtype::kE4m3, bytes), emu::widen(Dtype::kE4m3, bytes >> 8));
 }
 
 }  // namespace ptx

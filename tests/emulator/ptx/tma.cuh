@@ -23,6 +23,10 @@ void tma_load(void* destination, const TensorMap& map, BoxOrigin at, Mbarrier& b
   emu::tma_load(destination, &map, origin, kRank, &barrier);
 }
 
+inline void bulk_load(void* destination, const void* source, int bytes, Mbarrier& barrier) {
+  emu::bulk_load(destination, source, bytes, &barrier);
+}
+
 template <int kRank>
 void tma_store_if(bool condition, const TensorMap& map, BoxOrigin at, const void* source) {
   const int origin[] = {at.column, at.row, at.head, at.batch, at.far};

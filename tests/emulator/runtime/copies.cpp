@@ -119,6 +119,19 @@ void tma_load(void* destination, const void* map, const int* origin, int rank, v
   });
 }
 
+void bulk_load(void* destination, const void* source, int bytes, void* barrier) {
+  const u64 address = reinterpret_cast<u64>(source);
+  if ((shared_address(destination) | address | bytes) % kChunkBytes)
+    fail("a bulk copy is misaligned");
+  char* to = shared_bytes(shared_address(destination), bytes);
+  memset(to, 0xff, bytes);
+  when_idle([=] {
+    memcpy(to, global_bytes(address, bytes), bytes);
+    mbarrier_at(barrier).bytes -= bytes;
+    mbarrier_at(barrier).complete_if_due();
+  });
+}
+
 void tma_store(const void* map, const int* origin, int rank, const void* source) {
   if (*std::min_element(origin, origin + rank) < 0) fail("a TMA store starts at a negative index");
   in_flight().stores.open.push_back([box = Box(map, origin, rank, source)] {

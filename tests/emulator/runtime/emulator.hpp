@@ -36,7 +36,7 @@ char* global_bytes(u64 address, u64 count);
 // ---- Asynchronous work happens as late as the program allows, and its target is garbage until
 // then. So a missing wait and an early release both give wrong results. ----
 
-enum class Dtype { kFp16, kBf16 };
+enum class Dtype { kFp16, kBf16, kE4m3, kInt8 };
 
 struct Wgmma {
   Dtype dtype;
@@ -56,6 +56,7 @@ void mbarrier_wait(void* barrier, u32 parity);
 void send(void* place, const void* value, int bytes, void* barrier);  // both of another block
 
 void tma_load(void* destination, const void* map, const int* origin, int rank, void* barrier);
+void bulk_load(void* destination, const void* source, int bytes, void* barrier);
 void tma_store(const void* map, const int* origin, int rank, const void* source);
 void tma_commit();
 void tma_wait(int pending);
@@ -69,7 +70,7 @@ void copy_wait(int pending);
 void load_matrix(u32* registers, const void* row, bool transpose);
 void store_matrix(void* row, const u32* registers);
 u32 transpose_matrix(u32 pair);
-// 16 x 16 x 16. Exactly one of d and packed_d is given.
+// 16 x 16 x 32 bytes. Exactly one of d and packed_d is given.
 void mma(Dtype dtype, float* d, u32* packed_d, const u32* a, const u32* b);
 
 float widen(Dtype dtype, u32 bits);

@@ -10,16 +10,28 @@ namespace {
 
 using Half = unsigned short;
 
+bool is_8bit(Dtype dtype) { return dtype == Dtype::kE4m3 || dtype == Dtype::kInt8; }
+
+float widened_e4m3(int byte) {
+  const int exponent = byte >> 3 & 15, mantissa = byte & 7;
+  if (exponent == 15 && mantissa == 7) return NAN;
+  const float size = std::ldexp(exponent ? 8 + mantissa : 2 * mantissa, exponent - 10);
+  return byte & 128 ? -size : size;
+}
+
+// By 16 bits, of which an 8-bit type takes the lower half.
 const float* widening_table(Dtype dtype) {
   static const std::vector<float> table = [] {
-    std::vector<float> values(2 << 16);
+    std::vector<float> values(4 << 16);
     for (u32 bits = 0; bits < 1 << 16; ++bits) {
       values[bits] = std::bit_cast<_Float16>(static_cast<Half>(bits));
       values[bits + (1 << 16)] = std::bit_cast<float>(bits << 16);
+      values[bits + (2 << 16)] = widened_e4m3(bits & 0xff);
+      values[bits + (3 << 16)] = static_cast<signed char>(bits);
     }
     return values;
   }();
-  return table.data() + (dtype == Dtype::kBf16 ? 1 << 16 : 0);
+  return table.data() + (static_cast<int>(dtype) << 16);
 }
 
 // Element i of a lane's accumulators, or of its A fragment taken as eight halves.
@@ -28,20 +40,49 @@ int column_of(int lane, int i) { return i / 4 * 8 + lane % 4 * 2 + i % 2; }
 
 Half half_at(const u32* registers, int i) { return registers[i / 2] >> i % 2 * 16; }
 
-// One warp's share of a product: 16 x 16 times 16 x n.
+// One warp's share of a product: 16 x 16 times 16 x n, where a column of 8-bit values has two.
 struct Product {
-  float a[16][16], b[16][256], d[16][256];
+  Dtype dtype;
+  const float* wide;
+  float a[16][32], b[32][256], d[16][256];
+
+  void begin(Dtype type) { dtype = type, wide = widening_table(type); }
+
+  // The upper byte goes 16 places on. The order of a sum's terms is no matter.
+  void put_a(int row, int k, Half bits) {
+    a[row][k] = wide[bits], a[row][k + 16] = wide[bits >> 8];
+  }
+  void put_b(int k, int column, Half bits) {
+    b[k][column] = wide[bits];
+    if (is_8bit(dtype)) b[k + 16][column] = wide[bits >> 8];
+  }
 
   void multiply(int n) {
+    const int terms = is_8bit(dtype) ? 32 : 16;
     for (int row = 0; row < 16; ++row) {
       for (int first = 0; first < n; first += 8) {
         float sums[8] = {};
-        for (int k = 0; k < 16; ++k) {
+        for (int k = 0; k < terms; ++k) {
           for (int i = 0; i < 8; ++i) sums[i] += a[row][k] * b[k][first + i];
         }
         memcpy(&d[row][first], sums, sizeof sums);
       }
     }
+  }
+
+  // Adds a result to an accumulator as the tensor cores would.
+  float added(float sum, int row, int column, float sign = 1.f) const {
+    if (dtype == Dtype::kInt8)
+      return std::bit_cast<float>(std::bit_cast<int>(sum) + static_cast<int>(d[row][column]));
+    const float exact = sum + sign * d[row][column];
+    if (dtype != Dtype::kE4m3 || !std::isfinite(exact) || std::abs(sum) < 0x1p-100f) return exact;
+    // With e4m3, each term is cut off 13 bits below the accumulator's leading one.
+    const float unit = std::bit_cast<float>(std::bit_cast<u32>(sum) & 0x7f800000u) * 0x1p-13f;
+    if (0x1p18f / unit > 0x1p30f) return exact;
+    const float gain = 1 / unit;
+    long units = static_cast<int>(sum * gain);
+    for (int k = 0; k < 32; ++k) units += static_cast<int>(a[row][k] * b[k][column] * gain);
+    return units * unit;
   }
 } product;
 
@@ -74,7 +115,7 @@ void execute_wgmmas(void* const* arguments) {
   const int warp_row = thread_index.x / kLanes % 4 * 16;
   for (size_t index = 0; index < of_lane(0).size(); ++index) {
     const Wgmma& op = of_lane(0)[index];
-    const float* wide = widening_table(op.dtype);
+    product.begin(op.dtype);
     for (int lane = 0; lane < kLanes; ++lane) {
       const Wgmma& own = of_lane(lane).at(index);
       if (own.a_descriptor != op.a_descriptor || own.b_descriptor != op.b_descriptor) {
@@ -85,18 +126,18 @@ void execute_wgmmas(void* const* arguments) {
               ? nullptr
               : Described(op.a_descriptor).chunk(warp_row + lane / 2, lane % 2 * 8, false);
       for (int i = 0; i < 8; ++i) {
-        if (row) product.a[lane / 2][lane % 2 * 8 + i] = wide[row[i]];
-        if (!row)
-          product.a[row_of(lane, i)][column_of(lane, i)] = wide[half_at(own.a_registers, i)];
+        if (row) product.put_a(lane / 2, lane % 2 * 8 + i, row[i]);
+        if (!row) product.put_a(row_of(lane, i), column_of(lane, i), half_at(own.a_registers, i));
       }
     }
     const Described b(op.b_descriptor);
     const bool along_n = op.transpose_b;
+    if (is_8bit(op.dtype) && (along_n || op.negate)) fail("8-bit operands go as they are");
     for (int n = 0; n < op.n; n += along_n ? 8 : 1) {
       for (int k = 0; k < 16; k += along_n ? 1 : 8) {
         const Half* chunk = b.chunk(n, k, along_n);
         for (int i = 0; i < 8; ++i)
-          product.b[along_n ? k : k + i][along_n ? n + i : n] = wide[chunk[i]];
+          product.put_b(along_n ? k : k + i, along_n ? n + i : n, chunk[i]);
       }
     }
     product.multiply(op.n);
@@ -104,7 +145,7 @@ void execute_wgmmas(void* const* arguments) {
     for (int lane = 0; lane < kLanes; ++lane) {
       float* d = of_lane(lane)[index].d;
       for (int i = 0; i < op.n / 2; ++i) {
-        d[i] = (op.accumulate ? d[i] : 0.f) + sign * product.d[row_of(lane, i)][column_of(lane, i)];
+        d[i] = product.added(op.accumulate ? d[i] : 0.f, row_of(lane, i), column_of(lane, i), sign);
       }
     }
   }
@@ -119,12 +160,12 @@ struct MmaArguments {
 
 void execute_mma(void* const* arguments) {
   auto of_lane = [&](int lane) -> auto& { return *static_cast<MmaArguments*>(arguments[lane]); };
-  const float* wide = widening_table(of_lane(0).dtype);
+  product.begin(of_lane(0).dtype);
   for (int lane = 0; lane < kLanes; ++lane) {
     for (int i = 0; i < 8; ++i) {
-      product.a[row_of(lane, i)][column_of(lane, i)] = wide[half_at(of_lane(lane).a, i)];
-      product.b[column_of(lane, i / 2 % 2 * 4 + i % 2)][lane / 4 + i / 4 * 8] =
-          wide[half_at(of_lane(lane).b, i)];
+      product.put_a(row_of(lane, i), column_of(lane, i), half_at(of_lane(lane).a, i));
+      product.put_b(column_of(lane, i / 2 % 2 * 4 + i % 2), lane / 4 + i / 4 * 8,
+                    half_at(of_lane(lane).b, i));
     }
   }
   product.multiply(16);
@@ -132,9 +173,10 @@ void execute_mma(void* const* arguments) {
     const MmaArguments& own = of_lane(lane);
     auto term = [&](int i) { return product.d[row_of(lane, i)][column_of(lane, i)]; };
     auto rounded = [&](int i) {
-      return narrow(own.dtype, wide[half_at(own.packed_d, i)] + term(i));
+      return narrow(own.dtype, product.wide[half_at(own.packed_d, i)] + term(i));
     };
-    for (int i = 0; own.d && i < 8; ++i) own.d[i] += term(i);
+    for (int i = 0; own.d && i < 8; ++i)
+      own.d[i] = product.added(own.d[i], row_of(lane, i), column_of(lane, i));
     for (int i = 0; own.packed_d && i < 8; i += 2)
       own.packed_d[i / 2] = rounded(i) | rounded(i + 1) << 16;
   }
@@ -184,6 +226,14 @@ float widen(Dtype dtype, u32 bits) { return widening_table(dtype)[bits & 0xffff]
 u32 narrow(Dtype dtype, float value) {
   if (dtype == Dtype::kFp16) return std::bit_cast<Half>(static_cast<_Float16>(value));
   const u32 bits = std::bit_cast<u32>(value);
+  if (dtype == Dtype::kE4m3) {
+    if (std::isnan(value)) return 0x7f;
+    const float size = std::fmin(std::abs(value), 448.f);
+    const u32 wide = std::bit_cast<u32>(size) - (120 << 23);
+    const u32 code =
+        size < 0x1p-6f ? std::rint(size * 0x1p9f) : (wide + 0x7ffff + (wide >> 20 & 1)) >> 20;
+    return bits >> 31 << 7 | code;
+  }
   return std::isnan(value) ? 0x7fff : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
 }
 

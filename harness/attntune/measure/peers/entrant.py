@@ -61,7 +61,7 @@ class PeerEntrant(Entrant):
 
     def check(self) -> Verdict:
         slack = E4M3_QUERY_SLACK if self.bench.problem.kv_dtype else 1
-        return self.bench.check(self.run, with_lse=False, slack=slack)
+        return self.bench.check(self.run, with_lse=False, slack=slack, ours=False)
 
     def run(self, operands: Operands) -> None:
         with self._trying():

@@ -41,7 +41,7 @@ def find_fa3() -> Peer:
 
 
 def _options(problem: Problem) -> dict[str, Any]:
-    refuse_features(problem, "alibi", "sinks", "kv_dtype")
+    refuse_features(problem, "alibi", "sinks", "kv_dtype", "out_dtype")
     return {
         "softmax_scale": problem.scale,
         "causal": problem.causal,

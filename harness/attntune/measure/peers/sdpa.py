@@ -34,6 +34,7 @@ def _bind(torch: Any, backend: str, folded: bool, problem: Problem, extras: Tens
     """`folded` passes the query heads of a group as the tokens of one head."""
     attention = importlib.import_module("torch.nn.attention")
     refuse_features(problem, "window", "softcap", "alibi", "sinks", "kv_dtype")
+    refuse_if(problem.dtype == "e4m3", "SDPA takes no FP8")
     refuse_if(not has_one_length(problem), "SDPA takes one length for the whole batch")
     refuse_if(folded and (problem.seqlen > 1 or problem.group == 1), "there is nothing to fold")
     causal = problem.causal and problem.seqlen > 1

@@ -1,0 +1,142 @@
+// What the kernels of attention/prepare.cuh leave in the workspace for 8-bit attention, and how
+// that kernel gets from the tensor cores' units back to true values.
+//
+// Each block of a sequence's keys has a slot, with its V transposed and its scales. A ragged batch
+// has a few slots to spare, as in attention/schedule.cuh. A head's last slot holds zeros.
+#pragma once
+#include "attention/lse.cuh"
+#include "attention/schedule.cuh"
+
+// The columns of the output's accumulator, which are the rows of a transposed V.
+constexpr int kValueColumns = round_up(kOutColumns, kFragmentColumns) * values_per_column(kOutType);
+constexpr int kKeysPerStep = kFragmentColumns * values_per_column(kWeightType);
+
+// A true value is the stored one times its scale. V's is a power of 16, so that it seldom changes
+// from block to block; e4m3 has the range to make up for that.
+struct alignas(8) BlockScales {
+  float key, value;
+};
+
+// `shift` is the query times the mean that was taken from the keys.
+struct alignas(8) RowScale {
+  float scale, shift;
+};
+
+template <class T>
+DEVICE T* in_workspace(const Params& params, i64 offset_bytes) {
+  return reinterpret_cast<T*>(static_cast<char*>(params.workspace) + offset_bytes);
+}
+
+template <int kKeyTile>
+struct KeySlot {
+  static constexpr int kValueBytes = kKeyTile * kValueColumns;
+
+  int index;  // counted through all heads
+
+  // The tile's keys must start a block.
+  static DEVICE KeySlot of(const Params& params, const Tile& tile, int key) {
+    const PreparedLayout& layout = params.prepared;
+    const Span keys = tile.sequence.keys(params);
+    const int own =
+        tile.batch * layout.key_slots_per_sequence + static_cast<u32>(keys.start + key) / kKeyTile;
+    return {tile.kv_head * layout.key_slots + (key < keys.length ? own : layout.key_slots - 1)};
+  }
+
+  // The image of a shared tile with kValueColumns rows, and panels of kKeysPerStep keys.
+  DEVICE char* values(const Params& params) const {
+    return in_workspace<char>(params, params.prepared.values_at) +
+           static_cast<i64>(index) * kValueBytes;
+  }
+
+  DEVICE BlockScales& scales(const Params& params) const {
+    return in_workspace<BlockScales>(params, params.prepared.block_scales_at)[index];
+  }
+
+  DEVICE BlockScales load_scales(const Params& params) const {
+    if constexpr (kQuantizes) return scales(params);
+    return {1.f, 1.f};
+  }
+};
+
+DEVICE RowScale* row_scales_of(const Params& params, int batch, int head) {
+  return in_workspace<RowScale>(params, params.prepared.row_scales_at) +
+         first_row_of_head(params, batch, head);
+}
+
+// A lane's two rows. With 16-bit operands it does nothing.
+class RowUnits {
+ public:
+  // `first_row` is the warp's, and may lie outside the sequence.
+  DEVICE void begin(const Params& params, const Tile& tile, int head, int first_row, int lane) {
+    constexpr float kSign = kNegativeScale ? -1.f : 1.f;
+#pragma unroll
+    for (int r = 0; r < kLaneRows && k8BitScores; ++r) {
+      if constexpr (kQuantizes) {
+        const RowScale own = load(params, tile, head, first_row + row_in_warp(lane, r));
+        scales_[r] = kSign * own.scale, shifts_[r] = kSign * own.shift;
+      } else {
+        scales_[r] = kSign * of_head(params, tile, params.q_scales, params.q_scale) *
+                     of_head(params, tile, params.k_scales, params.k_scale);
+      }
+    }
+  }
+
+  // The short way to weights, for a block that no mask cuts. False if it has done nothing.
+  template <class Softmax, class Scores>
+  DEVICE bool absorb(const Params& params, Softmax& softmax, Scores& scores,
+                     BlockScales block) const {
+    if constexpr (!k8BitScores || kSoftcap || kAlibi) {
+      return false;
+    } else {
+      const float gains[kLaneRows] = {scales_[0] * block.key, scales_[1] * block.key};
+      return softmax.absorb_raw(
+          scores, [](float raw) { return widen(raw); }, gains, params.scale_log2);
+    }
+  }
+
+  // A shift moves a whole row alike, so only a softcap needs it before the end.
+  template <class Scores>
+  DEVICE void make_true(Scores& scores, BlockScales block) const {
+    if constexpr (k8BitScores) {
+      scores.for_each([&](float& score, int r, int) {
+        score = widen(score) * (scales_[r] * block.key);
+        if constexpr (kQuantizes && kSoftcap) score += shifts_[r];
+      });
+    }
+  }
+
+  // finish_row() for both rows, whose output is in units of `value_scale`.
+  template <class Softmax>
+  DEVICE void finish(const Params& params, const Tile& tile, int head, const Softmax& softmax,
+                     float value_scale, float (&normalizers)[kLaneRows],
+                     float (&lses)[kLaneRows]) const {
+    if constexpr (k8BitScores && !kQuantizes) {
+      value_scale = of_head(params, tile, params.v_scales, params.v_scale);
+    }
+#pragma unroll
+    for (int r = 0; r < kLaneRows; ++r) {
+      RowTotal total = softmax.total(r);
+      if constexpr (kQuantizes && !kSoftcap) total.reference += shifts_[r];
+      finish_row(params, head, total, normalizers[r], lses[r]);
+      if constexpr (k8BitWeights) normalizers[r] *= value_scale * Softmax::kWeightUnit;
+    }
+  }
+
+ private:
+  static DEVICE float widen(float raw) {
+    return kScoreType == Dtype::kInt8 ? static_cast<float>(__float_as_int(raw)) : raw;
+  }
+
+  static DEVICE float of_head(const Params& params, const Tile& tile, const float* each,
+                              float all) {
+    return each ? each[tile.batch * params.kv_heads + tile.kv_head] : all;
+  }
+
+  static DEVICE RowScale load(const Params& params, const Tile& tile, int head, int row) {
+    const Span queries = tile.sequence.queries(params);
+    if (row < 0 || row >= queries.length) return {0.f, 0.f};
+    return row_scales_of(params, tile.batch, head)[queries.start + row];
+  }
+
+  float scales_[kLaneRows], shifts_[kLaneRows];
+};
