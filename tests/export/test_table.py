@@ -47,8 +47,10 @@ def test_problems_that_share_a_key_get_the_winner_with_most_weight():
 def test_updates_at_the_same_time_lose_nothing(tmp_path):
     def tune(day):
         RunFolder.create(tmp_path, run([result(problem(seqlen=day), A)], day=day))
-        return update_table(tmp_path)
+        update_table(tmp_path)
 
     with ThreadPoolExecutor(8) as threads:
-        (path,) = set(threads.map(tune, range(1, 17)))
-    assert [e.problem.seqlen for e in read_table_file(path).gpus[0].entries] == list(range(1, 17))
+        list(threads.map(tune, range(1, 17)))
+    assert [
+        e.problem.seqlen for e in read_table_file(tmp_path / "dispatch.json").gpus[0].entries
+    ] == list(range(1, 17))

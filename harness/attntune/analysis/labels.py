@@ -5,7 +5,7 @@ from datetime import UTC, datetime
 
 from attntune.families import registry
 from attntune.families.base import Config
-from attntune.problem import Problem
+from attntune.problem import Problem, Variant
 from attntune.store.catalog import RunHead
 
 OURS = "attntune"
@@ -37,8 +37,23 @@ def mask(problem: Problem) -> str:
     return "window" if problem.window else "causal" if problem.causal else "full"
 
 
+def precision(problem: Problem | Variant) -> str:
+    """Such as `bf16`, `bf16 as int8` or `e4m3 to fp16`."""
+    rounded = f" as {problem.quantize}" if problem.quantize else ""
+    return problem.dtype + rounded + (f" to {problem.out_dtype}" if problem.out_dtype else "")
+
+
 def dtypes(problem: Problem) -> str:
-    return f"{problem.dtype}, {problem.kv_dtype} cache" if problem.kv_dtype else problem.dtype
+    return precision(problem) + (f", {problem.kv_dtype} cache" if problem.kv_dtype else "")
+
+
+def error(fraction: float) -> str:
+    return f"{100 * fraction:.3g}%"
+
+
+def exact_error(fraction: float) -> str:
+    """With every digit that is recorded, so that it can be compared with a cap, or made one."""
+    return f"{100 * fraction:g}%"
 
 
 def kind(problem: Problem) -> str:
@@ -48,7 +63,7 @@ def kind(problem: Problem) -> str:
         left, right = problem.window
         extent = f" {tokens(left + 1)}" if problem.causal else f" {left}:{right}"
     value_dim = f"/{problem.head_dim_v}" if problem.head_dim_v else ""
-    return f"{problem.dtype} d{problem.head_dim}{value_dim} {mask(problem)}{extent}"
+    return f"{precision(problem)} d{problem.head_dim}{value_dim} {mask(problem)}{extent}"
 
 
 def features(problem: Problem) -> tuple[str, ...]:

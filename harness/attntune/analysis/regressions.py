@@ -54,6 +54,9 @@ def _correctness_lost(was: Measurement, result: ProblemResult) -> str | None:
     before, after = was.relative_error, now and now.relative_error
     if before and after and after > ERROR_GROWTH * before:
         return f"its relative error has grown from {before:.2g} to {after:.2g}"
+    if before and after and now and now.exceeds(result.max_error):
+        errors = f"{labels.exact_error(before)} to {labels.exact_error(after)}"
+        return f"its relative error has grown from {errors}, which is over max_error"
     return None
 
 
@@ -118,6 +121,13 @@ def judge(earlier: Watch | None, run: Run, result: ProblemResult, *, accept: boo
     if baseline is None:
         detail = result.winner.disturbed if result.winner else result.reason
         return Watch(verdict="no_baseline", detail=detail, baseline=fresh, checked_at=checked_at)
+    if baseline.winner.exceeds(result.max_error):  # the time that accuracy costs was asked for
+        error = labels.exact_error(baseline.winner.relative_error or 0)
+        detail = f"max_error now rules out the baseline, whose error is {error}"
+        if result.winner is None and result.reason:
+            detail += f"; {result.reason}"
+        baseline = fresh or baseline
+        return Watch(verdict="no_baseline", detail=detail, baseline=baseline, checked_at=checked_at)
 
     verdict, detail = _verdict(earlier, baseline, result)
     environment = run.environment_of(result)

@@ -80,6 +80,8 @@ def _remarks(result: ProblemResult, watch: Watch, run_id: str) -> Iterator[str]:
     old, new = result.incumbent, result.winner
     if old and new and old.config != new.config:
         why = f"{old.time_us / new.time_us:.3f}x" if old.timing else old.outcome.replace("_", " ")
+        if old.exceeds(result.max_error):
+            why += "; the old one is over max_error"
         configs = f"{labels.config(old.config)} → {labels.config(new.config)}"
         yield f"Promoted: {result.name}: {configs} ({why})."
 

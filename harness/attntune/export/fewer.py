@@ -10,7 +10,10 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from attntune.analysis import labels
 from attntune.dispatch.schema import Entry, GpuEntries
+from attntune.errors import InputError
+from attntune.export.caps import caps_by_key
 from attntune.families.base import Config
 from attntune.problem import Problem
 from attntune.store.folder import RunFolder
@@ -41,6 +44,7 @@ class _Field:
     others: dict[Config, Trial]
     times_us: dict[Config, float]
     raced: frozenset[Config]
+    max_error: float | None
 
     @property
     def left_out_us(self) -> float:
@@ -48,15 +52,21 @@ class _Field:
         return 2 * max(self.times_us.values())
 
 
-def _field(entry: Entry, weight: float, screened: list[Trial], raced: list[Trial]) -> _Field:
+def _field(
+    entry: Entry, source: "_Source | None", screened: list[Trial], raced: list[Trial]
+) -> _Field:
     """Screening reads a little high, so each time counts against the winner's of its own stage."""
     own_us = entry.evidence.time_us
+    weight, cap = (source.weight, source.max_error) if source else (1, None)
+    over_cap = {trial.config for trial in (*screened, *raced) if trial.exceeds(cap)}
     others, times_us = {}, {}
     for stage in (screened, raced):
         reference = next(
             (t.time_us for t in stage if t.timing and t.config == entry.config), own_us
         )
         for trial in stage:
+            if trial.config in over_cap or (trial.timing and not trial.meets(cap)):
+                continue
             others[trial.config] = trial
             times_us[trial.config] = own_us * max(trial.time_us / reference, 1)
     times_us = {config: time for config, time in times_us.items() if math.isfinite(time)}
@@ -66,6 +76,7 @@ def _field(entry: Entry, weight: float, screened: list[Trial], raced: list[Trial
         others,
         times_us | {entry.config: own_us},
         frozenset(trial.config for trial in raced),
+        cap,
     )
 
 
@@ -96,7 +107,7 @@ def _fields(part: GpuEntries, runs: Sequence[tuple[RunFolder, Run]]) -> list[_Fi
                 )
                 all_raced += raced[name] if run is source.run else ()
     return [
-        _field(entry, source.weight if source else 1, *own)
+        _field(entry, source, *own)
         for entry, source, own in zip(part.entries, sources, trials, strict=True)
     ]
 
@@ -105,6 +116,7 @@ class _Source(NamedTuple):
     run: Run
     problem: Problem  # with the lengths that its key rounds
     weight: float  # of all that share the key
+    max_error: float | None  # the tightest of theirs
 
 
 def _sources(run: Run) -> dict[tuple[Problem, float], _Source]:
@@ -113,10 +125,11 @@ def _sources(run: Run) -> dict[tuple[Problem, float], _Source]:
     weights: dict[Problem, float] = defaultdict(float)
     for key, result in zip(keys, run.problems, strict=True):
         weights[key] += result.weight
+    caps = caps_by_key(run.problems)
     return {
-        (key, result.winner.time_us): _Source(run, result.problem, weights[key])
+        (key, result.winner.time_us): _Source(run, result.problem, weights[key], caps.get(key))
         for key, result in zip(keys, run.problems, strict=True)
-        if result.winner
+        if result.winner and result.max_error == caps.get(key)
     }
 
 
@@ -181,6 +194,8 @@ def with_fewer_configs(
             for config, time_us in field.times_us.items():
                 costs[rows[config], column] = field.weight * time_us
         ceilings = np.array([field.weight * field.left_out_us for field in fields], np.float32)
+        # Leaving out one entry that has a cap costs more than all else together.
+        ceilings[[field.max_error is not None for field in fields]] = 2 * ceilings.sum()
         kept = [configs[row] for row in _cheapest(costs, ceilings, most)]
 
     served: list[tuple[_Field, Config]] = []
@@ -190,6 +205,11 @@ def with_fewer_configs(
             c for c in (field.entry.config, *kept) if c in kept and c in field.times_us
         ]:
             served.append((field, min(measured, key=field.times_us.__getitem__)))
+        elif field.max_error:  # lookup would give it a neighbour's config, whatever its error
+            raise InputError(
+                f"--max-kernels {most} leaves {field.entry.problem.label} no config that is known "
+                f"to be within its max_error of {labels.exact_error(field.max_error)}. Raise it."
+            )
     losses = [field.times_us[config] / field.entry.evidence.time_us - 1 for field, config in served]
     return Reduced(
         GpuEntries(gpu=part.gpu, entries=[_with_config(*pair) for pair in served]),

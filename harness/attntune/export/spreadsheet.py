@@ -6,6 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from attntune.export.trials import STAGES, Search, check_replaceable, gathered, replacing, summary
+from attntune.gpu.device import GpuKind
+from attntune.problem import Problem
 from attntune.store.folder import RunFolder
 from attntune.store.records import Run
 
@@ -14,32 +16,49 @@ _SIGNATURE = f'{_BOM}"run","study","gpu","replayed",'
 _MAX_CELL_CHARS = 32_000  # Excel holds 32,767, and spills the rest into new rows
 _MAX_SHEET_ROWS = 1 << 20
 
+_Peers = dict[tuple[GpuKind, Problem], dict[str, object]]
+
 
 def write(runs: Sequence[tuple[RunFolder, Run]], out: Path) -> str:
     check_replaceable(out, _SIGNATURE)
     with gathered(runs, out) as searches, replacing(out) as file:
         file.write(_BOM)
         # Quoted, since an import may also split at semicolons and tabs.
-        csv.writer(file, quoting=csv.QUOTE_NONNUMERIC).writerows(_rows(searches))
+        csv.writer(file, quoting=csv.QUOTE_NONNUMERIC).writerows(_rows(searches, _peers(runs)))
     if sum(map(len, searches)) >= _MAX_SHEET_ROWS:
         return f"{summary(searches)}, more than a sheet holds: narrow them with --gpu or --study"
     return summary(searches)
 
 
-def _rows(searches: list[Search]) -> Iterator[list[Any]]:
+def _peers(runs: Sequence[tuple[RunFolder, Run]]) -> _Peers:
+    """Peers race only in bench runs, which have no trials: the newest lends its figures."""
+    found: _Peers = {}
+    for _, run in sorted(runs, key=lambda item: item[1].started_at):
+        for result in run.problems:
+            if columns := {k: v for peer in result.peers for k, v in peer.columns().items()}:
+                found[run.environment.gpu, result.problem] = {"bench_run": run.id, **columns}
+    return found
+
+
+def _rows(searches: list[Search], peers: _Peers) -> Iterator[list[Any]]:
+    benched = [peers.get((s.run.environment.gpu, s.result.problem), {}) for s in searches]
+    peer_names = list(dict.fromkeys(name for columns in benched for name in columns))
     knobs = list(dict.fromkeys(name for search in searches for name in search.knob_names))
     headed = False
-    for search in searches:
+    for search, columns in zip(searches, benched, strict=True):
         context = search.context()
+        trailing = [_cell(columns.get(name)) for name in peer_names]
         leading = [_cell(value) for value in context.values()]
         for stage in STAGES:
             for trial in search.trials(stage):
                 facts = search.facts(trial, stage)
                 if not headed:
-                    yield [_cell(name) for name in (*context, "family", *knobs, *facts)]
+                    yield [
+                        _cell(name) for name in (*context, "family", *knobs, *facts, *peer_names)
+                    ]
                     headed = True
                 own = (trial.config.family, *map(trial.config.knobs.get, knobs), *facts.values())
-                yield [*leading, *map(_cell, own)]
+                yield [*leading, *map(_cell, own), *trailing]
 
 
 def _cell(value: object) -> object:

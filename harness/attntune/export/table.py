@@ -19,6 +19,7 @@ from attntune.dispatch.schema import (
     read_table_file,
 )
 from attntune.errors import InputError
+from attntune.export.caps import caps_by_key, lifted
 from attntune.families.base import Config
 from attntune.files import write_atomically
 from attntune.gpu.device import GpuKind
@@ -28,12 +29,17 @@ from attntune.store.records import ProblemResult, Run
 
 
 def entries_of(run: Run) -> Iterator[Entry]:
-    """Problems that share a key share the winner that has the most weight behind it."""
+    """Problems that share a key share the winner that has the most weight behind it.
+
+    Where some have a cap, the tightest holds for all, and only those with that cap have a say:
+    another's winner was checked on other lengths.
+    """
     if run.kind != "tune" or run.status != "complete":
         return
     by_key: dict[Problem, list[tuple[float, Entry]]] = defaultdict(list)
+    caps = caps_by_key(run.problems)
     for result in run.problems:
-        if entry := _entry(run, result):
+        if (entry := _entry(run, result)) and result.max_error == caps.get(entry.problem):
             by_key[entry.problem].append((result.weight, entry))
     for rivals in by_key.values():
         weights: dict[Config, float] = defaultdict(float)
@@ -95,10 +101,6 @@ def stored_table(results: Path) -> TableFile:
     return read_table_file(path) if path.exists() else TableFile()
 
 
-def current_table(results: Path) -> TableFile:
-    return merged(stored_table(results), (run for _, run in read_runs(results)))
-
-
 def table_as_of(results: Path, last: Run) -> TableFile:
     """From the runs that had ended when `last` did, and the entries that have stood since."""
     end = last.finished_at
@@ -154,9 +156,13 @@ def write_deployed(out: Path, table: TableFile) -> None:
         write_atomically(out.with_name(name), text.encode())
 
 
-def update_table(results: Path) -> Path:
-    """Entries whose runs have been deleted stay. Two processes may do this at once."""
-    path = paths.table_in(results)
+def update_table(results: Path) -> list[str]:
+    """Entries whose runs have been deleted stay. Two processes may do this at once.
+
+    Gives a sentence for each cap that the update lifts.
+    """
     with filelock.FileLock(results / "dispatch.lock"):
-        write_table(path, current_table(results))
-    return path
+        before = stored_table(results)
+        after = merged(before, (run for _, run in read_runs(results)))
+        write_table(paths.table_in(results), after)
+    return list(lifted(before, after, results))

@@ -72,11 +72,12 @@ class Search:
             "nvrtc": environment.nvrtc,
             "problem": self.result.name,
             "weight": self.result.weight,
+            "max_error": self.result.max_error,
         } | asdict(self.result.problem)
 
     def facts(self, trial: Trial, stage: Stage) -> dict[str, Any]:
         """What became of a trial, with None for what was not recorded."""
-        timing, winner = trial.timing, self.result.winner
+        timing, winner, cap = trial.timing, self.result.winner, self.result.max_error
         return {
             "stage": stage,
             "winner": stage == "confirming" and bool(winner and winner.config == trial.config),
@@ -85,6 +86,7 @@ class Search:
             "noise": timing and timing.noise,
             "tflops": timing and float(f"{self._flops / timing.time_us / 1e6:.6g}"),
             "relative_error": trial.relative_error,
+            "over_cap": trial.exceeds(cap) if cap and trial.relative_error is not None else None,
             "registers": trial.registers,
             "smem_bytes": trial.smem_bytes,
             "at_s": trial.at_s or None,  # pruning zeroes it

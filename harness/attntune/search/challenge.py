@@ -1,6 +1,7 @@
 """A night's race: the incumbent against its challengers on one card, beside the control."""
 
 import contextlib
+import math
 from concurrent.futures import Future, wait
 
 from attntune.analysis.compare import wins_paired
@@ -9,7 +10,7 @@ from attntune.errors import InputError
 from attntune.families import registry
 from attntune.families.base import Config
 from attntune.measure.rig import Confirmation, OutOfTimeError
-from attntune.search.confirming import why_none
+from attntune.search.confirming import why_none, why_over_cap
 from attntune.search.crew import Card
 from attntune.search.ledger import Order
 from attntune.search.task import Task
@@ -78,6 +79,7 @@ class Challenge:
         raced = [m.model_copy(update={"disturbed": disturbed}) for m in race.measurements]
         for measurement in raced:
             card.ledger.raced(order, measurement, card.elapsed_s)
+        order.over_cap |= self.task.errors_over_cap(raced)
         return self._result({m.config: m for m in raced} | order.failures, race, control)
 
     def _result(
@@ -88,8 +90,8 @@ class Challenge:
             known.get(config) if config else None
             for config in (task.incumbent, self._held, task.space.default)
         )
-        eligible = [m for m in known.values() if m.timing and task.may_win(m.config)]
-        if incumbent and incumbent.timing:
+        eligible = [m for m in known.values() if task.admits(m)]
+        if incumbent and incumbent.timing and task.admits(incumbent):
             # Time slices fall unevenly on the entrants. Throttling slows them all alike.
             shared = control and control.clock and control.clock.other_processes
             margin = max(PROMOTION_MARGIN, race.self_gap or 0)
@@ -99,11 +101,11 @@ class Challenge:
                 if m.timing and not shared and wins_paired(m.timing, incumbent.timing, margin)
             ] or [incumbent]
         winner = min(eligible, key=lambda m: m.time_us, default=None)
-        failed = winner is None and bool(order.failures)
+        failed = winner is None and bool(order.failures or order.over_cap)
         return order.result.model_copy(
             update={
                 "status": "done" if winner else "failed" if failed else "pending",
-                "reason": why_none(list(order.failures.values())) if failed else None,
+                "reason": why_failed(order) if failed else None,
                 "winner": winner,
                 "default": default,
                 "incumbent": incumbent,
@@ -114,6 +116,15 @@ class Challenge:
                 "card": self._card.rig.environment.card,
             }
         )
+
+
+def why_failed(order: Order) -> str:
+    if not order.over_cap:
+        return why_none(list(order.failures.values()))
+    if any(order.may_race(c) and math.isfinite(us) for c, us in order.times_us.items()):
+        return "the budget ran out before a config within max_error had raced; raise --budget"
+    untried = len(order.space.configs) - len(order.times_us)
+    return why_over_cap(order.case, order.over_cap.values(), untried)
 
 
 def race_cost_s(card: Card, order: Order) -> float:

@@ -13,6 +13,7 @@ from dataclasses import dataclass
 from attntune.analysis.suites import grouped
 from attntune.dispatch.table import table_in_results
 from attntune.errors import AttntuneError, CudaError, NoGpuError
+from attntune.export.caps import overruled
 from attntune.export.table import update_table
 from attntune.measure.rig import GpuLostError, OutOfTimeError, Rig
 from attntune.measure.worker import WorkerCrashedError, WorkerTimeoutError
@@ -61,7 +62,7 @@ class Card:
 @dataclass(frozen=True)
 class Outcome:
     folders: tuple[RunFolder, ...]  # one for each kind of GPU
-    notes: tuple[str, ...]  # about cards that were left out or lost
+    notes: tuple[str, ...]  # about cards that were left out or lost, and about caps
     stranded: bool  # whether some kind lost all its cards
 
 
@@ -158,7 +159,9 @@ class Crew:
         finished_at = now()
         for ledger in self.ledgers:
             ledger.save(status="complete", finished_at=finished_at)
-        update_table(options.results)
+        notes = [note for ledger in self.ledgers for note in overruled(ledger.run)]
+        for note in dict.fromkeys((*notes, *update_table(options.results))):
+            self.note(note)
         stranded = not all(map(self.cards_of, self.ledgers))
         return Outcome(tuple(ledger.folder for ledger in self.ledgers), tuple(self.notes), stranded)
 

@@ -7,11 +7,10 @@ from pathlib import Path
 
 from attntune.analysis.suites import grouped
 from attntune.errors import InputError
-from attntune.families.base import Config
 from attntune.search.ledger import Ledger, Order
 from attntune.store.catalog import Catalog, RunHead
 from attntune.store.folder import RunFolder
-from attntune.store.records import Environment
+from attntune.store.records import Environment, Trial
 
 _log = logging.getLogger("attntune")
 
@@ -49,12 +48,14 @@ def recall_trials(ledger: Ledger, catalog: Catalog, in_time: Callable[[], bool])
     spaces = {id(order.space.configs): order.space.configs for order in ledger.orders}
     legal = {key: {config: config for config in configs} for key, configs in spaces.items()}
 
-    def tell(orders: Sequence[Order], config: Config, time_us: float) -> None:
+    def tell(orders: Sequence[Order], trial: Trial) -> None:
         for order in orders:
             # The space's own object, so that each trial costs a dictionary slot and no more.
-            own = legal[id(order.space.configs)].get(config)
-            if own and order.times_us.get(own) != math.inf:
-                order.times_us[own] = time_us
+            own = legal[id(order.space.configs)].get(trial.config)
+            # An old digest has no errors, so under a cap its configs are screened again.
+            unknown = order.case.max_error and trial.timing and trial.relative_error is None
+            if own and not unknown and order.times_us.get(own) != math.inf:
+                order.recall(own, trial)
 
     for head in _measured_tunes(catalog):
         families = unchanged_families(head.info.environment, ledger.run.environment)
@@ -67,7 +68,7 @@ def recall_trials(ledger: Ledger, catalog: Catalog, in_time: Callable[[], bool])
                 if not in_time():
                     return
                 if trial.config.family in families and not trial.disturbed and trial.time_us > 0:
-                    tell(named.get(trial.problem, ()), trial.config, trial.time_us)
+                    tell(named.get(trial.problem, ()), trial)
         except InputError as error:
             _log.warning("%s Its configs will be measured again.", error)
 

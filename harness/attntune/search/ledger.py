@@ -1,6 +1,7 @@
 """The run of one kind of GPU, which all cards of that kind write to."""
 
 import contextlib
+import math
 import threading
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
@@ -27,15 +28,25 @@ class Order:
     binding: bool
     result: ProblemResult
     priority: float
-    times_us: dict[Config, float] = field(default_factory=dict)  # screened; infinite if it failed
+    times_us: dict[Config, float] = field(default_factory=dict)  # infinite if it cannot win
+    over_cap: dict[Config, float] = field(default_factory=dict)  # their errors
     failures: dict[Config, Measurement] = field(default_factory=dict)  # in this run
     earlier: Watch | None = None  # the last night's
     searched: bool = False
 
     def add(self, measurement: Measurement) -> None:
-        self.times_us[measurement.config] = measurement.time_us
+        self.recall(measurement.config, measurement)
         if measurement.timing is None:
             self.failures[measurement.config] = measurement
+
+    def recall(self, config: Config, trial: Measurement) -> None:
+        """Judged by today's cap, whatever its own run had."""
+        if trial.relative_error and trial.exceeds(self.case.max_error):
+            self.over_cap[config] = trial.relative_error
+        self.times_us[config] = math.inf if config in self.over_cap else trial.time_us
+
+    def may_race(self, config: Config) -> bool:
+        return config not in self.failures and config not in self.over_cap
 
     def give_up(self, status: str, reason: str | None) -> None:
         """A result that it already has, it keeps."""
@@ -45,14 +56,17 @@ class Order:
 
 
 def orders_for(studies: Sequence[Study], rig: Rig) -> list[Order]:
-    """A problem that several studies share is tuned once, as the first has it, with all weight."""
+    """A problem that studies share is tuned once, in the first's space, with all their weight and
+    the tightest of their caps.
+    """
     orders: list[Order] = []
     of_earlier_studies: dict[Problem, Order] = {}
     for study in studies:
         for case in study.for_gpu(rig.environment.gpu).cases:
             if order := of_earlier_studies.get(case.problem):
                 order.priority += case.weight
-                order.case = replace(order.case, weight=order.priority)
+                cap = min(filter(None, (order.case.max_error, case.max_error)), default=None)
+                order.case = replace(order.case, weight=order.priority, max_error=cap)
                 order.result = pending_result(order.case, order.space)
                 continue
             named = replace(case, name=f"{study.name}/{case.name}") if len(studies) > 1 else case
@@ -83,6 +97,7 @@ class Ledger:
         """The search's state, as far as the order has come. Its weight is the order's priority."""
         case, gpu = replace(order.case, weight=order.priority), self.run.environment.gpu
         task = Task(case, order.space, self._table, gpu, binding=order.binding)
+        task.over_cap |= order.over_cap
         for config, time_us in order.times_us.items():
             task.recall(config, time_us)
         task.failures |= order.failures

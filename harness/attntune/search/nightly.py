@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from attntune.analysis.regressions import judge
 from attntune.errors import NoGpuError
 from attntune.measure.rig import FINALISTS, Rig
-from attntune.search.challenge import Challenge, race_cost_s
+from attntune.search.challenge import Challenge, race_cost_s, why_failed
 from attntune.search.crew import Card, Outcome, assemble
 from attntune.search.earlier import recall_trials, recall_watches
 from attntune.search.ledger import Ledger, Order
@@ -132,7 +132,7 @@ def _search_wave(card: Card, wave: list[Order], seconds: float, end_s: float) ->
         challenge = challenges[order]
         allowance_s = (deadline_s - rig.elapsed_s()) / (len(wave) - done)
         # Should all its entrants fail, the next best get their turn.
-        while best := [c for c in challenge.task.ranked() if c not in order.failures][:FINALISTS]:
+        while best := list(filter(order.may_race, challenge.task.ranked()))[:FINALISTS]:
             in_time = challenge.run(best, allowance_s)
             order.searched |= in_time
             if not in_time or order.result.winner:
@@ -157,6 +157,8 @@ class _Lookout:
 
 def _judge_all(ledger: Ledger, accept: bool) -> None:
     for order in ledger.orders:
+        if order.result.status == "failed" and order.over_cap:  # the search has learnt more since
+            order.result = order.result.model_copy(update={"reason": why_failed(order)})
         earlier = order.earlier.searched_at if order.earlier else None
         watch = judge(order.earlier, ledger.run, order.result, accept=accept).model_copy(
             update={"searched_at": ledger.run.started_at if order.searched else earlier}

@@ -4,6 +4,7 @@ import contextlib
 import itertools
 import math
 import zlib
+from collections.abc import Iterable
 
 from attntune.dispatch.table import DispatchTable, choose, similar_listings
 from attntune.errors import InputError
@@ -15,6 +16,9 @@ from attntune.store.records import Measurement
 from attntune.workloads.study import Case
 
 _SIMILAR_WINNERS = 4
+# What the sampler is told of a config at the cap's edge: worse than any real time. It grows with
+# the error, so that a search with nothing under the cap yet still has a slope to follow.
+_OVER_CAP_US = 1e12
 
 
 class Task:
@@ -24,8 +28,9 @@ class Task:
         """A user's restrictions are `binding`. A shipped study's only keep its search short."""
         self.case, self.problem, self.space = case, case.problem, space
         self.proposer = Proposer(space, seed=zlib.crc32(case.name.encode()))
-        self.times_us: dict[Config, float] = {}  # of all that was tried; infinite if it failed
+        self.times_us: dict[Config, float] = {}  # of all that was tried; infinite if it cannot win
         self.failures: dict[Config, Measurement] = {}
+        self.over_cap: dict[Config, float] = {}  # their errors
         self.best_us = math.inf
         self.proposals = 0
         self.claims = 0  # a nightly counts the configs queued for it, whoever proposed them
@@ -50,18 +55,31 @@ class Task:
     def may_win(self, config: Config) -> bool:
         return config == self.incumbent or self.proposer.allows(config)
 
+    def admits(self, measurement: Measurement) -> bool:
+        return measurement.meets(self.case.max_error) and self.may_win(measurement.config)
+
+    def errors_over_cap(self, race: Iterable[Measurement]) -> dict[Config, float]:
+        """Of the entrants that only the cap keeps from winning."""
+        barred = (m for m in race if m.exceeds(self.case.max_error) and self.may_win(m.config))
+        return {m.config: m.relative_error for m in barred if m.relative_error}
+
     def add(self, measurement: Measurement) -> None:
+        self.over_cap |= self.errors_over_cap([measurement])
         self.recall(measurement.config, measurement.time_us)
         if measurement.timing is None:
             self.failures[measurement.config] = measurement
 
     def recall(self, config: Config, time_us: float) -> None:
         self.proposer.claim(config)
-        self.proposer.tell(config, time_us)
+        told_us = time_us
+        if self.case.max_error and config in self.over_cap:
+            time_us, told_us = math.inf, _OVER_CAP_US * self.over_cap[config] / self.case.max_error
+        if self.proposer.allows(config):  # a night's incumbent may lie outside the space
+            self.proposer.tell(config, told_us)
         self.times_us[config] = time_us
         self.best_us = min(self.best_us, time_us)
 
     def ranked(self) -> list[Config]:
-        """The configs that passed, fastest first."""
+        """The configs that passed and are within the cap, fastest first."""
         passed = (config for config, time_us in self.times_us.items() if math.isfinite(time_us))
         return sorted(passed, key=self.times_us.__getitem__)

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from attntune.dispatch.table import table_in_results
+from attntune.export.caps import overruled
 from attntune.export.table import update_table
 from attntune.families.space import Space
 from attntune.measure.rig import Rig
@@ -49,6 +50,7 @@ def pending_result(case: Case, space: Space) -> ProblemResult:
         name=case.name,
         weight=case.weight,
         problem=case.problem,
+        max_error=case.max_error,
         space=space.knobs,
         status="pending" if space.configs else "failed",
         reason=space.why_empty,
@@ -86,7 +88,8 @@ class Tuner:
                 self._save(folder, status="interrupted")
                 raise
             self._save(folder, status="complete", finished_at=now())
-        update_table(results)
+        for note in (*overruled(self._run), *update_table(results)):
+            self._progress.note(note)
         return folder
 
     def _new_run(self) -> Run:
@@ -116,6 +119,9 @@ class Tuner:
         self._results = {result.name: result for result in stored.problems}
         if stored.exhaustive and any(result.winner for result in stored.problems):
             self._results = {case.name: self._pending(case) for case in self._study.cases}
+        for case in self._study.cases:  # trials hold under any cap, and winners do not
+            if self._results[case.name].max_error != case.max_error:
+                self._results[case.name] = self._pending(case)
         for trial in trials:
             self._earlier.setdefault(trial.problem, []).append(trial)
         self._offset_s = max([stored.elapsed_s, *(trial.at_s for trial in trials)])

@@ -24,7 +24,16 @@ from attntune.store.records import SCHEMA_VERSION, Run, Trial
 _log = logging.getLogger("attntune")
 _RUN, _TRIALS, _FINALISTS = "run.json", "trials.jsonl", "finalists.jsonl"
 _DIGEST = "tried.jsonl"  # only ever gzipped
-_DIGESTED = {"config", "outcome", "detail", "timing", "disturbed", "problem", "at_s"}
+_DIGESTED = {
+    "config",
+    "outcome",
+    "detail",
+    "timing",
+    "relative_error",
+    "disturbed",
+    "problem",
+    "at_s",
+}
 
 
 def now() -> datetime:

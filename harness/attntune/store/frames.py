@@ -15,8 +15,16 @@ from attntune.store.folder import read_runs
 from attntune.store.records import Measurement, ProblemResult, Run
 
 _RUN_COLUMNS = ("run", "study", "kind", "gpu", "replayed")
-_PROBLEM_COLUMNS = ("problem", "weight", *(field.name for field in fields(Problem)))
-_MEASUREMENT_COLUMNS = ("family", "config", "time_us", "noise", "tflops", "relative_error")
+_PROBLEM_COLUMNS = ("problem", "weight", "max_error", *(field.name for field in fields(Problem)))
+_MEASUREMENT_COLUMNS = (
+    "family",
+    "config",
+    "time_us",
+    "noise",
+    "tflops",
+    "relative_error",
+    "over_cap",
+)
 
 
 class Results(NamedTuple):
@@ -30,7 +38,8 @@ def load_results(path: str | os.PathLike[str] = paths.DEFAULT_RESULTS) -> Result
 
     Returns:
         `runs`, a row per run; `trials`, a row per screened candidate, with a column per knob; and
-        `winners`, a row per problem of each run, with its confirmed time and any peers' times.
+        `winners`, a row per problem of each run, with its confirmed time and any peers' times
+        and errors.
     """
     if not Path(path).is_dir():
         raise InputError(f"There is no results folder at {path}. `attntune tune` writes one.")
@@ -38,7 +47,7 @@ def load_results(path: str | os.PathLike[str] = paths.DEFAULT_RESULTS) -> Result
     for folder, run in read_runs(Path(path)):
         runs.append(_run_keys(run) | _run_details(run) | {"path": str(folder.path)})
         winners += [_run_keys(run) | _winner_row(result) for result in run.problems]
-        problems = {result.name: result.problem for result in run.problems}
+        problems = {result.name: result for result in run.problems}
         keys = {result.name: _run_keys(run) | _problem_keys(result) for result in run.problems}
         try:
             trials += [
@@ -75,26 +84,33 @@ def _run_details(run: Run) -> dict[str, Any]:
 
 
 def _problem_keys(result: ProblemResult) -> dict[str, Any]:
-    return {"problem": result.name, "weight": result.weight} | asdict(result.problem)
+    own = {"problem": result.name, "weight": result.weight, "max_error": result.max_error}
+    return own | asdict(result.problem)
 
 
-def _measurement_row(measurement: Measurement, problem: Problem) -> dict[str, Any]:
+def _measurement_row(measurement: Measurement, result: ProblemResult) -> dict[str, Any]:
     config, timing = measurement.config, measurement.timing
     row: dict[str, Any] = {"family": config.family, "config": str(config), **config.knobs}
     if timing:
-        tflops = problem.tflops(timing.time_us)
+        tflops = result.problem.tflops(timing.time_us)
         row |= {"time_us": timing.time_us, "noise": timing.noise, "tflops": tflops}
-    return row | {"relative_error": measurement.relative_error, "disturbed": measurement.disturbed}
+    return row | {
+        "relative_error": measurement.relative_error,
+        "over_cap": measurement.exceeds(result.max_error),
+        "disturbed": measurement.disturbed,
+    }
 
 
 def _winner_row(result: ProblemResult) -> dict[str, Any]:
-    row = _problem_keys(result)
+    row = _problem_keys(result) | {"over_cap": result.over_cap}
     row |= result.model_dump(include={"status", "reason", "candidates", "self_gap"})
     if result.watch:
         row["verdict"] = result.watch.verdict
     if result.winner:
-        row |= _measurement_row(result.winner, result.problem)
+        row |= _measurement_row(result.winner, result)
         if result.default and result.default.timing:
             default_us = result.default.time_us
             row |= {"default_time_us": default_us, "gain": default_us / result.winner.time_us}
-    return row | {f"{peer.name}_us": peer.timing.time_us for peer in result.peers if peer.timing}
+    for peer in result.peers:
+        row |= peer.columns()
+    return row

@@ -53,6 +53,15 @@ class Measurement(Record):
     def time_us(self) -> float:
         return self.timing.time_us if self.timing else float("inf")
 
+    def exceeds(self, max_error: float | None) -> bool:
+        """Whether it is right, and yet less accurate than a study allows."""
+        return bool(self.timing and max_error and (self.relative_error or 0) > max_error)
+
+    def meets(self, max_error: float | None) -> bool:
+        """An old digest's trial has no error, so it neither meets a cap nor exceeds it."""
+        known = max_error is None or self.relative_error is not None
+        return self.timing is not None and known and not self.exceeds(max_error)
+
 
 class Trial(Measurement):
     """A line of trials.jsonl (screening) or of finalists.jsonl (confirming)."""
@@ -69,6 +78,12 @@ class PeerResult(Record):
     timing: Timing | None = None
     relative_error: float | None = None  # on the same exams as ours
     reason: str | None = None  # why it was not timed
+
+    def columns(self) -> dict[str, float | None]:
+        """As `load_results` and the CSV name them."""
+        if self.timing is None:
+            return {}
+        return {f"{self.name}_us": self.timing.time_us, f"{self.name}_error": self.relative_error}
 
 
 class Environment(Record):
@@ -120,6 +135,7 @@ class ProblemResult(Record):
     name: str
     weight: float
     problem: StoredProblem
+    max_error: float | None = None  # the study's cap on `relative_error`
     status: Literal["pending", "done", "skipped", "failed"] = "pending"
     reason: str | None = None
     space: KnobLists = {}
@@ -137,6 +153,16 @@ class ProblemResult(Record):
     retimed: Measurement | None = None  # the baseline's config
     control: Control | None = None
     watch: Watch | None = None
+
+    @property
+    def trades_accuracy(self) -> bool:
+        """Whether its error is worth showing beside its time."""
+        return self.problem.eight_bit or self.max_error is not None
+
+    @property
+    def over_cap(self) -> bool:
+        """Only a bench run's can be: there the table chooses, and not the study."""
+        return self.winner is not None and self.winner.exceeds(self.max_error)
 
 
 class Run(Record):

@@ -49,8 +49,8 @@ _AXES: dict[str, Callable[[object], Any]] = {
 }
 _LIST_VALUED = ("window", "seqlens", "kv_lens")
 _REQUIRED = ("dtype", "heads", "head_dim")
-_WORKLOAD_KEYS = ("name", "weight", *_AXES, "families", "space")
-_STUDY_KEYS = ("schema_version", "name", "budget", "workload", "families", "space")
+_WORKLOAD_KEYS = ("name", "weight", "max_error", *_AXES, "families", "space")
+_STUDY_KEYS = ("schema_version", "name", "budget", "max_error", "workload", "families", "space")
 
 
 @dataclass(frozen=True, eq=False)
@@ -69,6 +69,7 @@ class Case:
     weight: float
     problem: Problem
     restrictions: tuple[Restriction, ...] = ()
+    max_error: float | None = None  # the relative error that its winner may have
 
 
 @dataclass(frozen=True)
@@ -132,8 +133,8 @@ def load_study(file_or_name: str | os.PathLike[str]) -> Study:
             f"its lists multiply out to {total:,} problems, and the limit is {MAX_PROBLEMS:,}. "
             "Shorten the lists, or split the study."
         )
-    restriction = _restriction(keys)
-    cases = (case for workload in workloads for case in workload.cases(restriction))
+    restriction, max_error = _restriction(keys), _max_error(keys, None)
+    cases = (case for workload in workloads for case in workload.cases(restriction, max_error))
     return Study(
         name=keys["name"].parse(values.name) if "name" in keys else root.path.stem,
         budget_s=keys["budget"].parse(values.duration_s) if "budget" in keys else DEFAULT_BUDGET_S,
@@ -156,6 +157,16 @@ def _restriction(keys: dict[str, Node]) -> Restriction:
     return Restriction(keys.get("families"), keys.get("space"))
 
 
+def _max_error(keys: dict[str, Node], inherited: float | None) -> float | None:
+    if "max_error" not in keys:
+        return inherited
+    cap = keys["max_error"].parse(values.max_error)
+    if cap and cap >= 1:
+        doubt = f'{cap:g} means {cap:.0%}, which caps nothing. For {cap:g}%, write "{cap:g}%".'
+        logging.getLogger("attntune").warning("%s", keys["max_error"].error(doubt))
+    return cap
+
+
 class _Workload:
     def __init__(self, node: Node) -> None:
         self._node = node
@@ -169,11 +180,11 @@ class _Workload:
             raise node.error(f"{', '.join(missing)} must be given.")
         self.size = math.prod(map(len, self._axes.values()))
 
-    def cases(self, of_study: Restriction) -> Iterator[Case]:
+    def cases(self, of_study: Restriction, study_max_error: float | None) -> Iterator[Case]:
         keys = self._keys
         name = keys["name"].parse(values.name) if "name" in keys else None
         weight = keys["weight"].parse(values.weight) if "weight" in keys else 1.0
-        restrictions = (of_study, _restriction(keys))
+        restrictions, max_error = (of_study, _restriction(keys)), _max_error(keys, study_max_error)
         varying = [key for key, options in self._axes.items() if len(options) > 1]
         for point in itertools.product(*self._axes.values()):
             given = dict(zip(self._axes, point, strict=True))
@@ -181,7 +192,7 @@ class _Workload:
                 problem = _problem(given)
             tags = (_tag(key, given[key]) for key in varying)
             label = "-".join((name, *tags)) if name else problem.label
-            yield Case(label, weight, problem, restrictions)
+            yield Case(label, weight, problem, restrictions, max_error)
 
 
 def _problem(given: dict[str, Any]) -> Problem:

@@ -4,6 +4,7 @@ import math
 import re
 import unicodedata
 from collections.abc import Mapping
+from decimal import Decimal
 from typing import TypeVar
 
 from attntune.errors import InputError, suggestion
@@ -59,7 +60,7 @@ def tensor_dtype(value: object) -> TensorDtype:
 
 
 def quantize(value: object) -> Quantize | None:
-    return _one_of(value, _QUANTIZED, "a type to quantize to")
+    return _one_of(str(value).strip().removeprefix("torch."), _QUANTIZED, "a type to quantize to")
 
 
 def kv_dtype(value: object) -> Dtype | KvDtype:
@@ -123,6 +124,21 @@ def number(value: object) -> float:
 def weight(value: object) -> float:
     if (amount := number(value)) <= 0:
         raise InputError(f"{value!r} is not above 0.")
+    return amount
+
+
+def max_error(value: object) -> float | None:
+    """A fraction or a percentage. "none" lets a workload do without its study's cap."""
+    if _is_word(value, "none", "false", "off", "no"):
+        return None
+    text, percent = re.subn(r"\s*(%|per ?cent)$", "", str(value).strip().lower())
+    try:
+        # Dividing floats could leave "2.9%" a hair below an error of 0.029.
+        amount = float(Decimal(text).scaleb(-2 * percent))
+    except (ArithmeticError, ValueError):
+        amount = math.nan
+    if not 0 < amount < math.inf:
+        raise InputError(f'{value!r} is not one error above 0. Write it like 0.025 or "2.5%".')
     return amount
 
 
