@@ -10,7 +10,15 @@ from attntune import paths
 from attntune.analysis.compare import TREE_MARGIN, compare, speedup, suite_speedup
 from attntune.cli.options import JsonOption, ResultsOption, StudyArgument, TableOption, open_table
 from attntune.cli.output import microseconds, say, show, show_json, show_table
-from attntune.cli.run_text import TIMING_HEADERS, exit_status, heading, show_troubles, winner_cells
+from attntune.cli.run_text import (
+    breaches,
+    error_cell,
+    exit_status,
+    heading,
+    show_troubles,
+    shows_errors,
+    winner_columns,
+)
 from attntune.errors import InputError
 from attntune.families import registry
 from attntune.families.space import load_checked_study
@@ -84,6 +92,8 @@ def bench(
         show_json(run.model_dump(mode="json"))
     else:
         _show_run(run, against)
+    for sentence in breaches(run):
+        (say if as_json else show)(sentence)
     if plan.is_plain:  # experiments do not enter the history
         say(f"Run: {RunFolder.create(results, run).path}")
     raise typer.Exit(exit_status(run))
@@ -125,13 +135,13 @@ def _show_run(run: Run, against: Path | None) -> None:
         extra.append(">Speed-up")
     floors = (">Floor (us)", ">x floor") if any(r.floor for r in run.problems) else ()
     show(heading(run))
-    show_table(
-        ("Problem", "Config", *TIMING_HEADERS, *floors, *extra),
-        (
-            [*winner_cells(r), *_floor_cells(r)[: len(floors)], *_rival_cells(r, peers)]
-            for r in run.problems
-        ),
-    )
+    headers, rows = winner_columns(run)
+    rivals = (["Other"] if against else peers) if shows_errors(run) else []
+    for result, row in zip(run.problems, rows, strict=True):
+        row += _rival_errors(result, rivals)
+        row += _floor_cells(result)[: len(floors)] + _rival_cells(result, peers)
+    errors = (f">{name} error" for name in rivals)
+    show_table(("Problem", "Config", *headers, *errors, *floors, *extra), rows)
     show_troubles(run.problems)
     _show_notes(run)
     if suite := suite_speedup(run.problems):
@@ -139,6 +149,13 @@ def _show_run(run: Run, against: Path | None) -> None:
             f"Speed-up over {against or 'the fastest peer'}: {suite.geometric_mean:.3f} (geometric "
             f"mean of {suite.problems}); worst {suite.worst:.3f} on {suite.worst_problem}."
         )
+
+
+def _rival_errors(result: ProblemResult, rivals: list[str]) -> list[str]:
+    errors = {peer.name: peer.relative_error for peer in result.peers}
+    if result.against:
+        errors["Other"] = result.against.relative_error
+    return [error_cell(errors.get(name)) for name in rivals]
 
 
 def _floor_cells(result: ProblemResult) -> list[str]:

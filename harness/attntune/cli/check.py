@@ -4,6 +4,7 @@ from typing import Annotated, Any
 
 import typer
 
+from attntune.analysis import labels
 from attntune.cli.options import JsonOption, StudyArgument, local_gpu
 from attntune.cli.output import say, show, show_json, show_table
 from attntune.errors import InputError, NoGpuError, suggestion
@@ -63,7 +64,9 @@ def _as_json(study: Study, spaces: list[tuple[Case, Space]]) -> dict[str, Any]:
         "name": study.name,
         "budget_s": study.budget_s,
         "problems": [
-            {"name": case.name, "weight": case.weight} | study_keys(case.problem)
+            {"name": case.name, "weight": case.weight}
+            | ({"max_error": case.max_error} if case.max_error else {})
+            | study_keys(case.problem)
             for case in study.cases
         ],
         "spaces": [
@@ -75,13 +78,16 @@ def _as_json(study: Study, spaces: list[tuple[Case, Space]]) -> dict[str, Any]:
 
 def _show_study(study: Study, arch: str, spaces: list[tuple[Case, Space]]) -> None:
     show(f"{study.name}: {len(study.cases):,} problems, budget {study.budget_s:g} s")
-    show_table(
-        ("Problem", "Shape", ">Weight", ">GFLOP", f">Legal on {arch}"),
-        (
-            (c.name, c.problem.label, f"{c.weight:g}", f"{c.problem.flops / 1e9:,.1f}", f"{n:,}")
-            for c, n in ((case, len(space.configs)) for case, space in spaces)
-        ),
-    )
+    headers = ["Problem", "Shape", ">Weight", ">GFLOP", f">Legal on {arch}"]
+    rows = [
+        [c.name, c.problem.label, f"{c.weight:g}", f"{c.problem.flops / 1e9:,.1f}", f"{n:,}"]
+        for c, n in ((case, len(space.configs)) for case, space in spaces)
+    ]
+    if any(case.max_error for case in study.cases):
+        headers.append(">Max error")
+        for (case, _), row in zip(spaces, rows, strict=True):
+            row.append(labels.exact_error(case.max_error) if case.max_error else "-")
+    show_table(headers, rows)
     users: dict[str, list[str]] = {}
     for case, space in spaces:
         for family, knobs in space.knobs.items():
@@ -110,6 +116,7 @@ def _compile_first_configs(spaces: list[tuple[Case, Space]], arch: str) -> bool:
     for config, variant in sorted(firsts, key=str):
         record = compile_config(shipped_tree(), config, variant).record
         report = record.detail or f"{record.smem_bytes} bytes of shared memory, no spills"
-        say(f"{arch} {variant.dtype} d{variant.head_dim} {registry.summary(config)}: {report}")
+        kind = f"{labels.precision(variant)} d{variant.head_dim}"
+        say(f"{arch} {kind} {registry.summary(config)}: {report}")
         clean &= record.outcome == "ok"
     return clean

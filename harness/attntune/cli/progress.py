@@ -30,6 +30,7 @@ class LiveProgress(Progress):
         self.run: Run | None = None
         self._candidates = self._trials = self._failures = 0
         self._best_us: dict[str, float] = {}
+        self._caps: dict[str, float | None] = {}
         self._latest = ""
 
     def __enter__(self) -> "LiveProgress":
@@ -46,6 +47,7 @@ class LiveProgress(Progress):
 
     def started(self, run: Run, candidates: int, earlier: list[Trial]) -> None:
         self.run, self._candidates = run, self._candidates + candidates  # a run for each GPU kind
+        self._caps |= {result.name: result.max_error for result in run.problems}
         limit = f"budget {run.budget_s:g} s" if run.budget_s else "exhaustive"
         limit += f", on {run.cards} x {run.environment.gpu.name}" if run.cards > 1 else ""
         say(
@@ -67,7 +69,8 @@ class LiveProgress(Progress):
     def _count(self, trial: Trial) -> None:
         self._trials += 1
         self._failures += trial.outcome != "ok"
-        if trial.time_us < self._best_us.get(trial.problem, math.inf):
+        best_us = self._best_us.get(trial.problem, math.inf)
+        if trial.time_us < best_us and trial.meets(self._caps.get(trial.problem)):
             self._best_us[trial.problem] = trial.time_us
             self._latest = f"new best: {trial.problem} {trial.time_us:.1f} us"
 

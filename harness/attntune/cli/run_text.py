@@ -1,13 +1,14 @@
 """The parts that the reports of `tune` and `bench` have in common."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
+from attntune.analysis import labels
 from attntune.cli.output import microseconds, percent, show
 from attntune.families import registry
 from attntune.store.records import ProblemResult, Run
 
 INTERRUPTED = 130
-TIMING_HEADERS = (">Time (us)", ">TFLOP/s", ">GB/s", ">Noise")
+_TIMING_HEADERS = (">Time (us)", ">TFLOP/s", ">GB/s", ">Noise")
 
 
 def heading(run: Run) -> str:
@@ -19,10 +20,29 @@ def heading(run: Run) -> str:
     )
 
 
-def winner_cells(result: ProblemResult) -> list[str]:
-    """The problem, its config, and the columns of TIMING_HEADERS."""
+def shows_errors(run: Run) -> bool:
+    return any(result.trades_accuracy for result in run.problems)
+
+
+def error_cell(error: float | None) -> str:
+    return "-" if error is None else labels.error(error)
+
+
+def winner_columns(run: Run) -> tuple[list[str], list[list[str]]]:
+    """The headers that follow Problem and the config's, and each problem's row up to there."""
+    headers, rows = list(_TIMING_HEADERS), list(map(_winner_cells, run.problems))
+    capped = any(result.max_error for result in run.problems)
+    if shows_errors(run):
+        headers += [">Error", ">Cap"] if capped else [">Error"]
+        for result, row in zip(run.problems, rows, strict=True):
+            row.append(error_cell(result.winner.relative_error) if result.winner else "")
+            row += [error_cell(result.max_error)] if capped else []
+    return headers, rows
+
+
+def _winner_cells(result: ProblemResult) -> list[str]:
     if result.winner is None or result.winner.timing is None:
-        return [result.name, result.status, *("" for _ in TIMING_HEADERS)]
+        return [result.name, result.status, *("" for _ in _TIMING_HEADERS)]
     timing = result.winner.timing
     return [
         result.name,
@@ -43,7 +63,17 @@ def show_troubles(results: Iterable[ProblemResult]) -> None:
             show(f"{result.name}: the GPU was throttled ({reasons}) at {result.clock.sm_mhz} MHz")
 
 
+def breaches(run: Run) -> Iterator[str]:
+    for result in run.problems:
+        error, cap = result.winner and result.winner.relative_error, result.max_error
+        if error and cap and result.over_cap:
+            yield (
+                f"{result.name} is over its cap: its error is {labels.exact_error(error)}, and "
+                f"max_error is {labels.exact_error(cap)}. Tune this study, or raise max_error."
+            )
+
+
 def exit_status(run: Run) -> int:
     """A problem that is too big for this GPU fails the run only if nothing else was done."""
     statuses = {result.status for result in run.problems}
-    return int("failed" in statuses or "done" not in statuses)
+    return int("failed" in statuses or "done" not in statuses or any(breaches(run)))

@@ -12,11 +12,10 @@ from attntune.cli.options import ResultsOption, SchedulerOption, StudyArgument
 from attntune.cli.output import percent, say, show, show_table
 from attntune.cli.run_text import (
     INTERRUPTED,
-    TIMING_HEADERS,
     exit_status,
     heading,
     show_troubles,
-    winner_cells,
+    winner_columns,
 )
 from attntune.errors import InputError, NoGpuError
 from attntune.families.space import load_checked_study
@@ -66,7 +65,7 @@ def tune(
 
     runs = [folder.read() for folder in folders]
     for folder, run in zip(folders, runs, strict=True):
-        _show_run(run, folder.failures())
+        _show_run(run, folder.tried())
         show(f"Run: {folder.path}")
     marked = " (its new entries are marked as replayed)" if runs[0].replayed else ""
     show(f"For attention() to use the table{marked}:")
@@ -74,16 +73,25 @@ def tune(
     raise typer.Exit(NoGpuError.exit_status if stranded else max(map(exit_status, runs)))
 
 
-def _show_run(run: Run, failed: Iterable[Trial]) -> None:
+def _show_run(run: Run, tried: Iterable[Trial]) -> None:
     show(heading(run))
+    headers, rows = winner_columns(run)
     show_table(
-        ("Problem", "Winner", *TIMING_HEADERS, ">Gain", ">Tried"),
-        ([*winner_cells(r), _gain(r), f"{r.candidates:,}"] for r in run.problems),
+        ("Problem", "Winner", *headers, ">Gain", ">Tried"),
+        ([*row, _gain(r), f"{r.candidates:,}"] for r, row in zip(run.problems, rows, strict=True)),
     )
     show_troubles(run.problems)
-    failures = Counter(t.outcome.replace("_", " ") for t in failed)
+    caps = {result.name: result.max_error for result in run.problems}
+    failures = Counter(
+        "over max_error" if t.timing else t.outcome.replace("_", " ")
+        for t in tried
+        if t.timing is None or t.exceeds(caps.get(t.problem))
+    )
+    over_cap = failures.pop("over max_error", 0)
     causes = ", ".join(f"{count:,} {outcome}" for outcome, count in failures.most_common())
     show(f"Gain is over the untuned default. Failed candidates: {causes or 'none'}.")
+    if any(caps.values()):
+        show(f"Candidates over max_error: {over_cap:,}. The default can be one of them.")
     if gaps := [result.self_gap for result in run.problems if result.self_gap is not None]:
         show(f"A kernel timed against itself differed by at most {percent(max(gaps))}.")
 

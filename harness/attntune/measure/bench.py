@@ -71,7 +71,9 @@ class Bench:
 
     def run(self, case: Case) -> ProblemResult:
         problem, plan = case.problem, self._plan
-        result = ProblemResult(name=case.name, weight=case.weight, problem=problem)
+        result = ProblemResult(
+            name=case.name, weight=case.weight, problem=problem, max_error=case.max_error
+        )
         try:
             config = plan.config_for(problem, self._device)
         except InputError as error:
