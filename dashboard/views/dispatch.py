@@ -7,7 +7,7 @@ from attntune.analysis.coverage import EXTRAS, FEATURES, SIZES, open_table, type
 from attntune.analysis.views import dispatch
 from attntune.analysis.views.blocks import Heading
 from attntune.errors import InputError
-from attntune.problem import Dtype, KvDtype, Problem
+from attntune.problem import KvDtype, Problem, Quantize, TensorDtype
 from parts import controls
 from parts.draw import draw
 from parts.page import page, table_file
@@ -18,13 +18,14 @@ FIRST_SHAPES = {
     "prefill": HEADS | {"batch": "1", "seqlen": "2048"},
     "decode": HEADS | {"batch": "8", "seqlen": "1", "kv_len": "4096", "page_size": "16"},
 }
+DTYPES = sorted(get_args(TensorDtype))
 BLANKS = {"window": "left, right", "page_size": "unpaged", "tokens": "dense"}
 BLANKS |= dict.fromkeys(("kv_len", "kv_heads", "head_dim_v"), "same")
 
 
 def ask_for_problem() -> Problem:
     op_column, *size_columns, dtype_column = st.columns(len(SIZES) + 2)
-    mask_column, *extra_columns, cache_column, feature_column = st.columns([*[1] * 6, 2.1])
+    mask_column, *extra_columns, cache_column, precision_column, feature_column = st.columns(8)
     with op_column:
         lengths = ["seqlen", "kv_len", "page_size", "tokens"]
         op = controls.name_of("Op", "op", list(FIRST_SHAPES), resets=lengths)
@@ -35,11 +36,17 @@ def ask_for_problem() -> Problem:
             first = FIRST_SHAPES[op].get(name, "")
             typed[name] = controls.text(label, name, first, BLANKS.get(name))
     with dtype_column:
-        typed["dtype"] = controls.name_of("Dtype", "dtype", sorted(get_args(Dtype)))
+        typed["dtype"] = controls.name_of("Dtype", "dtype", DTYPES)
     with mask_column:
         typed["mask"] = controls.name_of("Mask", "mask", ["causal", "full"])
     with cache_column:
         typed["kv_dtype"] = controls.name_of("Cache", "kv_dtype", ["same", *get_args(KvDtype)])
+    with precision_column:  # only 16-bit tensors are quantized, and only e4m3 chooses its output
+        if typed["dtype"] == "e4m3":
+            typed["out_dtype"] = controls.name_of("Output", "out_dtype", DTYPES)
+        else:
+            choices = ["none", *get_args(Quantize)]
+            typed["quantize"] = controls.name_of("Quantize", "quantize", choices)
     with feature_column:
         features = controls.any_of("With", "with", FEATURES, placeholder="none")
     return typed_problem(typed, features)

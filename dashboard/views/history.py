@@ -36,6 +36,8 @@ def draw_timeline(catalog: Catalog, suite: list[RunHead]) -> None:
         return
     with st.columns(2)[0]:
         problem = controls.one_of("Problem", "problem", problems)
+    if problem.eight_bit:
+        st.text(f"In 8 bits: {labels.precision(problem)}.")
     draw(history.over_time(timeline(catalog, suite[0].gpu, problem)))
 
 

@@ -11,7 +11,7 @@ from streamlit.testing.v1 import AppTest
 from attntune import paths
 from attntune.cli.dashboard import RESULTS_VARIABLE
 from attntune.families import registry
-from tests.support import folders, serving
+from tests.support import caps, folders, serving
 from tests.support.folders import MARKUP, SHORT
 
 PAGES = ("overview", "performance", "search", "history", "dispatch")
@@ -124,7 +124,7 @@ def test_search_shows_failures_and_survives_a_half_written_line(open_page, tmp_p
     app = open_page("search")
     assert "half-written" in texts(app) and metrics(app)["Trials"] == "19"
     assert list(table(app, "Cause")["Message"]) == ["no such type"]
-    assert len(figures(app)) == 6
+    assert len(figures(app)) == 7
     app = rerun(app.selectbox(key="problem").select("wide"))
     assert metrics(app)["Trials"] == "18"
 
@@ -207,3 +207,11 @@ def test_dispatch_maps_a_decode_over_its_key_length(open_page, tmp_path, monkeyp
     assert figures(app)[0]["layout"]["xaxis"]["title"]["text"] == "Key length (tokens)"
     app = open_page("dispatch", batch="2", seqlen="900", tokens="960")
     assert metrics(app)["Match"] == "tuned" and "ragged960" in str(app.metric[0].proto)
+
+
+def test_a_quantized_problem_is_plotted_against_its_cap_and_can_be_looked_up(open_page, tmp_path):
+    caps.write_runs(tmp_path)
+    app = open_page("search")
+    assert "max_error 3%" in [trace["name"] for trace in figures(app)[0]["data"]]
+    assert "over the cap" in set(table(app, "Outcome").Outcome)
+    assert "Runs: prefill_wgmma8" in texts(open_page("dispatch", quantize="int8"))

@@ -22,7 +22,7 @@ from attntune.errors import InputError
 from attntune.families import registry
 from attntune.gpu.device import GpuKind
 from attntune.gpu.sources import shipped_tree
-from attntune.problem import KvDtype, Problem
+from attntune.problem import KvDtype, Problem, TensorDtype
 from attntune.store.catalog import Catalog, FileVersion
 from attntune.workloads import values
 
@@ -121,10 +121,10 @@ def typed_problem(typed: Mapping[str, str], features: Collection[str] = ()) -> P
             "Give the longest sequence's length as the query length."
         )
     sides = re.findall(r"[^\s,:;()[\]]+", typed.get("window", ""))
-    cache = typed.get("kv_dtype")
+    cache, out_dtype = typed.get("kv_dtype"), typed.get("out_dtype")
     return Problem(
         op=values.op(typed.get("op", "prefill")),
-        dtype=values.dtype(typed["dtype"]),
+        dtype=values.tensor_dtype(typed["dtype"]),
         causal=typed["mask"] == "causal",
         batch=batch,
         seqlen=seqlen,
@@ -138,6 +138,8 @@ def typed_problem(typed: Mapping[str, str], features: Collection[str] = ()) -> P
         alibi="alibi" in features,
         sinks="sinks" in features,
         kv_dtype=next((name for name in get_args(KvDtype) if name == cache), None),
+        quantize=values.quantize(typed.get("quantize", "none")),
+        out_dtype=next((name for name in get_args(TensorDtype) if name == out_dtype), None),
         page_size=count("page_size", 0) or None,
         tokens=tokens or None,
     )

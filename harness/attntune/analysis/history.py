@@ -22,7 +22,7 @@ def measured_runs(catalog: Catalog) -> list[RunHead]:
 
 @dataclass(frozen=True)
 class Change:
-    what: str  # one of MARKED
+    what: str  # one of MARKED, or "max_error"
     before: str
     after: str
 
@@ -47,6 +47,9 @@ def changes_between(before: Finding, after: Finding) -> tuple[Change, ...]:
         for what, (first, second) in zip(MARKED[1:], pairs, strict=True)
         if first != second
     ]
+    caps = [f.result.max_error for f in (before, after)]
+    if caps[0] != caps[1]:
+        found.append(Change("max_error", *(labels.exact_error(c) if c else "none" for c in caps)))
     if old.config != new.config:
         found.insert(0, Change(MARKED[0], labels.config(old.config), labels.config(new.config)))
     return tuple(found)

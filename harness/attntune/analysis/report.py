@@ -1,4 +1,4 @@
-"""The overview, performance and changes as one HTML file that needs no network."""
+"""The overview, performance, accuracy and changes as one HTML file that needs no network."""
 
 from collections.abc import Iterable, Iterator
 from datetime import datetime
@@ -16,9 +16,9 @@ from attntune.analysis.history import (
     predecessor,
     timeline,
 )
-from attntune.analysis.suites import MAX_SUITES, Filters, grouped, select
+from attntune.analysis.suites import MAX_SUITES, Filters, Selection, grouped, select
 from attntune.analysis.throughput import points_of
-from attntune.analysis.views import history, performance
+from attntune.analysis.views import accuracy, history, performance, search
 from attntune.analysis.views.blocks import Beside, Block, Chart, Heading, Note, Stats, Table
 from attntune.analysis.views.curves import curves
 from attntune.analysis.views.overview import overview
@@ -26,6 +26,7 @@ from attntune.analysis.views.sources import provenance
 from attntune.analysis.views.style import PLOTLY_CONFIG
 from attntune.store.catalog import Catalog
 
+_MAX_ACCURACY_PLOTS = 12  # each reads a run's trials
 _POLICY = (
     "default-src 'none'; script-src 'unsafe-inline'; style-src 'unsafe-inline'; img-src data: blob:"
 )
@@ -68,8 +69,10 @@ def report_html(catalog: Catalog, now: datetime) -> str:
     sections = {
         "Overview": overview(selection, now),
         "Performance": where,
+        "Accuracy": list(_accuracy(catalog, selection)),
         "Changes": list(_changes(catalog)) or [Note("No study has been measured twice.")],
     }
+    sections = {title: blocks for title, blocks in sections.items() if blocks}
     links = "".join(f'<a href="#{title.lower()}">{title}</a>' for title in sections)
     body = "".join(
         f'<h2 id="{title.lower()}">{title}</h2>\n{_html(blocks)}'
@@ -86,6 +89,23 @@ def report_html(catalog: Catalog, now: datetime) -> str:
         f"<body><h1>attntune report</h1>{_paragraph(written, 'soft')}<nav>{links}</nav>\n"
         f"{troubles}{body}</body></html>\n"
     )
+
+
+def _accuracy(catalog: Catalog, selection: Selection) -> Iterator[Block]:
+    """For the tuned problems that have a cap, and then those in 8 bits."""
+    tuned = [(s, f) for s in selection.suites for f in s.tuned if f.result.trades_accuracy]
+    tuned.sort(key=lambda item: item[1].result.max_error is None)
+    if tuned:
+        yield Heading(accuracy.TITLE, accuracy.CAPTION)
+    if len(tuned) > _MAX_ACCURACY_PLOTS:
+        drawn = f"{_MAX_ACCURACY_PLOTS} of {len(tuned):,} problems are drawn"
+        yield Note(f"{drawn}. The dashboard's search page has all.")
+    for suite, finding in tuned[:_MAX_ACCURACY_PLOTS]:
+        found = search.Search.read(catalog, finding.head, finding.result)
+        blocks = [b for b in search.error_against_time(found) if not isinstance(b, Heading)]
+        name, shape = finding.result.name, finding.result.problem.label
+        yield Heading(f"{suite.label}: {name}", "" if name == shape else shape)
+        yield from blocks or [Note("Its run has no trials, or they have been pruned.")]
 
 
 def _changes(catalog: Catalog) -> Iterator[Block]:

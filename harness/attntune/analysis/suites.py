@@ -1,4 +1,4 @@
-"""The newest results of each suite: one study on one GPU."""
+"""The newest results of each suite: one study on one GPU, with its 8-bit problems apart."""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -51,6 +51,7 @@ class Suite:
     origin: Origin
     benched: tuple[Finding, ...]  # raced against the peers
     tuned: tuple[Finding, ...]  # raced against the default
+    eight_bit: str = ""  # such as `bf16 as int8`
 
     @property
     def findings(self) -> tuple[Finding, ...]:
@@ -103,9 +104,17 @@ def select(catalog: Catalog, filters: Filters) -> Selection:
             tuple(filter(filters.admits, newest_findings(catalog, of_kind(heads, kind))))
             for kind in ("bench", "tune")
         )
-        if benched or tuned:
-            suites.append(Suite(label, origin, benched, tuned))
+        benches, tunes = (grouped(findings, _eight_bit) for findings in (benched, tuned))
+        for precision in sorted({*benches, *tunes}):
+            benched, tuned = (tuple(found.get(precision, ())) for found in (benches, tunes))
+            name = f"{label} [{precision}]" if precision else label
+            suites.append(Suite(name, origin, benched, tuned, precision))
     return Selection(tuple(suites), len(groups) - len(shown))
+
+
+def _eight_bit(finding: Finding) -> str:
+    problem = finding.result.problem
+    return labels.precision(problem) if problem.eight_bit else ""
 
 
 def of_kind(heads: Iterable[RunHead], kind: str) -> list[RunHead]:

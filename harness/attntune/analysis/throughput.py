@@ -8,7 +8,7 @@ from attntune.analysis.suites import Finding, Selection, grouped
 from attntune.problem import Problem
 from attntune.store.records import Timing
 
-# Dense 16-bit tensor-core FLOP per clock and SM, by compute capability.
+# Dense 16-bit tensor-core FLOP per clock and SM, by compute capability. 8 bits double it.
 _FLOP_PER_CLOCK_PER_SM = {"9.0": 4096}
 
 
@@ -19,6 +19,7 @@ class Point:
     finding: Finding
     contender: str
     timing: Timing
+    relative_error: float | None = None
 
     @property
     def problem(self) -> Problem:
@@ -64,6 +65,7 @@ def roof_of(finding: Finding) -> Roof | None:
         return None
     if not (clock.sm_mhz > 0 and gpu.sm_count > 0 and info.bandwidth_gbs > 0):
         return None
+    per_clock *= 2 if finding.result.problem.eight_bit else 1
     return Roof(clock.sm_mhz, per_clock * gpu.sm_count * clock.sm_mhz / 1e6, info.bandwidth_gbs)
 
 
@@ -73,12 +75,13 @@ def share_of_roof(point: Point) -> float | None:
 
 
 def points_of(selection: Selection) -> list[Point]:
-    """For each GPU and shape, one race: the newest with peers in it, else the newest tune's."""
+    """For each GPU, shape and cap, one race: the newest with peers, else the newest tune's."""
     best: dict[tuple[object, ...], tuple[str, Finding]] = {}
     timed = [(s.label, f) for s in selection.suites for f in s.findings if f.timing]
     timed.sort(key=lambda item: (item[1].head.info.kind == "bench", item[1].head.info.started_at))
     for suite, finding in timed:
-        best[finding.head.gpu, finding.head.origin, finding.result.problem] = (suite, finding)
+        head, result = finding.head, finding.result
+        best[head.gpu, head.origin, result.problem, result.max_error] = (suite, finding)
     mixed = any(suite.origin == "measured" for suite in selection.suites)
     return [point for suite, finding in best.values() for point in _race(suite, finding, mixed)]
 
@@ -86,8 +89,10 @@ def points_of(selection: Selection) -> list[Point]:
 def _race(suite: str, finding: Finding, mixed: bool) -> Iterator[Point]:
     shipped = mixed and finding.head.origin == "shipped"
     gpu = labels.gpu(finding.head.gpu) + (" (shipped)" if shipped else "")
-    entrants = [(labels.OURS, finding.timing), *((p.name, p.timing) for p in finding.result.peers)]
-    return (Point(suite, gpu, finding, name, timing) for name, timing in entrants if timing)
+    result = finding.result
+    for name, entrant in ((labels.OURS, result.winner), *((p.name, p) for p in result.peers)):
+        if entrant and entrant.timing:
+            yield Point(suite, gpu, finding, name, entrant.timing, entrant.relative_error)
 
 
 def length_axis(problem: Problem) -> str:

@@ -65,10 +65,12 @@ def _caption(op: Op, points: list[Point]) -> str:
     )
     uneven = any(point.problem.ragged or point.problem.kv_lens for point in points)
     copied = any(p.problem.page_size and p.contender in _UNPAGED_PEERS for p in points)
+    rounded = any(p.problem.quantize and p.contender != labels.OURS for p in points)
     sentences = (
         joined if op == "prefill" else "",
         "A ragged or uneven batch stands at its longest sequence." if uneven else "",
         "On a paged problem, FA3, cuDNN and FA2 may get an unpaged copy." if copied else "",
+        "Where attntune quantizes, the peers compute in 16 bits." if rounded else "",
         "Whiskers show the noise, and mostly lie inside the markers.",
     )
     return " ".join(filter(None, sentences))
@@ -105,9 +107,11 @@ def _kind(point: Point, along: str) -> _Kind:
         del held[along]
         sizes = [problem.heads, problem.kv_heads, *(getattr(problem, size) for size in held)]
         words = [f"{problem.heads}/{problem.kv_heads} heads", *filter(None, held.values())]
+    cap = point.finding.result.max_error
+    features = (*labels.features(problem), *([f"max_error {labels.error(cap)}"] if cap else []))
     return _Kind(
         *(_study(point), labels.dtypes(problem), labels.mask(problem), problem.head_dim),
-        *(labels.kind(problem), labels.features(problem), tuple(sizes), tuple(words)),
+        *(labels.kind(problem), features, tuple(sizes), tuple(words)),
     )
 
 
@@ -223,5 +227,6 @@ def _hover(point: Point) -> str:
         f"{point.suite}: {point.problem.label}",
         f"{point.time_us:,.2f} µs ± {point.timing.noise:.2%}",
         f"{point.tflops:,.0f} TFLOP/s, {point.bandwidth_gbs:,.0f} GB/s",
+        f"error {labels.error(point.relative_error)}" if point.relative_error else "",
         f"{share:.0%} of its roof" if share else "",
     )

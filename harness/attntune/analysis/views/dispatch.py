@@ -61,7 +61,10 @@ def lookup(opened: OpenTable, gpu: GpuKind, problem: Problem) -> list[Block]:
         # Such an entry stands for a class of lengths, and was timed at lengths of its own.
         classed = problem.cached or problem.ragged or problem.served_as == "decode"
         rate = "at the tuned lengths" if classed else labels.rate(problem, evidence.time_us)
-        time = Stat(label, f"{evidence.time_us:,.2f} µs", f"{rate}, noise {evidence.noise:.2%}")
+        detail = (
+            f"{rate}, noise {evidence.noise:.2%}, error {labels.error(evidence.relative_error)}"
+        )
+        time = Stat(label, f"{evidence.time_us:,.2f} µs", detail)
     match = Stat("Match", _MATCHES[choice.match][0], problem.label)
     answer = (
         f"Runs: {choice.config.family} {labels.config(choice.config)}",
@@ -164,10 +167,12 @@ def entry_table(name: str, fates: Sequence[tuple[Listing, str | None]]) -> Table
         rows.append(
             (
                 *(entry.problem.label, labels.config(entry.config), evidence.time_us),
-                *(100 * evidence.noise, source, f"stale, {fate}" if fate else "current"),
+                *(100 * evidence.noise, 100 * evidence.relative_error),
+                *(source, f"stale, {fate}" if fate else "current"),
                 *(evidence.study, labels.moment(evidence.measured_at)),
             )
         )
     columns = {"Shape": TEXT, "Config": TEXT, "Time (µs)": TIME, "Noise (%)": PERCENT}
+    columns |= {"Error (%)": "%.3f"}
     columns |= dict.fromkeys(("Source", "State", "Study", "Run (UTC)"), TEXT)
     return Table.of(name, columns, rows)

@@ -68,11 +68,17 @@ def _needs_room(block: Block) -> bool:
 
 
 def _headline(suites: tuple[Suite, ...], now: datetime) -> Stats:
-    """Of the user's own measurements if there are any. Replays never mix with measurements."""
+    """Of the user's own measurements if there are any. Replays never mix with measurements.
+
+    Nor do 8-bit results mix with 16-bit ones, since they buy their speed with accuracy.
+    """
     by_origin = grouped(suites, lambda suite: suite.origin)
     origin = min(by_origin, key=("measured", "shipped", "replayed").index)
     counted = by_origin[origin]
     mark = f" ({origin})" if len(by_origin) > 1 or origin == "replayed" else ""
+    if any(suite.eight_bit for suite in counted):
+        plain = [suite for suite in counted if not suite.eight_bit]
+        counted, mark = plain or counted, f", in {16 if plain else 8} bits{mark}"
     peers, default = against_peers(*counted), against_default(*counted)
     dates = [finding.head.info.started_at for suite in counted for finding in suite.findings]
 
@@ -133,6 +139,9 @@ def _caveats(suites: tuple[Suite, ...]) -> list[Note]:
             notes.append(
                 f"{suite.label}: the GPU was throttled in {labels.counted(slowed, 'race')}."
             )
+        if over := sum(finding.result.over_cap for finding in findings):
+            problems = labels.counted(over, "problem")
+            notes.append(f"{suite.label}: the table's choice is over max_error on {problems}.")
         absent = [p for f in suite.benched for p in f.result.peers if p.timing is None]
         by_peer = grouped(absent, lambda peer: peer.name)
         excuses = {name: (len(group), group[0].reason) for name, group in by_peer.items()}
@@ -163,6 +172,8 @@ def speedup_figure(duels: tuple[Duel, ...], rival: str) -> go.Figure:
         label = labels.clipped(name, 32)
         ambiguous = len(namesakes[name]) > 1 and head.origin != "replayed"
         label += f" · {labels.clipped(duel.suite, 26)}" if ambiguous else ""
+        if duel.finding.result.problem.eight_bit and not ambiguous:
+            label += f" [{labels.precision(duel.finding.result.problem)}]"
         theirs = f"{labels.peer(duel.rival)} {duel.theirs.time_us:,.2f} µs"
         hover = lines(name, duel.suite, f"{labels.OURS} {duel.ours.time_us:,.2f} µs", theirs)
         tuned = duel.rival == DEFAULT

@@ -66,7 +66,7 @@ def roofline_figure(points: list[Point]) -> go.Figure:
     """Each run's roof is drawn at its highest clock; a point's share is of its own roof."""
     intensities = [point.flop_per_byte for point in points]
     panels = []
-    for gpu, group in sorted(grouped(points, lambda point: point.gpu).items()):
+    for gpu, group in sorted(grouped(points, _roof_name).items()):
         roofs = {
             max(filter(None, (roof_of(p.finding) for p in run)), key=lambda roof: roof.sm_mhz)
             for run in grouped(group, lambda point: point.finding.head).values()
@@ -96,6 +96,10 @@ def roofline_figure(points: list[Point]) -> go.Figure:
     return panel_grid([panels[i : i + 2] for i in range(0, len(panels), 2)], 340, share_y=True)
 
 
+def _roof_name(point: Point) -> str:
+    return f"{point.gpu}, 8-bit" if point.problem.eight_bit else point.gpu
+
+
 def _span(values: list[float]) -> str:
     return " to ".join(dict.fromkeys(f"{value:,.0f}" for value in (min(values), max(values))))
 
@@ -108,12 +112,14 @@ def timing_table(points: list[Point]) -> Table:
             (
                 *(point.suite, finding.result.name, labels.peer(point.contender), point.time_us),
                 *(100 * point.timing.noise, point.tflops, point.bandwidth_gbs),
+                point.relative_error and 100 * point.relative_error,
                 *(share and 100 * share, problem.batch, problem.seqlen, problem.kv_len),
                 *(problem.head_dim, point.gpu, problem.served_as, problem.label),
             )
         )
     columns = {"Suite": TEXT, "Problem": TEXT, "Kernel": TEXT, "Time (µs)": TIME}
-    columns |= {"Noise (%)": PERCENT, "TFLOP/s": "%.1f", "GB/s": WHOLE, "Of roof (%)": WHOLE}
+    columns |= {"Noise (%)": PERCENT, "TFLOP/s": "%.1f", "GB/s": WHOLE}
+    columns |= {"Error (%)": "%.3f", "Of roof (%)": WHOLE}
     columns |= dict.fromkeys(("Batch", "Queries", "Keys", "Head dim"), COUNT)
     columns |= dict.fromkeys(("GPU", "Op", "Shape"), TEXT)
     return Table.of("timings", columns, rows, downloadable=True)

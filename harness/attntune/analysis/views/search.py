@@ -4,7 +4,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from attntune.analysis import labels
+from attntune.analysis.accuracy import BenchedPeers, benched_peers, with_errors
 from attntune.analysis.knobs import causes, importance, leading_family, varied_knobs
+from attntune.analysis.views import accuracy
 from attntune.analysis.views import search_figures as figures
 from attntune.analysis.views.blocks import (
     COUNT,
@@ -42,6 +44,7 @@ class Search:
     result: ProblemResult
     screened: excerpt.Excerpt
     confirmed: excerpt.Excerpt
+    benched: BenchedPeers | None
 
     @staticmethod
     def read(catalog: Catalog, head: RunHead, result: ProblemResult) -> "Search":
@@ -50,11 +53,17 @@ class Search:
         for log in logs:
             for sentence in filter(None, (*log.troubles, None if writing else log.torn)):
                 catalog.complain(sentence)
-        return Search(head, result, *logs)
+        return Search(
+            head, result, logs[0], logs[1], benched_peers(catalog, head.gpu, result.problem)
+        )
 
     @property
     def timed(self) -> list[Trial]:
         return [trial for trial in self.screened.trials if trial.timing]
+
+    @property
+    def within_cap(self) -> list[Trial]:
+        return [trial for trial in self.timed if not trial.exceeds(self.result.max_error)]
 
     @property
     def comparable(self) -> list[Trial]:
@@ -71,14 +80,20 @@ class Search:
 def outcome(search: Search) -> list[Block]:
     head, result, timed = search.head, search.result, search.timed
     winner = result.winner
+    error = result.trades_accuracy and winner and winner.relative_error
+    named = winner and labels.config(winner.config) + (
+        f", error {labels.error(error)}" if error else ""
+    )
     notes = [
         REPLAYED if head.origin == "replayed" else None,
         _UNFINISHED.get(state_of(head)),
-        f"Winner for {result.problem.label}: {labels.config(winner.config)}" if winner else None,
+        f"Winner for {result.problem.label}: {named}" if winner else None,
         f"{result.name} {result.status}: {result.reason}" if result.reason and not winner else None,
         None if timed else "This problem has no timed trial.",
     ]
     blocks: list[Block] = [_stats(search), *map(Note, filter(None, notes))]
+    if result.trades_accuracy:
+        blocks += error_against_time(search)
     if not timed:
         return blocks
     comparable = [trial for trial in search.comparable if trial.timing]
@@ -96,24 +111,42 @@ def outcome(search: Search) -> list[Block]:
     return blocks
 
 
+def error_against_time(search: Search) -> list[Block]:
+    """A night may screen nothing new, and then its race is all there is."""
+    trials = with_errors(search.screened.trials) or with_errors(search.confirmed.trials)
+    if not trials:
+        return []
+    benched = search.benched
+    chart = Chart("error against time", accuracy.accuracy_figure(trials, search.result, benched))
+    source = (
+        [Note(f"The peers are from another run: {labels.run(benched.head)}")] if benched else []
+    )
+    return [search.heading(accuracy.TITLE, accuracy.CAPTION), chart, *source]
+
+
 def _stats(search: Search) -> Stats:
-    head, result, timed = search.head, search.result, search.timed
+    head, result, timed, within = search.head, search.result, search.timed, search.within_cap
     timing = result.winner.timing if result.winner else None
     default = result.default.timing if result.default else None
     if timing:
         detail = f"{labels.rate(result.problem, timing.time_us)}, noise {timing.noise:.2%}"
         best = Stat(labels.marked("Winner", head), f"{timing.time_us:,.2f} µs", detail)
     else:
-        value = f"{min(trial.time_us for trial in timed):,.2f} µs" if timed else "none"
+        value = f"{min(trial.time_us for trial in within):,.2f} µs" if within else "none"
         best = Stat(labels.marked("Best so far", head), value, "not confirmed")
     gain = Stat("Over the untuned default", "not raced", "")
     if timing and default:
         ratio = times(default.time_us / timing.time_us)
-        gain = Stat(gain.label, ratio, f"default {default.time_us:,.2f} µs")
+        barred = (
+            ", over the cap" if result.default and result.default.exceeds(result.max_error) else ""
+        )
+        gain = Stat(gain.label, ratio, f"default {default.time_us:,.2f} µs{barred}")
     trials = search.screened.trials
     spent_s = max([head.info.elapsed_s, *(trial.at_s for trial in trials)])
     budget = f"of {head.info.budget_s:,.0f} s" if head.info.budget_s else "no limit"
     tried = f"{len(trials) - len(timed):,} failed; {search.screened.total:,} in the run"
+    if result.max_error:
+        tried = f"{len(trials) - len(timed):,} failed, {len(timed) - len(within):,} over the cap"
     spent = Stat("Budget spent", f"{spent_s:,.0f} s", f"{budget}, {state_of(head)}")
     return Stats([best, gain, Stat("Trials", f"{len(trials):,}", tried), spent])
 
@@ -129,7 +162,8 @@ def _importance(search: Search, timed: Sequence[Trial]) -> list[Block]:
 
 def heat_heading(search: Search) -> Heading:
     title = "Tile by tile" if any("tile" in knob for knob in search.knobs) else "Knob by knob"
-    return search.heading(title, "The best time in µs for each pair. Blank is untried.")
+    scope = ", whatever its error" if search.result.max_error else ""
+    return search.heading(title, f"The best time in µs for each pair{scope}. Blank is untried.")
 
 
 def heat_map(search: Search, across: str, up: str) -> Chart:
@@ -137,7 +171,7 @@ def heat_map(search: Search, across: str, up: str) -> Chart:
 
 
 def details(search: Search) -> list[Block]:
-    blocks: list[Block] = []
+    blocks = [] if search.result.trades_accuracy else error_against_time(search)
     if search.timed:
         blocks.append(search.heading("Registers and shared memory"))
         blocks.append(Chart("resources", figures.resource_figure(search.timed, search.result)))
@@ -178,6 +212,8 @@ def trial_table(name: str, search: Search, trials: Sequence[Trial]) -> Table:
         roles = {"winner": result.winner, "default": result.default}
         role = ", ".join(word for word, m in roles.items() if m and m.config == trial.config)
         verdict = role if timing and role else trial.outcome.replace("_", " ")
+        if trial.exceeds(result.max_error):
+            verdict = f"{role}, over the cap" if role else "over the cap"
         rows.append(
             (
                 labels.marked(verdict, search.head),

@@ -49,13 +49,14 @@ def _dots(trials: Sequence[Trial], x: Callable[[Trial], float | None]) -> dict[s
 
 
 def progress_figure(timed: Sequence[Trial], result: ProblemResult) -> go.Figure:
-    leaders, end_s = improvements(timed), max(trial.at_s for trial in timed)
+    leaders = improvements([trial for trial in timed if not trial.exceeds(result.max_error)])
+    end_s = max(trial.at_s for trial in timed)
     best = {
         "type": "scatter",
         "mode": "lines",
-        "name": "best so far",
+        "name": "best within the cap" if result.max_error else "best so far",
         "x": [*(trial.at_s for trial in leaders), end_s],
-        "y": [trial.time_us for trial in (*leaders, leaders[-1])],
+        "y": [trial.time_us for trial in (*leaders, *leaders[-1:])],
         "line": {"color": BLUE, "shape": "hv", "width": 2.5},
         "hoverinfo": "skip",
     }

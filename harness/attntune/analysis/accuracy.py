@@ -1,0 +1,40 @@
+"""What does accuracy cost? Errors beside times, ours and the peers'."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from attntune.problem import Problem
+from attntune.store.catalog import Catalog, RunHead
+from attntune.store.records import PeerResult, Trial
+
+_LOOK_BACK_BENCHES = 30
+
+
+def with_errors(trials: Sequence[Trial]) -> list[Trial]:
+    return [trial for trial in trials if trial.timing and trial.relative_error is not None]
+
+
+def front(trials: Sequence[Trial]) -> list[Trial]:
+    """Each trial that is more accurate than all faster ones, fastest first."""
+    found: list[Trial] = []
+    for trial in sorted(with_errors(trials), key=lambda t: (t.time_us, t.relative_error)):
+        if not found or (trial.relative_error or 0) < (found[-1].relative_error or 0):
+            found.append(trial)
+    return found
+
+
+@dataclass(frozen=True)
+class BenchedPeers:
+    head: RunHead
+    peers: tuple[PeerResult, ...]  # each has a time and an error
+
+
+def benched_peers(catalog: Catalog, gpu: str, problem: Problem) -> BenchedPeers | None:
+    """From the newest bench run that recorded their errors on this very problem and GPU."""
+    benches = [h for h in reversed(catalog.heads) if h.info.kind == "bench" and h.gpu == gpu]
+    for head in benches[:_LOOK_BACK_BENCHES]:
+        result = catalog.result_for(head, problem)
+        listed = result.peers if result else ()
+        if peers := tuple(p for p in listed if p.timing and p.relative_error is not None):
+            return BenchedPeers(head, peers)
+    return None
