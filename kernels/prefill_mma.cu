@@ -232,14 +232,16 @@ class WarpRows {
 #pragma unroll
     for (int s = 0; s < kSlabs; ++s) {
       auto row_of = [&](int r) { return slab_.row + s * kWarpRows + row_in_warp(lane_, r); };
-      if (cuts_begin || cuts_end || !units_[s].absorb(params_, softmax_[s], scores_[s], block_)) {
+      if (!cuts_begin && !cuts_end && units_[s].may_stay_raw(softmax_[s], scores_[s], block_)) {
+        units_[s].absorb_raw(params_, softmax_[s], scores_[s], block_);
+      } else {
         units_[s].make_true(scores_[s], block_);
         scoring_.apply(params_, mask_, scores_[s], row_of, key, lane_, cuts_begin, cuts_end);
         softmax_[s].absorb<false>(scores_[s], params_.scale_log2);
       }
 #pragma unroll
       for (int step = 0; step < kKeySteps; ++step)
-        weights[s][step] = scores_[s].fragment<kWeightType>(step);
+        weights[s][step] = softmax_[s].weights(scores_[s], step);
       ptx::pin(weights[s]);  // or this slab's softmax sinks below the next one's, and spills
       if (softmax_[s].must_rescale) out_[s].scale_rows(softmax_[s].rescale);
     }

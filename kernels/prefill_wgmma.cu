@@ -230,7 +230,7 @@ class Consumer {
     if constexpr (kQuantizes) softmax_.change_unit(earlier_value_scale, block_.value);
     if (softmax_.must_rescale) out_.scale_rows(softmax_.rescale);
     if constexpr (k8BitWeights) {
-      bank_.settle(params_, warp_ * kWarpSize + lane_, blocks_left_, softmax_, block_.value, out_);
+      bank_.settle(params_, blocks_left_, softmax_, block_.value, out_);
     }
   }
 
@@ -353,8 +353,10 @@ class Consumer {
     const bool cuts_begin = mask.cuts_begin(last_row, key_);
     auto row_of = [&](int r) { return row_ + row_in_warp(lane_, r); };
     if (!cuts_end && !cuts_begin) {
-      if (!kFirst && units_.absorb(params_, softmax_, scores_, block_))
+      if (!kFirst && units_.may_stay_raw(softmax_, scores_, block_)) {
+        units_.absorb_raw(params_, softmax_, scores_, block_);
         return ptx::pin(scores_.values);
+      }
       units_.make_true(scores_, block_);
       scoring_.apply(params_, mask, scores_, row_of, key_, lane_, false, false);
     } else if (!mask.hides(row_, last_row, key_, kKeyTile)) {
@@ -373,12 +375,13 @@ class Consumer {
   DEVICE void pack_weights() {
 #pragma unroll
     for (int step = 0; step < kKeySteps; ++step)
-      weights_[step] = scores_.fragment<kWeightType>(step);
+      weights_[step] = softmax_.weights(scores_, step);
   }
 
   // Each warp stores its own rows, so no warp waits for another.
   DEVICE void store_tile() {
     if (row_ == Mask::kNoRow) return;
+    const int lane = k8BitScores ? ptx::thread_anew() % kWarpSize : lane_;
     const Tile& tile = feed_.front();
     const int head = tile.slab<kShape>(params_, warp_).head, batch = tile.batch;
     const Span queries = tile.sequence.queries(params_);
@@ -396,15 +399,15 @@ class Consumer {
       for (int i = 0; i < OutPanel::kFragmentsPerPanel; ++i) {
         const int index = panel * OutPanel::kFragmentsPerPanel + i;
         if (index * kFragmentColumns >= kOutColumns) break;
-        ptx::store_matrix(buffer.fragment_address(0, i, lane_), out_.fragment<kOutType>(index));
+        ptx::store_matrix(buffer.fragment_address(0, i, lane), out_.fragment<kOutType>(index));
       }
       ptx::fence_async_proxy();
       ptx::sync_warp();
       origin.column = panel * kOutPanelColumns;
-      ptx::tma_store_if<kMapRank>(lane_ == 0, params_.maps.out, origin, &buffer);
+      ptx::tma_store_if<kMapRank>(lane == 0, params_.maps.out, origin, &buffer);
     }
 
-    store_lse(params_, batch, head, queries, row_, lane_, lse);
+    store_lse(params_, batch, head, queries, row_, lane, lse);
   }
 
   const Params& params_;

@@ -10,14 +10,14 @@
 template <int kThreads, int kFlushBlocks>
 class Bank {
  public:
-  // After each block. `thread` counts the block's consumers, and `out` is in units of
+  // After each block. `out` is in units of
   // `value_scale`.
   template <class Softmax>
-  DEVICE void settle(const Params& params, int thread, int blocks_left, const Softmax& softmax,
+  DEVICE void settle(const Params& params, int blocks_left, const Softmax& softmax,
                      float value_scale, Accumulator<kValueColumns>& out) {
     if (__builtin_expect(static_cast<u32>(blocks_left) % kFlushBlocks != 0, true)) return;
     float4* own = in_workspace<float4>(params, params.prepared.banks_at) +
-                  (blockIdx.x * (kQuads + 1) * kThreads + thread);
+                  (blockIdx.x * (kQuads + 1) * kThreads + ptx::thread_anew() % kThreads);
     if (in_use_) withdraw(own, params.scale_log2, softmax, value_scale, out);
     in_use_ = blocks_left > 0;
     if (!in_use_) return;

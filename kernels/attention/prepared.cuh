@@ -81,17 +81,16 @@ class RowUnits {
     }
   }
 
-  // The short way to weights, for a block that no mask cuts. False if it has done nothing.
+  // Whether a block that no mask cuts can go to absorb_raw(), in place of make_true() and the rest.
   template <class Softmax, class Scores>
-  DEVICE bool absorb(const Params& params, Softmax& softmax, Scores& scores,
-                     BlockScales block) const {
-    if constexpr (!k8BitScores || kSoftcap || kAlibi) {
-      return false;
-    } else {
-      const float gains[kLaneRows] = {scales_[0] * block.key, scales_[1] * block.key};
-      return softmax.absorb_raw(
-          scores, [](float raw) { return widen(raw); }, gains, params.scale_log2);
-    }
+  DEVICE bool may_stay_raw(const Softmax& softmax, Scores& scores, BlockScales block) const {
+    if constexpr (!k8BitScores || kSoftcap || kAlibi) return false;
+    return softmax.covers_raw(scores, widen, {scales_[0] * block.key, scales_[1] * block.key});
+  }
+
+  template <class Softmax, class Scores>
+  DEVICE void absorb_raw(const Params& params, Softmax& softmax, Scores& scores, BlockScales block) const {
+    softmax.absorb_raw(scores, widen, {scales_[0] * block.key, scales_[1] * block.key}, params.scale_log2);
   }
 
   // A shift moves a whole row alike, so only a softcap needs it before the end.

@@ -26,10 +26,9 @@ class OnlineSoftmax {
   float rescale[kLaneRows];
   bool must_rescale;
 
-  // e4m3 weights are this much larger, or most would fall among its few subnormal numbers. The
-  // output then is too; total() is not.
-  static constexpr int kWeightLog2 = kWeightType == Dtype::kE4m3 ? 6 : 0;
-  static constexpr float kWeightUnit = 1.f / (1 << kWeightLog2);
+  // What a weight of 1 comes to in weights(), inverted. e4m3 weights are scaled up, or most would
+  // fall among its few subnormal numbers.
+  static constexpr float kWeightUnit = kWeightType == Dtype::kE4m3 ? 1.f / 64 : 1.f;
 
   DEVICE void reset() {
 #pragma unroll
@@ -49,24 +48,39 @@ class OnlineSoftmax {
     if (kFirst || !kLazy || any_top(scores, [&](int top, int r) { return top >= ceiling_[r]; })) {
       raise_reference<kFirst>(scores, scale_log2, offset);
     }
-    scores.for_each([&](float& score, int r, int) { weigh(score, r, scale_log2, offset[r]); });
+    weigh(scores, [&](float score, int r) { return fmaf(score, scale_log2, offset[r]); });
   }
 
-  // The same for unmasked scores as 8-bit tensor cores leave them, whose true size is
-  // widen(score) * gains[r]. If the reference has to rise, it does nothing and returns false.
+  // These two are a shorter way for unmasked scores as 8-bit tensor cores leave them, whose true
+  // size is widen(score) * gains[r]. The first says whether the reference can stand.
   template <int kKeys, class Widen>
-  DEVICE bool absorb_raw(Accumulator<kKeys, Lanes>& scores, Widen widen,
-                         const float (&gains)[kLaneRows], float scale_log2) {
-    auto passes = [&](int top, int r) {
-      return gains[r] < 0.f || __float_as_int(widen(__int_as_float(top)) * gains[r]) >= ceiling_[r];
-    };
-    if (any_top(scores, passes)) return false;
-    must_rescale = false;
-    scores.for_each([&](float& score, int r, int) {
-      score = widen(score);
-      weigh(score, r, gains[r] * scale_log2, offset_for(reference_[r], scale_log2));
+  DEVICE bool covers_raw(Accumulator<kKeys, Lanes>& scores, Widen widen, const float (&gains)[kLaneRows]) const {
+    return !any_top(scores, [&](int top, int r) {
+      const int largest = __float_as_int(widen(__int_as_float(top)) * gains[r]);
+      return (gains[r] < 0.f) | (largest >= ceiling_[r]);
     });
-    return true;
+  }
+
+  template <int kKeys, class Widen>
+  DEVICE void absorb_raw(Accumulator<kKeys, Lanes>& scores, Widen widen, const float (&gains)[kLaneRows], float scale_log2) {
+    must_rescale = false;
+    weigh(scores, [&](float score, int r) {
+      return fmaf(widen(score), gains[r] * scale_log2, offset_for(reference_[r], scale_log2));
+    });
+  }
+
+  // What absorbing has left in `scores`, as an A operand. Cleared scores give zeros.
+  template <int kKeys>
+  static DEVICE ptx::Fragment weights(const Accumulator<kKeys, Lanes>& scores, int step) {
+    if constexpr (kThroughFp16) {
+      auto word = [&](int i) {
+        const float* v = scores.values + 16 * step + i;
+        return __byte_perm(__float_as_uint(v[0]), __float_as_uint(v[4]), 0x7531);
+      };
+      return {word(0), word(2), word(8), word(10)};
+    } else {
+      return scores.template fragment<kWeightType>(step);
+    }
   }
 
   // Makes `rescale` also take the output from one unit to another.
@@ -80,12 +94,17 @@ class OnlineSoftmax {
   }
 
   DEVICE float reference(int r) const { return reference_[r]; }
-  DEVICE RowTotal total(int r) const { return {reference_[r], Lanes::sum(sum_[r]) * kWeightUnit}; }
+  DEVICE RowTotal total(int r) const { return {reference_[r], Lanes::sum(sum_[r]) * (1 << -kWeightLog2)}; }
 
  private:
+  // Converting to e4m3 takes as long as an exp2, and in the same unit. But an fp16 below 2 has the
+  // bits of the e4m3 that is 256 times as large, one place down.
+  static constexpr bool kThroughFp16 = kWeightType == Dtype::kE4m3;
+  static constexpr int kWeightLog2 = kThroughFp16 ? -2 : 0;
+
   // In log2. A ceiling lies kHeadroom above its reference, or at 0 if that is higher and weights of
   // 2^kWidestHeadroom, which still fit the type, cover it.
-  static constexpr float kHeadroom = kWeightType == Dtype::kE4m3 ? 8.75f - kWeightLog2 : 8.f;
+  static constexpr float kHeadroom = kThroughFp16 ? 0.75f - kWeightLog2 : 8.f;
   static constexpr float kWidestHeadroom = kWeightType == Dtype::kBf16   ? 32.f
                                            : kWeightType == Dtype::kFp16 ? 15.f
                                                                          : kHeadroom;
@@ -96,9 +115,28 @@ class OnlineSoftmax {
     return kWeightLog2 ? fmaf(-reference, scale_log2, kWeightLog2) : -reference * scale_log2;
   }
 
-  DEVICE void weigh(float& score, int r, float factor, float offset) {
-    score = ptx::exp2(fmaf(score, factor, offset));
-    sum_[r] += score;
+  template <int kKeys, class Exponent>
+  DEVICE void weigh(Accumulator<kKeys, Lanes>& scores, Exponent exponent) {
+    if constexpr (kThroughFp16) {
+      u32 sums[kLaneRows];
+#pragma unroll
+      for (int i = 0; i < scores.kCount; i += 2) {
+        float* v = scores.values + i;
+        const int r = Lanes::row_of(i);
+        const u32 pair = ptx::pack<Dtype::kFp16>(ptx::exp2(exponent(v[0], r)), ptx::exp2(exponent(v[1], r)));
+        sums[r] = i < 2 * kLaneRows ? pair : ptx::add_fp16(sums[r], pair);
+        v[0] = __uint_as_float(2 * pair + 0x00800080u);  // rounded, in the upper byte of each half
+      }
+#pragma unroll
+      for (int r = 0; r < kLaneRows; ++r) {
+        sum_[r] += ptx::unpack<Dtype::kFp16>(sums[r], 0) + ptx::unpack<Dtype::kFp16>(sums[r], 1);
+      }
+    } else {
+      scores.for_each([&](float& score, int r, int) {
+        score = ptx::exp2(exponent(score, r));
+        sum_[r] += score;
+      });
+    }
   }
 
   // Positive floats order as their bits do, and Hopper takes the maximum of three integers in one
@@ -107,7 +145,7 @@ class OnlineSoftmax {
   static DEVICE bool any_top(Accumulator<kKeys, Lanes>& scores, Passes passes) {
     int top[kLaneRows] = {kNoCeiling, kNoCeiling};
     scores.for_each([&](float& score, int r, int) { top[r] = max(top[r], __float_as_int(score)); });
-    return ptx::any_lane(passes(top[0], 0) || passes(top[1], 1));
+    return ptx::any_lane(passes(top[0], 0) | passes(top[1], 1));
   }
 
   template <bool kFirst, int kKeys>

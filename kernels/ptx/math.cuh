@@ -59,6 +59,11 @@ DEVICE u32 fma_fp16(u32 a, u32 b, u32 c) {
   return a;
 }
 
+DEVICE u32 add_fp16(u32 a, u32 b) {
+  asm("add.rn.f16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+  return a;
+}
+
 // From Ada on. Whatever lies past 448 becomes 448.
 DEVICE u32 pack_e4m3(float a, float b, float c, float d) {
   u32 bytes;

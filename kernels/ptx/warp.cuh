@@ -27,6 +27,14 @@ DEVICE u32 max_of_lanes(u32 value) {
   return value;
 }
 
+// threadIdx.x for code that seldom runs, whose addresses would otherwise be worked out once and
+// then hold registers throughout.
+DEVICE u32 thread_anew() {
+  u32 thread;
+  asm volatile("mov.u32 %0, %%tid.x;" : "=r"(thread));
+  return thread;
+}
+
 DEVICE bool any_lane(bool condition) { return __any_sync(kAllLanes, condition); }
 
 DEVICE void sync_warp() { __syncwarp(); }

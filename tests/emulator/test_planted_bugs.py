@@ -103,7 +103,7 @@ BUGS = {
         (CudaError, "in flight"),
     ),
     "one level of sums": ("e4m3", "attention/bank.cuh", "= blocks_left > 0;", "= false;", WRONG),
-    "weights past 448": ("e4m3", "attention/softmax.cuh", "8.75f - k", "12.f - k", WRONG),
+    "weights past 448": ("e4m3", "attention/softmax.cuh", "0.75f - k", "4.f - k", WRONG),
     "LSE without the mean": (
         "int8",
         "attention/prepared.cuh",

@@ -27,6 +27,8 @@ inline u32 fma_fp16(u32 a, u32 b, u32 c) {
   return pack<Dtype::kFp16>(own(0), own(1));
 }
 
+inline u32 add_fp16(u32 a, u32 b) { return fma_fp16(a, 0x3c003c00, b); }
+
 inline u32 pack_e4m3(float a, float b, float c, float d) {
   auto byte = [](float value) { return emu::narrow(Dtype::kE4m3, value); };
   return byte(a) | byte(b) << 8 | byte(c) << 16 | byte(d) << 24;
