@@ -1,7 +1,8 @@
 // Forward attention on any GPU from Volta on, with mma.sync, ldmatrix and cp.async.
 //
 // A thread block takes one tile. Its warps share the loads, and each owns some 16-row slabs of the
-// queries. Key blocks run backwards, from the masked edge of the tile to its first key.
+// queries. Key blocks run backwards, from the masked edge of the tile to its first key. With 8-bit
+// operands this file is compiled as part of prefill_mma8.cu.
 //
 // The capitalized constants come from attntune/families/prefill_mma.py.
 #include "attention/prepared.cuh"
@@ -87,6 +88,7 @@ template <int kSteps, int kColumns, class A, class B>
 DEVICE void multiply_in_two_levels(Accumulator<kColumns> (&sums)[kSlabs], float scale, A a, B b) {
 #pragma unroll
   for (int n = 0; n < Accumulator<kColumns>::kFragments; ++n) {
+    if (kColumns > 128 && n > 0 && n % 4 == 0) ptx::end_scheduling_block();
     Accumulator<kFragmentColumns> partial[kSlabs] = {};
     multiply<kWeightType, kSteps>(partial, a, [&](int step, int) { return b(step, n); });
 #pragma unroll
@@ -228,12 +230,14 @@ class WarpRows {
   DEVICE void add_values(int key, int stage) {
     const bool cuts_end = mask_.cuts_end(slab_.row, key, kKeyTile);
     const bool cuts_begin = mask_.cuts_begin(last_row(), key);
+    const bool lazy = !cuts_begin && !cuts_end && tile_.end_block * kKeyTile > kMostEagerKeys;
     ptx::Fragment weights[kSlabs][kKeySteps];
 #pragma unroll
     for (int s = 0; s < kSlabs; ++s) {
       auto row_of = [&](int r) { return slab_.row + s * kWarpRows + row_in_warp(lane_, r); };
-      if (!cuts_begin && !cuts_end && units_[s].may_stay_raw(softmax_[s], scores_[s], block_)) {
-        units_[s].absorb_raw(params_, softmax_[s], scores_[s], block_);
+      if (lazy && units_[s].may_stay_raw(softmax_[s], scores_[s], block_)) {
+        units_[s].absorb_raw(softmax_[s], scores_[s], block_);
+        softmax_[s].must_rescale = false;
       } else {
         units_[s].make_true(scores_[s], block_);
         scoring_.apply(params_, mask_, scores_[s], row_of, key, lane_, cuts_begin, cuts_end);
@@ -304,7 +308,7 @@ class WarpRows {
   ptx::Fragment queries_[kQueryInRegisters ? kSlabs * kDimSteps : 1];
   Accumulator<kKeyTile> scores_[kSlabs];
   Accumulator<kValueColumns> out_[kSlabs];
-  OnlineSoftmax<kWeightType, kLazyRescale> softmax_[kSlabs];
+  OnlineSoftmax<kWeightType, kLazyRescale && !k8BitScores> softmax_[kSlabs];
 };
 
 extern "C" __global__ void __launch_bounds__(kThreads, kBlocksPerSm)

@@ -2,7 +2,8 @@
 //
 // Warpgroup 0 produces. K, V and Q each have a warp to load them, so that no load waits behind
 // another's slot; K's also schedules the tiles. Each further warpgroup consumes 64 query rows.
-// Key blocks run backwards, from the masked edge of a tile to its first key.
+// Key blocks run backwards, from the masked edge of a tile to its first key. With 8-bit operands
+// this file is compiled as part of prefill_wgmma8.cu.
 //
 // The capitalized constants come from attntune/families/prefill_wgmma.py.
 #include "attention/bank.cuh"
@@ -34,6 +35,7 @@ constexpr int kDimSteps = ceil_div(kHeadColumns, kFragmentColumns);
 constexpr int kKeySteps = kKeyTile / kKeysPerStep;
 constexpr int kOutPanels = ceil_div(kOutColumns, kOutPanelColumns);
 constexpr bool kQueryInRegisters = kQueryRegisterSteps == kDimSteps;
+constexpr bool kPlainRuns = k8BitScores && !kSoftcap && !kAlibi;
 constexpr int kTileSlots = 8;  // enough for K to run all its stages ahead on one-block tiles
 constexpr TileShape kShape = {kConsumerWarps, kWarpRows, kKeyTile, kPackHeads,
                               kPageSize > 0 || k8BitScores ? kKeyBoxRows : 1};
@@ -192,10 +194,8 @@ class Consumer {
 
     for (;;) {
 #pragma unroll 1
-      while (blocks_left_ > 0) next_block();
-      TileFeed ahead = feed_;
-      ahead.at.advance();
-      if (!ptx::uniform(ahead.wait().exists())) break;
+      while (blocks_left_ > 0) next_blocks();
+      if (!ptx::uniform(TileFeed{smem_, feed_.at.next()}.wait().exists())) break;
       next_tile();
     }
 
@@ -210,6 +210,27 @@ class Consumer {
   }
 
  private:
+  // One block, or a run of those that no mask cuts for any row of the warpgroup. What is left
+  // between a run's multiplications is little more than the softmax itself.
+  DEVICE void next_blocks() {
+    if (const int count = plain_blocks(); count > 0) {
+      smem_.v_pipe.wait(v_at_);
+#pragma unroll 1
+      for (int left = count; left > 0; --left) next_block<true>();
+      pass_blocks(count);
+    } else {
+      next_block<false>();
+    }
+    if constexpr (k8BitWeights) bank_.settle(params_, blocks_left_, softmax_, block_.value, out_);
+  }
+
+  DEVICE int plain_blocks() const {
+    if (!kPlainRuns || key_ > plain_.end) return 0;
+    const int count = kWindow ? (key_ - plain_.begin) / kKeyTile : blocks_left_;
+    return min(count, k8BitWeights ? bank_.blocks_before_settling(blocks_left_) : blocks_left_);
+  }
+
+  template <bool kPlain>
   DEVICE void next_block() {
     const float earlier_value_scale = block_.value;
     --slot_.index;
@@ -217,21 +238,37 @@ class Consumer {
     smem_.k_pipe.wait(k_at_);
     turn_.take();
     issue_scores();
-    issue_values();
+    issue_values<kPlain>();
     turn_.pass();
 
     ptx::wgmma_wait<1>();
     release_keys();
-    weigh_scores<false>();
+    if constexpr (kPlain) {
+      if (units_.may_stay_raw(softmax_, scores_, block_) &&
+          !(kQuantizes && ptx::any_lane(block_.value != earlier_value_scale))) {
+        units_.absorb_raw(softmax_, scores_, block_);
+        return take_weights<kPlain>();
+      }
+      units_.make_true(scores_, block_);
+      softmax_.absorb<false>(scores_, params_.scale_log2);
+    } else {
+      pass_blocks(1);
+      weigh_scores<false>();
+    }
+    take_weights<kPlain>();
+    if constexpr (kQuantizes) softmax_.change_unit(earlier_value_scale, block_.value);
+    if (softmax_.must_rescale) out_.scale_rows(softmax_.rescale);
+  }
 
+  // The previous block's weights are in use until its values are added. In a run, waiting here for
+  // the next values also keeps ptxas from moving that other wait ahead of the softmax.
+  template <bool kPlain>
+  DEVICE void take_weights() {
+    ptx::pin(scores_.values);
+    if constexpr (kPlain) smem_.v_pipe.wait(v_at_.next());
     ptx::wgmma_wait<0>();
     release_values();
     pack_weights();
-    if constexpr (kQuantizes) softmax_.change_unit(earlier_value_scale, block_.value);
-    if (softmax_.must_rescale) out_.scale_rows(softmax_.rescale);
-    if constexpr (k8BitWeights) {
-      bank_.settle(params_, blocks_left_, softmax_, block_.value, out_);
-    }
   }
 
   // Values go first here: the finished tile is stored while the new one's scores are computed,
@@ -264,14 +301,15 @@ class Consumer {
     key_ = ptx::uniform(tile.end_block * kKeyTile);
     blocks_left_ = ptx::uniform(tile.end_block - tile.first_block);
     softmax_.reset();
+    if constexpr (kPlainRuns) plain_ = tile.plain_keys<kShape>(params_, group_, kMostEagerKeys);
     units_.begin(params_, tile, slab.head, row_, lane_);
-    if constexpr (kQuantizes)
-      slot_ = {ptx::uniform(KeySlot<kKeyTile>::of(params_, tile, key_ - kKeyTile).index)};
+    if constexpr (kQuantizes) slot_ = slot_.of(params_, tile, key_ - kKeyTile).uniform();
     block_ = slot_.load_scales(params_);
 
     ptx::wgmma_wait<0>();
     if constexpr (kQueryInRegisters) release_queries_if(true);
     release_keys();
+    pass_blocks(1);
     weigh_scores<true>();
     pack_weights();
   }
@@ -308,8 +346,9 @@ class Consumer {
     ptx::wgmma_commit();
   }
 
+  template <bool kAwaited = false>
   DEVICE void issue_values() {
-    smem_.v_pipe.wait(v_at_);
+    if constexpr (!kAwaited) smem_.v_pipe.wait(v_at_);
     ptx::pin(out_.values);
     ptx::pin(weights_);
     ptx::wgmma_fence();
@@ -327,13 +366,16 @@ class Consumer {
     if (done) q_at_.advance();
   }
 
-  // Moves on to the block whose scores have just arrived.
   DEVICE void release_keys() {
     ptx::pin(scores_.values);
     smem_.k_pipe.release(k_at_, lane_ == 0);
     k_at_.advance();
-    key_ -= kKeyTile;
-    --blocks_left_;
+  }
+
+  // For blocks whose scores have arrived.
+  DEVICE void pass_blocks(int count) {
+    key_ -= count * kKeyTile;
+    blocks_left_ -= count;
     if constexpr (!kQueryInRegisters) release_queries_if(blocks_left_ == 0);
   }
 
@@ -353,10 +395,6 @@ class Consumer {
     const bool cuts_begin = mask.cuts_begin(last_row, key_);
     auto row_of = [&](int r) { return row_ + row_in_warp(lane_, r); };
     if (!cuts_end && !cuts_begin) {
-      if (!kFirst && units_.may_stay_raw(softmax_, scores_, block_)) {
-        units_.absorb_raw(params_, softmax_, scores_, block_);
-        return ptx::pin(scores_.values);
-      }
       units_.make_true(scores_, block_);
       scoring_.apply(params_, mask, scores_, row_of, key_, lane_, false, false);
     } else if (!mask.hides(row_, last_row, key_, kKeyTile)) {
@@ -374,8 +412,7 @@ class Consumer {
 
   DEVICE void pack_weights() {
 #pragma unroll
-    for (int step = 0; step < kKeySteps; ++step)
-      weights_[step] = softmax_.weights(scores_, step);
+    for (int step = 0; step < kKeySteps; ++step) weights_[step] = softmax_.weights(scores_, step);
   }
 
   // Each warp stores its own rows, so no warp waits for another.
@@ -385,28 +422,12 @@ class Consumer {
     const Tile& tile = feed_.front();
     const int head = tile.slab<kShape>(params_, warp_).head, batch = tile.batch;
     const Span queries = tile.sequence.queries(params_);
-    ptx::BoxOrigin origin = box_at(params_.out, params_.q_len, queries, row_, head, batch);
+    const ptx::BoxOrigin origin = box_at(params_.out, params_.q_len, queries, row_, head, batch);
     float normalizer[kLaneRows], lse[kLaneRows];
     units_.finish(params_, tile, head, softmax_, block_.value, normalizer, lse);
     out_.scale_rows(normalizer);
 
-#pragma unroll
-    for (int panel = 0; panel < kOutPanels; ++panel) {
-      OutPanel& buffer = smem_.out[warp_][panel % kOutBuffers];
-      ptx::tma_wait_for_store_reads<kOutBuffers - 1>();
-      ptx::sync_warp();
-#pragma unroll
-      for (int i = 0; i < OutPanel::kFragmentsPerPanel; ++i) {
-        const int index = panel * OutPanel::kFragmentsPerPanel + i;
-        if (index * kFragmentColumns >= kOutColumns) break;
-        ptx::store_matrix(buffer.fragment_address(0, i, lane), out_.fragment<kOutType>(index));
-      }
-      ptx::fence_async_proxy();
-      ptx::sync_warp();
-      origin.column = panel * kOutPanelColumns;
-      ptx::tma_store_if<kMapRank>(lane == 0, params_.maps.out, origin, &buffer);
-    }
-
+    store_by_panels<kOutPanels>(out_, smem_.out[warp_], params_.maps.out, origin, lane);
     store_lse(params_, batch, head, queries, row_, lane, lse);
   }
 
@@ -421,6 +442,7 @@ class Consumer {
   int row_;  // the warp's first row, or Mask::kNoRow
   int key_;  // the first key of the block in scores_
   int blocks_left_;
+  KeyRange plain_;
   Sequence sequence_;
   Scoring scoring_;
   RowUnits units_;
@@ -432,7 +454,7 @@ class Consumer {
   Accumulator<kKeyTile> scores_;
   ptx::Fragment weights_[kKeySteps];
   Accumulator<kValueColumns> out_;
-  OnlineSoftmax<kWeightType, kLazyRescale> softmax_;
+  OnlineSoftmax<kWeightType, kLazyRescale && !k8BitScores> softmax_;
 };
 
 DEVICE void init_barriers(Storage& smem) {

@@ -10,14 +10,19 @@
 template <int kThreads, int kFlushBlocks>
 class Bank {
  public:
-  // After each block. `out` is in units of
+  static DEVICE int blocks_before_settling(int blocks_left) {
+    return static_cast<u32>(blocks_left - 1) % kFlushBlocks + 1;
+  }
+
+  // After each block, or each run of no more than the above. `out` is in units of
   // `value_scale`.
   template <class Softmax>
   DEVICE void settle(const Params& params, int blocks_left, const Softmax& softmax,
                      float value_scale, Accumulator<kValueColumns>& out) {
     if (__builtin_expect(static_cast<u32>(blocks_left) % kFlushBlocks != 0, true)) return;
+    const u32 thread = ptx::thread_anew();
     float4* own = in_workspace<float4>(params, params.prepared.banks_at) +
-                  (blockIdx.x * (kQuads + 1) * kThreads + ptx::thread_anew() % kThreads);
+                  (blockIdx.x * (kQuads + 1) * kThreads + thread % kThreads);
     if (in_use_) withdraw(own, params.scale_log2, softmax, value_scale, out);
     in_use_ = blocks_left > 0;
     if (!in_use_) return;
@@ -27,10 +32,13 @@ class Bank {
       const float* v = out.values + 4 * i;
       own[i * kThreads] = {v[0], v[1], v[2], v[3]};
     }
-    out.clear();
+    // Zeros that ptxas knows of would each take a uniform register, and push others out.
+    const float zero = __uint_as_float(thread / kMostThreads);
+    out.for_each([&](float& value, int, int) { value = zero; });
   }
 
  private:
+  static constexpr int kMostThreads = 1024, kQuadsAtOnce = kValueColumns > 128 ? 8 : 16;
   static constexpr int kQuads = Accumulator<kValueColumns>::kCount / 4;
 
   template <class Softmax>
@@ -44,6 +52,7 @@ class Bank {
     const float upper = factor(then.x, 0), lower = factor(then.y, 1);
 #pragma unroll
     for (int i = 0; i < kQuads; ++i) {
+      if (i > 0 && i % kQuadsAtOnce == 0) ptx::end_scheduling_block();
       const float4 sums = ptx::load_from_l2(own + i * kThreads);
       float* v = out.values + 4 * i;
       v[0] = fmaf(sums.x, upper, v[0]), v[1] = fmaf(sums.y, upper, v[1]);

@@ -65,3 +65,26 @@ struct HopperTile : SharedTile<kRows, kColumns, kPanelColumns> {
     return ptx::MatrixDescriptor::of<Layout::kRowBytes, Layout::kPanelBytes>(this->panels);
   }
 };
+
+// A warp's rows go out through its own few buffers, a panel at a time.
+template <int kPanels, class Rows, class Panel, int kBuffers>
+DEVICE void store_by_panels(const Rows& rows, Panel (&buffers)[kBuffers], const ptx::TensorMap& map,
+                            ptx::BoxOrigin origin, int lane) {
+#pragma unroll
+  for (int panel = 0; panel < kPanels; ++panel) {
+    Panel& buffer = buffers[panel % kBuffers];
+    ptx::tma_wait_for_store_reads<kBuffers - 1>();
+    ptx::sync_warp();
+#pragma unroll
+    for (int i = 0; i < Panel::kFragmentsPerPanel; ++i) {
+      const int index = panel * Panel::kFragmentsPerPanel + i;
+      if (index * kFragmentColumns >= kOutColumns) break;
+      ptx::store_matrix(buffer.fragment_address(0, i, lane),
+                        rows.template fragment<kOutType>(index));
+    }
+    ptx::fence_async_proxy();
+    ptx::sync_warp();
+    origin.column = panel * Panel::kPanelColumns;
+    ptx::tma_store_if<kMapRank>(lane == 0, map, origin, &buffer);
+  }
+}

@@ -15,6 +15,12 @@ struct Cursor {
       lap ^= 1;
     }
   }
+
+  DEVICE Cursor next() const {
+    Cursor ahead = *this;
+    ahead.advance();
+    return ahead;
+  }
 };
 
 // The barriers of a ring that one thread fills and several warps read.

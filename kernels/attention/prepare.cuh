@@ -10,6 +10,9 @@
 namespace preparing {
 
 constexpr int kThreads = PREPARE_THREADS, kRows = KEY_TILE;
+// Enough to keep the memory busy, by the registers that a piece takes.
+constexpr int kBlocksPerSm =
+    kRows * (kHeadDim > kValueDim ? kHeadDim : kValueDim) <= 128 * 128 && kHeadDim <= 128 ? 3 : 2;
 constexpr float kLargestE4m3 = 448.f, kLargestInt8 = 127.f;
 
 // Eight values of a row of Q or K. A row takes a power of two of neighbouring lanes.
@@ -158,7 +161,7 @@ DEVICE StridedTensor moved_to(const Params& params, StridedTensor tensor, i64 of
 }
 
 DEVICE void quantize_keys(const Params& params, const Piece& piece) {
-  const Chunks keys(params, piece, params.prepared.source_k, piece.head);
+  Chunks keys(params, piece, params.prepared.source_k, piece.head);
   Largest largest;
 #pragma unroll
   for (int i = 0; i < Chunks::kPasses * kChunkValues; ++i) {
@@ -166,6 +169,7 @@ DEVICE void quantize_keys(const Params& params, const Piece& piece) {
     if (keys.has(pass)) largest.add(keys.of_pass[pass][column] - keys.mean[column]);
   }
   const Quantizer quantizer(largest.of_block());
+  for (Chunk& chunk : keys.of_pass) ptx::pin(chunk.pairs);  // or all stay widened, in registers
   if (threadIdx.x == 0) piece.key_slot(params).scales(params).key = quantizer.scale;
   const StridedTensor target = moved_to(params, params.k, params.prepared.k_at);
 #pragma unroll
@@ -220,9 +224,10 @@ class Patch {
     }
   }
 
-  DEVICE void measure(Largest& largest) const {
+  DEVICE void measure(Largest& largest) {
 #pragma unroll
     for (int i = 0; i < kKeys * kColumns; ++i) largest.add(value(i / kColumns, i % kColumns));
+    for (auto& words : words_) ptx::pin(words);  // or all stay widened, in registers
   }
 
   // The keys go in the order in which weights come out of Accumulator::fragment(). For an e4m3
@@ -293,32 +298,34 @@ DEVICE void transpose_values(const Params& params, const Piece& piece) {
 
 // A block for each KV head of each sequence. Taking any one vector from all keys leaves the softmax
 // as it is, so the mean of evenly spaced keys serves as well as that of all, and spares a pass.
-extern "C" __global__ void __launch_bounds__(kThreads)
+extern "C" __global__ void __launch_bounds__(kThreads, kBlocksPerSm)
     average_keys(const __grid_constant__ Params params) {
   if constexpr (kQuantizes) {
-    constexpr int kSamples = 256;
+    constexpr int kSamples = 256, kAtOnce = 8;
     const int batch = blockIdx.x / params.kv_heads, kv_head = blockIdx.x % params.kv_heads;
     const Span keys = Sequence::of(params, batch).keys(params);
     const int samples = min(keys.length, kSamples);
-    Chunk chunks[kSamples / kRowsPerPass];
+    const float share = ptx::reciprocal(max(samples, 1));
+    float own[kChunkValues] = {};
+#pragma unroll 1
+    for (int first = 0; first < kSamples / kRowsPerPass; first += kAtOnce) {
+      Chunk chunks[kAtOnce];
 #pragma unroll
-    for (int pass = 0; pass < kSamples / kRowsPerPass; ++pass) {
-      // From the middle of each stretch, as a model's first key is often unlike the rest.
-      const int key =
-          static_cast<i64>(2 * Chunk::row(pass) + 1) * max(keys.length, kSamples) / (2 * kSamples);
-      if (Chunk::row(pass) < samples) {
-        chunks[pass].load(row_address(params.prepared.source_k, batch, kv_head, keys.start + key));
+      for (int i = 0; i < kAtOnce; ++i) {
+        // From the middle of each stretch, as a model's first key is often unlike the rest.
+        const int sample = Chunk::row(first + i);
+        const int key = (2 * sample + 1ll) * max(keys.length, kSamples) / (2 * kSamples);
+        if (sample < samples)
+          chunks[i].load(row_address(params.prepared.source_k, batch, kv_head, keys.start + key));
+      }
+#pragma unroll
+      for (int i = 0; i < kAtOnce * kChunkValues; ++i) {
+        own[i % kChunkValues] += chunks[i / kChunkValues][i % kChunkValues] * share;
       }
     }
     float (&sums)[kThreads][kChunkValues] = ptx::dynamic_shared<Storage>().sums;
-    const float share = ptx::reciprocal(max(samples, 1));
 #pragma unroll
-    for (int i = 0; i < kChunkValues; ++i) {
-      float sum = 0.f;
-#pragma unroll
-      for (const Chunk& chunk : chunks) sum = fmaf(chunk[i], share, sum);
-      sums[threadIdx.x][i] = sum;
-    }
+    for (int i = 0; i < kChunkValues; ++i) sums[threadIdx.x][i] = own[i];
     __syncthreads();
     if (threadIdx.x >= kRowLanes * kChunkValues) return;
     float mean = 0.f;
@@ -330,7 +337,7 @@ extern "C" __global__ void __launch_bounds__(kThreads)
 }
 
 // The blocks take the pieces of V, of K and of Q, as far as each needs preparing.
-extern "C" __global__ void __launch_bounds__(kThreads)
+extern "C" __global__ void __launch_bounds__(kThreads, kBlocksPerSm)
     prepare(const __grid_constant__ Params params) {
   const PreparedLayout& layout = params.prepared;
   const u32 key_pieces = layout.key_slots * params.kv_heads;

@@ -11,6 +11,10 @@
 constexpr int kValueColumns = round_up(kOutColumns, kFragmentColumns) * values_per_column(kOutType);
 constexpr int kKeysPerStep = kFragmentColumns * values_per_column(kWeightType);
 
+// Only the reference's own weight is exact in e4m3. Over this few keys, the largest has such a
+// share in a row that a lazy softmax would add over a tenth to its error.
+constexpr int kMostEagerKeys = k8BitWeights ? 512 : 0;
+
 // A true value is the stored one times its scale. V's is a power of 16, so that it seldom changes
 // from block to block; e4m3 has the range to make up for that.
 struct alignas(8) BlockScales {
@@ -41,6 +45,8 @@ struct KeySlot {
         tile.batch * layout.key_slots_per_sequence + static_cast<u32>(keys.start + key) / kKeyTile;
     return {tile.kv_head * layout.key_slots + (key < keys.length ? own : layout.key_slots - 1)};
   }
+
+  DEVICE KeySlot uniform() const { return {ptx::uniform(index)}; }
 
   // The image of a shared tile with kValueColumns rows, and panels of kKeysPerStep keys.
   DEVICE char* values(const Params& params) const {
@@ -78,6 +84,7 @@ class RowUnits {
         scales_[r] = kSign * of_head(params, tile, params.q_scales, params.q_scale) *
                      of_head(params, tile, params.k_scales, params.k_scale);
       }
+      factors_[r] = scales_[r] < 0.f ? __int_as_float(0x7fffffff) : scales_[r] * params.scale_log2;
     }
   }
 
@@ -85,12 +92,15 @@ class RowUnits {
   template <class Softmax, class Scores>
   DEVICE bool may_stay_raw(const Softmax& softmax, Scores& scores, BlockScales block) const {
     if constexpr (!k8BitScores || kSoftcap || kAlibi) return false;
-    return softmax.covers_raw(scores, widen, {scales_[0] * block.key, scales_[1] * block.key});
+    // The bits of floats below zero are out of order, so those count as 0.
+    constexpr int kLeastBits = kScoreType == Dtype::kInt8 ? -0x7fffffff : 0;
+    return softmax.covers_raw(scores, widen, kLeastBits,
+                              {factors_[0] * block.key, factors_[1] * block.key});
   }
 
   template <class Softmax, class Scores>
-  DEVICE void absorb_raw(const Params& params, Softmax& softmax, Scores& scores, BlockScales block) const {
-    softmax.absorb_raw(scores, widen, {scales_[0] * block.key, scales_[1] * block.key}, params.scale_log2);
+  DEVICE void absorb_raw(Softmax& softmax, Scores& scores, BlockScales block) const {
+    softmax.absorb_raw(scores, widen, {factors_[0] * block.key, factors_[1] * block.key});
   }
 
   // A shift moves a whole row alike, so only a softcap needs it before the end.
@@ -138,4 +148,5 @@ class RowUnits {
   }
 
   float scales_[kLaneRows], shifts_[kLaneRows];
+  float factors_[kLaneRows];  // from a raw score to an exponent
 };

@@ -16,6 +16,10 @@ struct Slab {
   int head, row;  // the row may lie outside the sequence, on either side
 };
 
+struct KeyRange {
+  int begin, end;
+};
+
 // Some slabs, and the key blocks that they see.
 struct alignas(16) Tile {
   int batch, head, kv_head;
@@ -35,6 +39,19 @@ struct alignas(16) Tile {
     const u32 index = first + warp;
     return {head + static_cast<int>(params.group.remainder(index)),
             static_cast<int>(params.group.quotient(index) * kShape.slab_rows)};
+  }
+
+  // The keys that all rows of a warpgroup see. There are none unless the tile has over `fewest`.
+  template <TileShape kShape>
+  DEVICE KeyRange plain_keys(const Params& params, int warpgroup, int fewest) const {
+    auto row_of = [&](int warp) {
+      return slab<kShape>(params, warpgroup * kWarpsPerGroup + warp).row;
+    };
+    const int top = row_of(0), bottom = row_of(kWarpsPerGroup - 1) + kShape.slab_rows - 1;
+    const bool any =
+        end_block * kShape.keys > fewest && top >= 0 && top < sequence.queries(params).length;
+    const Mask mask = Mask::of(params, sequence);
+    return {kWindow ? ptx::uniform(mask.begin(bottom)) : 0, ptx::uniform(any ? mask.end(top) : 0)};
   }
 };
 

@@ -28,7 +28,7 @@ class OnlineSoftmax {
 
   // What a weight of 1 comes to in weights(), inverted. e4m3 weights are scaled up, or most would
   // fall among its few subnormal numbers.
-  static constexpr float kWeightUnit = kWeightType == Dtype::kE4m3 ? 1.f / 64 : 1.f;
+  static constexpr float kWeightUnit = kWeightType == Dtype::kE4m3 ? 1.f / 32 : 1.f;
 
   DEVICE void reset() {
 #pragma unroll
@@ -36,6 +36,7 @@ class OnlineSoftmax {
       reference_[r] = minus_infinity();
       sum_[r] = 0.f;
       ceiling_[r] = kNoCeiling;
+      raw_offset_[r] = -minus_infinity();
     }
   }
 
@@ -45,28 +46,30 @@ class OnlineSoftmax {
     float offset[kLaneRows] = {offset_for(reference_[0], scale_log2),
                                offset_for(reference_[1], scale_log2)};
     must_rescale = false;
-    if (kFirst || !kLazy || any_top(scores, [&](int top, int r) { return top >= ceiling_[r]; })) {
+    if (kFirst || !kLazy ||
+        any_top(scores, kNoCeiling, [&](int top, int r) { return top >= ceiling_[r]; })) {
       raise_reference<kFirst>(scores, scale_log2, offset);
     }
     weigh(scores, [&](float score, int r) { return fmaf(score, scale_log2, offset[r]); });
   }
 
-  // These two are a shorter way for unmasked scores as 8-bit tensor cores leave them, whose true
-  // size is widen(score) * gains[r]. The first says whether the reference can stand.
+  // These two are the lazy way for unmasked scores as 8-bit tensor cores leave them, of which
+  // widen(score) * factors[r] is an exponent. The first says whether the reference can stand, and
+  // says no to a factor of NaN, which must take the place of one below zero.
   template <int kKeys, class Widen>
-  DEVICE bool covers_raw(Accumulator<kKeys, Lanes>& scores, Widen widen, const float (&gains)[kLaneRows]) const {
-    return !any_top(scores, [&](int top, int r) {
-      const int largest = __float_as_int(widen(__int_as_float(top)) * gains[r]);
-      return (gains[r] < 0.f) | (largest >= ceiling_[r]);
+  DEVICE bool covers_raw(Accumulator<kKeys, Lanes>& scores, Widen widen, int least_bits,
+                         const float (&factors)[kLaneRows]) const {
+    return !any_top(scores, least_bits, [&](int top, int r) {
+      return !(fmaf(widen(__int_as_float(top)), factors[r], raw_offset_[r]) <
+               kWeightLog2 + kHeadroom);
     });
   }
 
   template <int kKeys, class Widen>
-  DEVICE void absorb_raw(Accumulator<kKeys, Lanes>& scores, Widen widen, const float (&gains)[kLaneRows], float scale_log2) {
-    must_rescale = false;
-    weigh(scores, [&](float score, int r) {
-      return fmaf(widen(score), gains[r] * scale_log2, offset_for(reference_[r], scale_log2));
-    });
+  DEVICE void absorb_raw(Accumulator<kKeys, Lanes>& scores, Widen widen,
+                         const float (&factors)[kLaneRows]) {
+    weigh(scores,
+          [&](float score, int r) { return fmaf(widen(score), factors[r], raw_offset_[r]); });
   }
 
   // What absorbing has left in `scores`, as an A operand. Cleared scores give zeros.
@@ -85,7 +88,6 @@ class OnlineSoftmax {
 
   // Makes `rescale` also take the output from one unit to another.
   DEVICE void change_unit(float from, float to) {
-    if (!ptx::any_lane(from != to)) return;
 #pragma unroll
     for (int r = 0; r < kLaneRows; ++r) {
       rescale[r] = (must_rescale ? rescale[r] : 1.f) * (from * ptx::reciprocal(to));
@@ -94,13 +96,15 @@ class OnlineSoftmax {
   }
 
   DEVICE float reference(int r) const { return reference_[r]; }
-  DEVICE RowTotal total(int r) const { return {reference_[r], Lanes::sum(sum_[r]) * (1 << -kWeightLog2)}; }
+  DEVICE RowTotal total(int r) const {
+    return {reference_[r], Lanes::sum(sum_[r]) * (1 << -kWeightLog2)};
+  }
 
  private:
-  // Converting to e4m3 takes as long as an exp2, and in the same unit. But an fp16 below 2 has the
-  // bits of the e4m3 that is 256 times as large, one place down.
+  // e4m3 weights go by way of fp16, in which they are summed in pairs and hold half the registers.
+  // An fp16 below 2 has the bits of the e4m3 that is 256 times as large, one place down.
   static constexpr bool kThroughFp16 = kWeightType == Dtype::kE4m3;
-  static constexpr int kWeightLog2 = kThroughFp16 ? -2 : 0;
+  static constexpr int kWeightLog2 = kThroughFp16 ? -3 : 0;
 
   // In log2. A ceiling lies kHeadroom above its reference, or at 0 if that is higher and weights of
   // 2^kWidestHeadroom, which still fit the type, cover it.
@@ -123,7 +127,8 @@ class OnlineSoftmax {
       for (int i = 0; i < scores.kCount; i += 2) {
         float* v = scores.values + i;
         const int r = Lanes::row_of(i);
-        const u32 pair = ptx::pack<Dtype::kFp16>(ptx::exp2(exponent(v[0], r)), ptx::exp2(exponent(v[1], r)));
+        const u32 pair =
+            ptx::pack<Dtype::kFp16>(ptx::exp2(exponent(v[0], r)), ptx::exp2(exponent(v[1], r)));
         sums[r] = i < 2 * kLaneRows ? pair : ptx::add_fp16(sums[r], pair);
         v[0] = __uint_as_float(2 * pair + 0x00800080u);  // rounded, in the upper byte of each half
       }
@@ -142,8 +147,8 @@ class OnlineSoftmax {
   // Positive floats order as their bits do, and Hopper takes the maximum of three integers in one
   // instruction. That needs a ceiling of 0 or more; a row with kNoCeiling always says yes.
   template <int kKeys, class Passes>
-  static DEVICE bool any_top(Accumulator<kKeys, Lanes>& scores, Passes passes) {
-    int top[kLaneRows] = {kNoCeiling, kNoCeiling};
+  static DEVICE bool any_top(Accumulator<kKeys, Lanes>& scores, int least_bits, Passes passes) {
+    int top[kLaneRows] = {least_bits, least_bits};
     scores.for_each([&](float& score, int r, int) { top[r] = max(top[r], __float_as_int(score)); });
     return ptx::any_lane(passes(top[0], 0) | passes(top[1], 1));
   }
@@ -165,6 +170,7 @@ class OnlineSoftmax {
       }
       reference_[r] = top[r];
       offset[r] = offset_for(finite_top[r], scale_log2);
+      raw_offset_[r] = offset_for(top[r], scale_log2);
       const float ceiling = fmaf(kHeadroom, ptx::reciprocal(scale_log2), top[r]);
       const bool covers_zero = top[r] * scale_log2 > -kWidestHeadroom;
       ceiling_[r] = covers_zero ? max(__float_as_int(ceiling), 0) : kNoCeiling;
@@ -177,10 +183,12 @@ class OnlineSoftmax {
       scores.for_each([&](float& score, int r, int) { score -= finite_top[r]; });
       offset[0] = offset[1] = kWeightLog2;
       ceiling_[0] = ceiling_[1] = kNoCeiling;
+      raw_offset_[0] = raw_offset_[1] = -minus_infinity();
     }
   }
 
   float reference_[kLaneRows];
-  float sum_[kLaneRows];    // this lane's share; the lanes of a row meet in total()
-  int ceiling_[kLaneRows];  // the bits of the largest score that the reference still covers
+  float sum_[kLaneRows];         // this lane's share; the lanes of a row meet in total()
+  int ceiling_[kLaneRows];       // the bits of the largest score that the reference still covers
+  float raw_offset_[kLaneRows];  // infinite where the reference covers nothing
 };

@@ -92,6 +92,12 @@ DEVICE void pin(float (&values)[kCount]) {
 }
 
 template <int kCount>
+DEVICE void pin(u32 (&words)[kCount]) {
+#pragma unroll
+  for (int i = 0; i < kCount; ++i) asm volatile("" : "+r"(words[i])::"memory");
+}
+
+template <int kCount>
 DEVICE void pin(Fragment (&fragments)[kCount]) {
 #pragma unroll
   for (int i = 0; i < 4 * kCount; ++i) {

@@ -35,6 +35,15 @@ DEVICE u32 thread_anew() {
   return thread;
 }
 
+// A loop that runs once, which ptxas cannot tell. It moves nothing across, and so cannot start more
+// independent work than there are registers for.
+DEVICE void end_scheduling_block() {
+  asm volatile(
+      "{.reg .pred p; AGAIN: setp.ge.u32 p, %0, 2048;"
+      " vote.sync.any.pred p, p, 0xffffffff; @p bra AGAIN;}" ::"r"(thread_anew())
+      : "memory");
+}
+
 DEVICE bool any_lane(bool condition) { return __any_sync(kAllLanes, condition); }
 
 DEVICE void sync_warp() { __syncwarp(); }

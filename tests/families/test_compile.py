@@ -86,6 +86,22 @@ def test_every_standard_config_compiles_cleanly(head_dim, shape):
     assert_standards_compile(registry.preferred_family(problem, "sm_90").name, problem, "sm_90")
 
 
+@pytest.mark.parametrize(
+    ("arch", "shape"),
+    all_or_one(
+        ("sm_90", {"quantize": "int8", "head_dim": 128}),
+        ("sm_90", {"dtype": "e4m3", "head_dim": 64}),
+        ("sm_90", {"dtype": "e4m3", "head_dim": 256, "batch": 4, "tokens": 999}),
+        ("sm_89", {"dtype": "e4m3", "head_dim": 256}),
+        ("sm_120", {"quantize": "fp8", "head_dim": 128}),
+        ("sm_75", {"dtype": "fp16", "quantize": "int8", "head_dim": 128}),
+    ),
+)
+def test_the_eight_bit_standards_compile_cleanly(arch, shape):
+    problem = samples.problem(**shape)
+    assert_standards_compile(registry.preferred_family(problem, arch).name, problem, arch)
+
+
 @pytest.mark.parametrize("study", all_or_one("varlen", "decode", "serving"))
 def test_the_serving_studies_defaults_compile_cleanly(study):
     for case in load_study(study).cases:

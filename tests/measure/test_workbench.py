@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from attntune.dispatch.table import choose
+from attntune.families.base import Config
 from attntune.gpu.driver import api, checked
 from attntune.gpu.sources import shipped_tree
 from attntune.gpu.stream import Stream
@@ -106,6 +107,39 @@ def test_a_served_problem_passes_as_a_program_and_through_the_public_call(device
     lengths = bench.extras["kv_lens" if problem.cached else "cu_seqlens_k"]
     write(lengths, np.maximum(gpu.download(lengths) - 1, 0))
     assert ApiEntrant(bench, table).check().complaint
+
+
+@pytest.mark.parametrize(
+    "shape",
+    [
+        {"quantize": "int8", "head_dim": 128},
+        on_gpu({"dtype": "e4m3", "out_dtype": "e4m3", "seqlens": (20,), "kv_lens": (700,)}),
+    ],
+)
+def test_an_eight_bit_problem_passes_as_a_program_and_through_the_public_call(device, shape):
+    problem, arch = samples.problem(seqlen=20, kv_len=700, heads=1, **shape), device.kind.arch
+    bench, table = small_bench(device, problem), samples.table([], device.kind)
+    config = choose(table, problem, device.kind).config
+    program = compile_config(shipped_tree(), config, problem.variant(arch)).program
+    for entrant in (ProgramEntrant(bench, program), ApiEntrant(bench, table)):
+        verdict = entrant.check()
+        assert verdict.complaint is None and verdict.relative_error > 0.02
+
+
+@pytest.mark.parametrize("kv_len", [16 << 10, on_gpu(128 << 10)])
+def test_the_check_rejects_one_level_of_sums_on_a_long_sequence(device, kv_len):
+    if device.kind.arch != "sm_90":
+        pytest.skip("needs a Hopper GPU")
+    problem = samples.problem(dtype="e4m3", seqlen=4, kv_len=kv_len, heads=1)
+    bench, standard = small_bench(device, problem), samples.config(problem, "prefill_wgmma8")
+
+    def complaint(flush_keys):
+        config = Config(standard.family, standard.knobs | {"flush_keys": flush_keys})
+        program = compile_config(shipped_tree(), config, problem.variant("sm_90")).program
+        return ProgramEntrant(bench, program).check().complaint
+
+    assert complaint(4096) is None
+    assert "off-centre inputs" in complaint(kv_len)
 
 
 def write(array, host, offset_bytes=0):

@@ -45,6 +45,28 @@ def test_pytorch_in_gives_pytorch_out_and_allocates_nothing_else(torch, tensors)
     assert_right(out.cpu().numpy(), lse.cpu().numpy())
 
 
+@pytest.mark.hopper
+def test_eight_bit_calls_from_pytorch_replay_in_a_graph(torch, tensors):
+    narrow = [(16 * x).to(torch.float8_e4m3fn) for x in tensors]
+    scales = {"q_scale": 1 / 16, "k_scale": torch.full((2, 2), 1 / 16, device="cuda")}
+
+    def calls():
+        yield attntune.attention(*tensors, causal=True, quantize="int8")
+        for dtype in (None, torch.float16, torch.float8_e4m3fn):
+            yield attntune.attention(*narrow, causal=True, out_dtype=dtype, **scales)
+
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        outs = list(calls())
+    graph.replay()
+    types = [torch.float16, torch.bfloat16, torch.float16, torch.float8_e4m3fn]
+    assert [out.dtype for out in outs] == types
+    expected = oracle.attend(*INPUTS, causal=True)[0]
+    for out, again, unit in zip(outs, calls(), (1, 16, 16, 16), strict=True):
+        assert torch.equal(out.float(), again.float())
+        error = out.float().cpu().numpy() / unit - expected
+        assert np.linalg.norm(error) < 0.07 * np.linalg.norm(expected)
+
+
 @pytest.mark.parametrize("named", [False, True], ids=["current", "named"])
 def test_work_goes_on_the_right_stream(torch, tensors, named):
     q, k, v = tensors

@@ -8,6 +8,7 @@ import pytest
 
 import attntune
 from attntune.dispatch import table
+from attntune.families import registry
 from attntune.gpu.memory import Array, View, byte_span, dense_strides
 from attntune.gpu.tensor_map import is_mappable
 from attntune.workloads.recording import active_recorder
@@ -17,6 +18,9 @@ from tests.support import gpu, oracle, samples
 
 def tensor(shape=(2, 8, 4, 64), dtype="bf16", device=0, strides=None):
     return Array(None, View(4096, shape, strides or dense_strides(shape), dtype, device))
+
+
+E4M3 = dict.fromkeys("qkv", tensor(dtype="e4m3"))
 
 
 @pytest.mark.parametrize(
@@ -50,6 +54,18 @@ def tensor(shape=(2, 8, 4, 64), dtype="bf16", device=0, strides=None):
         (dict.fromkeys(("cu_seqlens_q", "cu_seqlens_k"), tensor((3,), "int64")), "must be int32"),
         ({"max_seqlen_q": 2.5}, "whole number"),
         (dict.fromkeys("kv", tensor(dtype="e4m3")), "must be bf16"),
+        ({"q_scale": 0.5}, "q_scale is for 8-bit tensors"),
+        ({"v_scale": tensor((2, 4), "fp32"), "quantize": "fp8"}, "v_scale is for 8-bit tensors"),
+        ({"quantize": "int4"}, "Pass 'int8', 'fp8' or None"),
+        ({"quantize": True}, "Pass 'int8', 'fp8' or None"),
+        ({"out_dtype": "fp16", "out": tensor(dtype="fp16")}, "Only e4m3 inputs have a choice"),
+        (dict.fromkeys("qkv", tensor(dtype="int8")), "pass quantize='int8'"),
+        (E4M3 | {"quantize": "int8"}, "quantize is for 16-bit tensors"),
+        (E4M3 | {"v": tensor()}, "must be e4m3"),
+        (E4M3 | {"out_dtype": "fp32"}, "Pass 'bf16', 'fp16' or 'e4m3'"),
+        (E4M3 | {"out_dtype": np.float16}, "out is bf16. Here it must be fp16"),
+        (E4M3 | {"k_scale": float("nan")}, "finite"),
+        (E4M3 | {"q_scale": tensor((2, 1), "fp32")}, r"q_scale has shape \(2, 1\)"),
         ({"stream": "main"}, "Pass a CUDA stream"),
         ({"table": "no-such-table.json"}, "no dispatch table"),
         ({"table": {}}, "Pass a DispatchTable"),
@@ -77,6 +93,7 @@ def test_what_cannot_be_taken_raises(changes, words):
         ({"page_table": tensor((2, 1 << 26), "int32")}, "the limit is"),
         ({"page_table": None}, "match q's batch"),
         ({"k_scale": 0.5}, "for 8-bit caches"),
+        ({"q": tensor((2, 1, 4, 64), "e4m3")}, "Convert it"),
         ({"q": tensor((2, 4, 64))}, "with cu_seqlens"),
     ],
 )
@@ -103,6 +120,30 @@ def test_what_paged_attention_cannot_take_raises(changes, words):
 def test_what_merge_states_cannot_take_raises(device, outs, lses, words):
     with pytest.raises(ValueError, match=words):
         attntune.merge_states(outs, lses)
+
+
+@pytest.mark.parametrize(
+    ("arch", "shape", "words"),
+    [
+        ("sm_80", {"dtype": "e4m3"}, "sm_80 lacks: use fp16 or bf16, with quantize='int8'"),
+        ("sm_75", {"dtype": "fp16", "quantize": "fp8"}, "use fp16, with quantize='int8'"),
+        ("sm_70", {"dtype": "fp16", "quantize": "int8"}, "use fp16 without quantize"),
+        ("sm_75", {"quantize": "int8"}, "only fp16"),
+        ("sm_90", {"dtype": "e4m3", "head_dim": 72}, "steps of 16"),
+    ],
+)
+def test_a_type_that_the_gpu_lacks_gets_the_name_of_one_that_it_has(arch, shape, words):
+    with pytest.raises(ValueError, match=words):
+        registry.preferred_family(samples.problem(**shape), arch)
+
+
+def test_no_table_lowers_a_calls_precision():
+    plain = samples.problem()
+    narrow = samples.problem(quantize="int8")
+    chosen = samples.config(narrow, "prefill_wgmma8")
+    for entry in (samples.entry(narrow, chosen), samples.entry(plain, chosen)):
+        choice = table.choose(samples.table([entry]), plain, samples.H100)
+        assert choice.config.family == "prefill_wgmma"
 
 
 def test_calls_are_counted_while_recording(emulator, tmp_path, monkeypatch):

@@ -9,7 +9,7 @@ from attntune.families.grids import TILE_ORDERS, TileRule, ceil_div, packing_pay
 from attntune.families.operands import Operands
 from attntune.families.params import Boxes, LaunchPlan, common_defines
 from attntune.families.wgmma_shapes import HEADER, wgmma_header
-from attntune.gpu.archs import ARCHS
+from attntune.gpu.archs import ARCHS, REGISTERS_PER_SM
 from attntune.gpu.sources import KernelSpec
 from attntune.gpu.tensor_map import Box
 from attntune.problem import ELEMENT_BYTES, MAX_HEAD_DIM, Variant, bytes_of
@@ -22,6 +22,7 @@ _REGISTER_SPLIT = {1: (24, 232), 2: (24, 240), 3: (32, 160), 4: (32, 112)}
 # Where lengths vary, the producer also searches the batch and reads the page table.
 _VARIABLE_REGISTER_SPLIT = _REGISTER_SPLIT | {1: (40, 216), 2: (40, 232)}
 _BOOKKEEPING_REGISTERS = 28  # the fewest that any config has needed beside its matrices
+_SCALE_REGISTERS, _WGMMA_SPARE_REGISTERS = 6, 30
 _SMALLEST_PAGE = 8  # a box of fewer rows would start inside a swizzle pattern
 # Fitted to an H100. A consumer's picoseconds for a key: for each dim, and by the consumers' number.
 _DIM_PS, _SOFTMAX_PS = 11.6, {1: 1600, 2: 2180, 3: 1680, 4: 1540}
@@ -70,6 +71,10 @@ class _Layout:
     @property
     def consumers(self) -> int:
         return self.knobs.query_tile // _GROUP_ROWS
+
+    @property
+    def threads(self) -> int:
+        return (1 + self.consumers) * _GROUP_THREADS
 
     @property
     def operands(self) -> Operands:
@@ -194,9 +199,15 @@ class WgmmaFamily(Family[SomeKnobs]):
                 f"needs {layout.smem_bytes} bytes of shared memory, and a block can have "
                 f"{layout.smem_limit_bytes}"
             )
-        needed = layout.matrix_registers + _BOOKKEEPING_REGISTERS
+        scales = _SCALE_REGISTERS if variant.quantize else 0
+        needed = layout.matrix_registers + _BOOKKEEPING_REGISTERS + scales
         if needed > (available := layout.register_split[1]):
             return f"needs at least {needed} registers, and a thread can have {available}"
+        # ptxas holds any one wgmma to the registers that a thread is launched with.
+        widest = max(knobs.key_tile, layout.operands.accumulator_columns) // 2
+        launched = REGISTERS_PER_SM // (layout.threads * layout.blocks_per_sm)
+        if widest + _WGMMA_SPARE_REGISTERS > launched:
+            return f"has a product too wide for the {launched} registers that it starts with"
         return None
 
     def spec(self, knobs: SomeKnobs, variant: Variant) -> KernelSpec:
@@ -230,13 +241,13 @@ class WgmmaFamily(Family[SomeKnobs]):
         return KernelSpec(self.file, "sm_90a", defines, ((HEADER, shapes),))
 
     def flush_blocks(self, knobs: SomeKnobs) -> int:
-        """Only FP8 sums in two levels."""
-        return 0
+        """Only FP8 sums in two levels, and the 16-bit kernel never reads this."""
+        return 1
 
     def plan(self, knobs: SomeKnobs, variant: Variant) -> LaunchPlan:
         layout = _Layout(knobs, variant)
         return LaunchPlan(
-            threads=(1 + layout.consumers) * _GROUP_THREADS,
+            threads=layout.threads,
             smem_bytes=layout.smem_bytes,
             rule=TileRule(
                 warps=knobs.query_tile // _WARP_ROWS,

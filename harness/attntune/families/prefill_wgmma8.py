@@ -13,7 +13,12 @@ from attntune.problem import Variant
 # (query tile, key tile, stages, query stages, query source). Of each list, the first that is legal
 # is a standard config.
 _STANDARD_SHAPES = (
-    ((192, 128, 2, 2, "smem"), (128, 128, 2, 2, "smem"), (128, 96, 2, 1, "smem")),
+    (
+        (192, 128, 3, 2, "smem"),
+        (192, 96, 3, 2, "smem"),
+        (128, 128, 2, 2, "smem"),
+        (128, 96, 2, 2, "smem"),
+    ),
     ((64, 64, 2, 2, "registers"),),
 )
 

@@ -21,8 +21,12 @@ class Build:
 
     @property
     def registers(self) -> int:
-        """Per thread at launch, before any warpgroup trades them with setmaxnreg."""
-        return max(map(int, re.findall(r"Used (\d+) registers", self.log)), default=0)
+        """Per thread at launch, before any warpgroup trades them with setmaxnreg.
+
+        ptxas reports a file's last kernel first, and those that prepare for it afterwards.
+        """
+        used = re.search(r"Used (\d+) registers", self.log)
+        return int(used[1]) if used else 0
 
     @property
     def spill_bytes(self) -> int:

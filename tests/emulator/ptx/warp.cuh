@@ -21,6 +21,7 @@ inline u32 sum_of_lanes(u32 value) {
 inline u32 max_of_lanes(u32 value) { return emu::reduce(value, max<u32, u32>); }
 
 inline u32 thread_anew() { return threadIdx.x; }
+inline void end_scheduling_block() {}
 inline bool any_lane(bool condition) { return emu::vote_any(condition); }
 inline void sync_warp() { emu::across_warp("the rest of the warp", nullptr, nullptr); }
 
