@@ -88,6 +88,7 @@ class OnlineSoftmax {
 
   // Makes `rescale` also take the output from one unit to another.
   DEVICE void change_unit(float from, float to) {
+    if (!ptx::any_lane(from != to)) return;
 #pragma unroll
     for (int r = 0; r < kLaneRows; ++r) {
       rescale[r] = (must_rescale ? rescale[r] : 1.f) * (from * ptx::reciprocal(to));
