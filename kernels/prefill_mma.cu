@@ -5,6 +5,7 @@
 // operands this file is compiled as part of prefill_mma8.cu.
 //
 // The capitalized constants come from attntune/families/prefill_mma.py.
+#include "attention/dropout.cuh"
 #include "attention/prepared.cuh"
 #include "attention/scoring.cuh"
 #include "attention/tile_copy.cuh"
@@ -27,7 +28,7 @@ constexpr int kSlabs = kRowsPerWarp / kWarpRows;
 constexpr int kDimSteps = ceil_div(kHeadColumns, kFragmentColumns);
 constexpr int kKeySteps = kKeyTile / kKeysPerStep;
 constexpr TileShape kShape = {kWarps, kRowsPerWarp, kKeyTile, kPackHeads,
-                              k8BitScores ? kKeyTile : 1};
+                              k8BitScores ? kKeyTile : Dropout::kAlignment};
 
 static_assert(kRowsPerWarp % kWarpRows == 0, "a warp must own whole slabs");
 static_assert(!(kFp16Accumulate && kLazyRescale), "weights above 1 would overflow fp16 sums");
@@ -186,7 +187,9 @@ class WarpRows {
         queries_span_(tile.sequence.queries(params)),
         lane_(threadIdx.x % kWarpSize),
         offset_(warp * kRowsPerWarp),
-        slab_(tile.slab<kShape>(params, warp)) {
+        slab_(tile.slab<kShape>(params, warp)),
+        dropped_keys_(kDropout ? tile.dropped_keys(params) : 0) {
+    dropout_.begin(params, tile.batch, slab_.head);
     scoring_.begin(params, tile.batch, [&](int) { return slab_.head; });
 #pragma unroll
     for (int s = 0; s < kSlabs; ++s) {
@@ -242,6 +245,7 @@ class WarpRows {
         units_[s].make_true(scores_[s], block_);
         scoring_.apply(params_, mask_, scores_[s], row_of, key, lane_, cuts_begin, cuts_end);
         softmax_[s].absorb<false>(scores_[s], params_.scale_log2);
+        dropout_.apply(params_, scores_[s], slab_.row + s * kWarpRows, dropped_keys_ + key, lane_);
       }
 #pragma unroll
       for (int step = 0; step < kKeySteps; ++step)
@@ -301,7 +305,9 @@ class WarpRows {
   const int lane_;
   const int offset_;  // of the warp's rows in the tile
   const Slab slab_;
+  const int dropped_keys_;
   Scoring scoring_;
+  Dropout dropout_;
   RowUnits units_[kSlabs];
   BlockScales block_;
 

@@ -7,6 +7,7 @@
 //
 // The capitalized constants come from attntune/families/prefill_wgmma.py.
 #include "attention/bank.cuh"
+#include "attention/dropout.cuh"
 #include "attention/hopper_loader.cuh"
 #include "attention/scoring.cuh"
 
@@ -38,7 +39,7 @@ constexpr bool kQueryInRegisters = kQueryRegisterSteps == kDimSteps;
 constexpr bool kPlainRuns = k8BitScores && !kSoftcap && !kAlibi;
 constexpr int kTileSlots = 8;  // enough for K to run all its stages ahead on one-block tiles
 constexpr TileShape kShape = {kConsumerWarps, kWarpRows, kKeyTile, kPackHeads,
-                              kPageSize > 0 || k8BitScores ? kKeyBoxRows : 1};
+                              kPageSize > 0 || k8BitScores ? kKeyBoxRows : Dropout::kAlignment};
 
 static_assert(kKeyTile % kKeysPerStep == 0 && kKeyTile <= 256, "not a wgmma or TMA shape");
 static_assert(kOutPanels % kOutBuffers == 0, "every tile must start on the first output buffer");
@@ -298,6 +299,8 @@ class Consumer {
     row_ = ptx::uniform(inside ? slab.row : Mask::kNoRow);
     sequence_ = tile.sequence.uniform();
     scoring_.begin(params_, tile.batch, [&](int) { return slab.head; });
+    dropout_.begin(params_, tile.batch, slab.head);
+    if constexpr (kDropout) dropped_keys_ = tile.dropped_keys(params_);
     key_ = ptx::uniform(tile.end_block * kKeyTile);
     blocks_left_ = ptx::uniform(tile.end_block - tile.first_block);
     softmax_.reset();
@@ -407,6 +410,7 @@ class Consumer {
       return;
     }
     softmax_.absorb<kFirst>(scores_, params_.scale_log2);
+    dropout_.apply(params_, scores_, row_, dropped_keys_ + key_, lane_);
     ptx::pin(scores_.values);
   }
 
@@ -445,6 +449,8 @@ class Consumer {
   KeyRange plain_;
   Sequence sequence_;
   Scoring scoring_;
+  Dropout dropout_;
+  int dropped_keys_ = 0;
   RowUnits units_;
   KeySlot<kKeyTile> slot_ = {};
   BlockScales block_;

@@ -7,7 +7,7 @@ from typing import Literal
 
 from attntune.errors import InputError
 
-Op = Literal["prefill", "decode"]
+Op = Literal["prefill", "decode", "backward"]
 Dtype = Literal["fp16", "bf16"]
 TensorDtype = Literal["fp16", "bf16", "e4m3"]
 KvDtype = Literal["e4m3", "int8"]
@@ -48,6 +48,8 @@ class Variant:
     query_rows: int  # of one KV head of one sequence, rounded up to 8, 16 or at most 32
     quantize: Quantize | None = None
     out_dtype: TensorDtype | None = None  # None unless dtype is e4m3
+    dropout: bool = False
+    deterministic: bool = False
 
     @property
     def eight_bit(self) -> bool:
@@ -90,6 +92,8 @@ class Problem:
     kv_lens: tuple[int, ...] | None = None
     quantize: Quantize | None = None  # 16-bit tensors are rounded to this on the way
     out_dtype: TensorDtype | None = None  # None is dtype, or bf16 for e4m3
+    dropout: float | None = None  # the share of the weights that is dropped
+    deterministic: bool = False  # of a backward pass; a forward one always is
     # What the host sees of a call whose lengths are on the GPU. The fields above imply them.
     tokens: int | None = None  # the queries of a ragged batch, in all
     cached: bool = False  # whether the keys are in a cache, paged or not
@@ -98,6 +102,7 @@ class Problem:
         self._validate()
         self._normalize()
         self._validate_precision()
+        self._validate_training()
 
     def _validate(self) -> None:
         sizes = (self.batch, self.seqlen, self.heads, self.kv_heads, self.head_dim, self.value_dim)
@@ -147,6 +152,19 @@ class Problem:
         if self.eight_bit and self.accumulate == "fp16":
             raise InputError("accumulate = 'fp16' does not go with quantize. Leave one out.")
 
+    def _validate_training(self) -> None:
+        if self.dropout and not 0 < self.dropout < 1:
+            raise InputError(f"dropout must be at least 0 and below 1, not {self.dropout}.")
+        if self.dropout or self.op == "backward":
+            what = "The backward pass" if self.op == "backward" else "dropout"
+            if self.eight_bit:
+                raise InputError(f"{what} is for fp16 and bf16, without quantize.")
+            if self.cached:
+                raise InputError(
+                    f"{what} takes no KV cache. Leave out pages, kv_dtype and op = 'decode', and "
+                    "give a ragged batch its seqlens."
+                )
+
     def _normalize(self) -> None:
         """Two ways to write one problem must compare equal."""
         left, right = (side if side < MAX_LENGTH else -1 for side in self.window or (-1, -1))
@@ -160,13 +178,16 @@ class Problem:
             ("causal", causal),
             ("window", (left, 0 if causal else right) if bounded else None),
             ("softcap", self.softcap or None),
+            ("dropout", self.dropout or None),
+            ("deterministic", self.deterministic and self.op == "backward"),
+            ("accumulate", "fp32" if self.op == "backward" else self.accumulate),
             ("tokens", sum(self.seqlens) if self.seqlens else self.tokens),
             ("cached", self.cached or cached),
         ):
             object.__setattr__(self, name, value)
 
     def variant(self, arch: str) -> Variant:
-        rows = MAX_LENGTH if self.eight_bit else self.seqlen * self.group
+        rows = self.seqlen * self.group if self._may_be_decode else MAX_LENGTH
         return Variant(
             arch=arch,
             op=self.served_as,
@@ -186,6 +207,8 @@ class Problem:
             query_rows=next((n for n in (8, 16) if rows <= n), 32),
             quantize=self.quantize,
             out_dtype=self.result_dtype if self.dtype == "e4m3" else None,
+            dropout=self.dropout is not None,
+            deterministic=self.deterministic,
         )
 
     @property
@@ -202,15 +225,21 @@ class Problem:
         return self.out_dtype or self._usual_out_dtype
 
     @property
+    def _may_be_decode(self) -> bool:
+        return not (self.eight_bit or self.dropout or self.op == "backward")
+
+    @property
     def served_as(self) -> Op:
-        """A call does not name its op: few queries make it a decode."""
-        return "decode" if self.seqlen <= MAX_DECODE_TOKENS and not self.eight_bit else "prefill"
+        """A forward call does not name its op: few queries make it a decode."""
+        if self.op == "backward":
+            return "backward"
+        return "decode" if self.seqlen <= MAX_DECODE_TOKENS and self._may_be_decode else "prefill"
 
     @property
     def key(self) -> "Problem":
         """The problem as the dispatch table knows it: what the host sees, and decides a config."""
         hinted = self.cached or self.ragged or self.served_as == "decode"
-        if not hinted and self.scale is None and self.softcap is None:
+        if not hinted and self.scale is self.softcap is self.dropout is None:
             return self
         return replace(
             self,
@@ -219,6 +248,7 @@ class Problem:
             kv_len=length_class(self.kv_len) if hinted else self.kv_len,
             scale=None,
             softcap=self.softcap and 1.0,
+            dropout=self.dropout and 0.1,
             seqlens=None,
             kv_lens=None,
         )
@@ -306,7 +336,10 @@ class Problem:
 
     @property
     def flops(self) -> int:
-        return 2 * self.heads * self.pairs * (self.head_dim + self.value_dim)
+        """A backward pass counts as five products, however many its kernels do."""
+        by_head_dim, by_value_dim = (3, 2) if self.op == "backward" else (1, 1)
+        dims = by_head_dim * self.head_dim + by_value_dim * self.value_dim
+        return 2 * self.heads * self.pairs * dims
 
     @property
     def q_bytes(self) -> int:
@@ -330,24 +363,25 @@ class Problem:
 
     @property
     def read_bytes(self) -> int:
-        """The queries, and the keys and values that any of them sees."""
+        """The queries, the keys and values that any sees and, backward, out and its gradient."""
         seen = sum(
             n * min(keys, queries + self.sides[0])
             for (queries, keys), n in self._length_counts.items()
             if queries
         )
         key_bytes = self.kv_heads * (self.head_dim + self.value_dim) * self.kv_element_bytes
-        return self.q_bytes + seen * key_bytes
+        return self.q_bytes + seen * key_bytes + 2 * self.out_bytes * (self.op == "backward")
 
     @property
     def moved_bytes(self) -> int:
-        return self.read_bytes + self.out_bytes
+        gradients = self.q_bytes + self.k_bytes + self.v_bytes
+        return self.read_bytes + (gradients if self.op == "backward" else self.out_bytes)
 
     @property
     def label(self) -> str:
         length = f"s{self.seqlen}" + (f"-kv{self.kv_len}" if self.kv_len != self.seqlen else "")
         words = (
-            "decode" if self.op == "decode" else "",
+            "" if self.op == "prefill" else self.op,
             self.dtype + ("-acc16" if self.accumulate == "fp16" else ""),
             f"as-{self.quantize}" if self.quantize else "",
             f"to-{self.out_dtype}" if self.out_dtype else "",
@@ -360,6 +394,8 @@ class Problem:
             "causal" if self.causal else "" if self.window else "full",
             "w{}:{}".format(*self.window) if self.window else "",
             *(name for name in ("softcap", "alibi", "sinks") if getattr(self, name)),
+            f"drop{self.dropout:g}" if self.dropout else "",
+            "deterministic" if self.deterministic else "",
             f"p{self.page_size}" if self.page_size else "",
         )
         return "-".join(filter(None, words))
@@ -374,8 +410,10 @@ class Problem:
         batch, rows, heads, _ = self.q_shape
         if max(rows, self.kv_len) > MAX_LENGTH:
             return f"lengths are limited to {MAX_LENGTH:,} tokens"
+        if self.op == "backward":  # its tiles are of keys too
+            rows = max(rows, self.kv_len)
         if heads * (batch * math.ceil(rows / 16) + self.ragged * self.batch) > MAX_ROW_BLOCKS:
-            return f"a call is limited to {MAX_ROW_BLOCKS:,} blocks of 16 query rows"
+            return f"a call is limited to {MAX_ROW_BLOCKS:,} blocks of 16 rows"
         return None
 
 

@@ -68,6 +68,12 @@ struct Params {
 
   TensorMaps maps;
   PreparedLayout prepared;
+
+  // See attention/dropout.cuh.
+  const u64* seed;  // or null, and then the next is it
+  u64 seed_number;
+  u32 least_kept;  // of 16 random bits
+  float dropout_gain;
 };
 
 static_assert(sizeof(Params) == PARAMS_BYTES, "Params differs from its Python mirror");

@@ -128,6 +128,7 @@ class RowUnits {
       if constexpr (kQuantizes && !kSoftcap) total.reference += shifts_[r];
       finish_row(params, head, total, normalizers[r], lses[r]);
       if constexpr (k8BitWeights) normalizers[r] *= value_scale * Softmax::kWeightUnit;
+      if constexpr (kDropout) normalizers[r] *= params.dropout_gain;
     }
   }
 

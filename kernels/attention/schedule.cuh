@@ -41,6 +41,12 @@ struct alignas(16) Tile {
             static_cast<int>(params.group.quotient(index) * kShape.slab_rows)};
   }
 
+  // The keys that a window has dropped from the front of the sequence.
+  DEVICE int dropped_keys(const Params& params) const {
+    if constexpr (!kWindow) return 0;
+    return Sequence::of(params, batch).keys(params).length - sequence.keys(params).length;
+  }
+
   // The keys that all rows of a warpgroup see. There are none unless the tile has over `fewest`.
   template <TileShape kShape>
   DEVICE KeyRange plain_keys(const Params& params, int warpgroup, int fewest) const {

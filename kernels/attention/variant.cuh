@@ -17,6 +17,7 @@ constexpr bool kWindow = WINDOW;
 constexpr bool kSoftcap = SOFTCAP;
 constexpr bool kAlibi = ALIBI;
 constexpr bool kSinks = SINKS;
+constexpr bool kDropout = DROPOUT;
 
 static_assert(kVariableLengths || !(kWindow || kPageSize), "these give each tile its own keys");
 

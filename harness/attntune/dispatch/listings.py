@@ -32,6 +32,8 @@ def kind_of(key: Problem) -> tuple[object, ...]:
         key.softcap is None,
         key.alibi,
         *precision,
+        key.dropout is None,
+        key.deterministic,
     )
 
 

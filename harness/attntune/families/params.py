@@ -62,7 +62,10 @@ class Params(ctypes.Structure):
         *_fields(ctypes.c_byte * 4, "padding"),
         *_fields(ctypes.c_byte * TENSOR_MAP_BYTES, "q_map k_map v_map out_map"),
         *_fields(PreparedLayout, "prepared"),
-        *_fields(ctypes.c_byte * 56, "end_padding"),
+        *_fields(ctypes.c_uint64, "seed seed_number"),
+        *_fields(ctypes.c_uint32, "least_kept"),
+        *_fields(ctypes.c_float, "dropout_gain"),
+        *_fields(ctypes.c_byte * 32, "end_padding"),
     )
 
     def set(self, **integers: int) -> None:
@@ -111,6 +114,7 @@ def variant_defines(variant: Variant) -> dict[str, str]:
         "SOFTCAP": variant.softcap,
         "ALIBI": variant.alibi,
         "SINKS": variant.sinks,
+        "DROPOUT": variant.dropout,
         "QUANTIZES": variant.quantize is not None,
     }
     operands = Operands(variant)

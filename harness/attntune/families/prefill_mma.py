@@ -18,6 +18,7 @@ _MAX_BLOCKS_PER_SM = 4
 _FEWEST_SPARE_REGISTERS, _AMPLE_SPARE_REGISTERS = 60, 68
 _VARIABLE_LENGTH_REGISTERS = 16
 _EIGHT_BIT_REGISTERS = 12  # for a slab's scales, and its first level of sums
+_DROPOUT_REGISTERS = 12
 # Plain loads wait in registers, and Volta's shuffles need more again.
 _STAGING_REGISTERS = 24
 _REGISTERS_BEYOND_HOPPERS = {"sm_70": 80, "sm_75": _STAGING_REGISTERS} | dict.fromkeys(
@@ -75,6 +76,7 @@ class _Layout:
         knobs, operands = self.knobs, Operands(self.variant)
         dim, value_dim = round_up(operands.head_columns, 16), operands.accumulator_columns
         state = 6 + _EIGHT_BIT_REGISTERS * self.variant.eight_bit
+        state += _DROPOUT_REGISTERS * self.variant.dropout
         packed = dim * (knobs.query_source == "registers") + value_dim * knobs.fp16_accumulate
         slabs = knobs.query_tile // knobs.warps // _SLAB_ROWS
         return slabs * ((knobs.key_tile + value_dim) // 2 + packed // 4 + state)

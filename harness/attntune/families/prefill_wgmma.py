@@ -35,6 +35,7 @@ _ALL_ROUND_SHAPES = (
     (128, 96, 2, 1, "smem"),
     (128, 64, 2, 1, "smem"),
 )
+_DROPOUT_SHAPES = ((128, 96, 2, 1, "smem"), (128, 64, 2, 1, "half"))
 _OTHER_SHAPES = (
     ((256, 64, 4, 2, "smem"), (192, 64, 3, 1, "half"), (128, 64, 2, 1, "half")),
     ((192, 96, 3, 2, "smem"), (192, 80, 2, 1, "smem")),
@@ -292,8 +293,9 @@ class PrefillWgmma(WgmmaFamily[Knobs]):
 
     def standard_knobs(self, variant: Variant, causal: bool) -> list[Knobs]:
         plain = not (variant.softcap or variant.alibi or variant.sinks)
+        lists = (_ALL_ROUND_SHAPES, *(_OTHER_SHAPES if plain else ()))
         found: list[Knobs] = []
-        for shapes in (_ALL_ROUND_SHAPES, *(_OTHER_SHAPES if plain else ())):
+        for shapes in (_DROPOUT_SHAPES,) if variant.dropout else lists:
             candidates = (
                 Knobs(
                     query_tile=query_tile,

@@ -1,18 +1,19 @@
-"""The public forward calls: their arguments, in the plain form that finds a prepared call."""
+"""The public forward calls."""
 
-import functools
-import operator
-from numbers import Real
 from typing import Any
 
 from attntune.errors import InputError
-from attntune.problem import Window, length_class
+from attntune.problem import Window
+from attntune.runtime.arguments import (
+    common_options,
+    number,
+    type_name,
+    with_given,
+    with_scales,
+    with_seed,
+)
 from attntune.runtime.forward import forward
 from attntune.runtime.tables import TableLike
-from attntune.workloads import values
-
-_NUMBERS = (float, Real)  # the first is quicker to test for
-_SCALES = ("k_scales", "v_scales", "q_scales")  # in the order of an Options
 
 
 def attention(
@@ -35,6 +36,9 @@ def attention(
     v_scale: Any = None,
     quantize: str | None = None,
     accumulate: str = "fp32",
+    dropout: float = 0.0,
+    seed: Any = None,
+    deterministic: bool = False,
     return_lse: bool = False,
     out: Any = None,
     out_dtype: Any = None,
@@ -61,6 +65,10 @@ def attention(
         quantize: `"int8"` or `"fp8"` rounds 16-bit tensors to 8 bits on the way, which is faster
             on long sequences and less exact.
         accumulate: `"fp16"` lets fp16 inputs be summed in fp16, where that is faster.
+        dropout: the share of the weights to drop; the rest are scaled up to make up for them.
+        seed: what decides which are dropped: a whole number, or int64 `[1]` on the GPU. With
+            PyTorch's tensors it is drawn from that library's generator by default.
+        deterministic: makes gradients bit-identical from run to run, as the output always is.
         return_lse: also return each row's log-sum-exp, float32 `[batch, heads, q_len]`, or
             `[heads, total]` for a ragged batch.
         out: where to write. Required unless q comes from PyTorch or CuPy.
@@ -78,7 +86,7 @@ def attention(
     tensors: tuple[Any, ...] = (q, k, v)
     names: tuple[str, ...] = ("q", "k", "v")
     if not (sinks is alibi_slopes is cu_seqlens_q is cu_seqlens_k is None):
-        tensors, names = _with_given(
+        tensors, names = with_given(
             tensors,
             names,
             sinks=sinks,
@@ -86,12 +94,21 @@ def attention(
             cu_seqlens_q=cu_seqlens_q,
             cu_seqlens_k=cu_seqlens_k,
         )
-    options = _options(causal, scale, window, softcap, max_seqlen_q, max_seqlen_k, accumulate)
-    if not (q_scale is k_scale is v_scale is quantize is out_dtype is None):
+    options = common_options(causal, scale, window, softcap, max_seqlen_q, max_seqlen_k, accumulate)
+    if dropout or not (q_scale is k_scale is v_scale is quantize is out_dtype is None):
         if quantize not in (None, "int8", "fp8"):
             raise InputError(f"quantize is {quantize!r}. Pass 'int8', 'fp8' or None.")
-        tensors, names, numbers = _with_scales(tensors, names, (k_scale, v_scale, q_scale))
-        options += (None, *numbers, quantize, out_dtype if out_dtype is None else _type(out_dtype))
+        tensors, names, numbers = with_scales(tensors, names, (k_scale, v_scale, q_scale))
+        options += (
+            None,
+            *numbers,
+            quantize,
+            out_dtype if out_dtype is None else type_name(out_dtype),
+        )
+    if dropout:
+        tensors, names, seed = with_seed(tensors, names, seed, stream)
+        options += (number("dropout", dropout),)
+        return forward(tensors, names, options, return_lse, out, stream, table, seed)
     return forward(tensors, names, options, return_lse, out, stream, table)
 
 
@@ -143,92 +160,11 @@ def paged_attention(
     if page_table is None:
         tensors, names = tensors[:-1], names[:-1]
     if not (sinks is alibi_slopes is cu_seqlens_q is None):
-        tensors, names = _with_given(
+        tensors, names = with_given(
             tensors, names, cu_seqlens_q=cu_seqlens_q, sinks=sinks, alibi_slopes=alibi_slopes
         )
     if not (k_scale is v_scale is None):
-        tensors, names, (k_scale, v_scale) = _with_scales(tensors, names, (k_scale, v_scale))
-    options = _options(causal, scale, window, softcap, max_seqlen_q, max_seqlen_k, "fp32")
+        tensors, names, (k_scale, v_scale) = with_scales(tensors, names, (k_scale, v_scale))
+    options = common_options(causal, scale, window, softcap, max_seqlen_q, max_seqlen_k, "fp32")
     options += (kv_layout, k_scale, v_scale)
     return forward(tensors, names, options, return_lse, out, stream, table)
-
-
-def _with_given(
-    tensors: tuple[Any, ...], names: tuple[str, ...], **extras: Any
-) -> tuple[tuple[Any, ...], tuple[str, ...]]:
-    for name, tensor in extras.items():
-        if tensor is not None:
-            tensors += (tensor,)
-            names += (name,)
-    return tensors, names
-
-
-def _with_scales(
-    tensors: tuple[Any, ...], names: tuple[str, ...], scales: tuple[Any, ...]
-) -> tuple[tuple[Any, ...], tuple[str, ...], list[Any]]:
-    """Scales that are tensors join those. The numbers come back, with None in the others' place."""
-    numbers = []
-    for name, scale in zip(_SCALES, scales, strict=False):
-        if scale is not None and not isinstance(scale, _NUMBERS):
-            tensors, names, scale = (*tensors, scale), (*names, name), None
-        numbers.append(scale)
-    return tensors, names, numbers
-
-
-@functools.cache
-def _type_spelled(spelling: str) -> str:
-    try:
-        return values.tensor_dtype(spelling)
-    except InputError:
-        raise InputError(f"out_dtype is {spelling}. Pass 'bf16', 'fp16' or 'e4m3'.") from None
-
-
-def _type(dtype: Any) -> str:
-    return _type_spelled(getattr(dtype, "__name__", None) or str(dtype))
-
-
-def _options(
-    causal: Any, scale: Any, window: Any, softcap: Any, max_q: Any, max_k: Any, accumulate: Any
-) -> tuple[Any, ...]:
-    """The first fields of an Options, as a plain tuple: those are quicker to build."""
-    if causal not in (False, True):
-        raise InputError(f"causal is {causal!r}. Pass True or False.")
-    if accumulate not in ("fp32", "fp16"):
-        raise InputError(f"accumulate is {accumulate!r}. Pass 'fp32' or 'fp16'.")
-    return (
-        causal,
-        scale if scale is None or type(scale) is float else _number("scale", scale),
-        window if window is None else _window(window),
-        softcap if softcap is None or type(softcap) is float else _number("softcap", softcap),
-        max_q if max_q is None else _hint("max_seqlen_q", max_q),
-        max_k if max_k is None else _hint("max_seqlen_k", max_k),
-        accumulate,
-    )
-
-
-def _number(name: str, value: Any) -> float:
-    try:
-        return float(value)
-    except (TypeError, ValueError):
-        raise InputError(f"{name} is {value!r}. Pass a number.") from None
-
-
-def _window(window: Any) -> Window:
-    try:
-        left, right = window
-        return (operator.index(left), operator.index(right))
-    except (TypeError, ValueError):
-        raise InputError(
-            f"window is {window!r}. Pass (left, right): the last 128 keys are (127, 0)."
-        ) from None
-
-
-def _hint(name: str, value: Any) -> int:
-    """Rounded up, so that a length that grows with every step still finds its call."""
-    try:
-        length = operator.index(value)
-    except TypeError:
-        length = -1
-    if length < 0:
-        raise InputError(f"{name} is {value!r}. Pass a whole number from 0 up.")
-    return length_class(length)

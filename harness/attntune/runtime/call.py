@@ -40,10 +40,10 @@ class Call:
         self._spans = [byte_span(request.views[name]) for name in OPERANDS]
         self._launches: dict[tuple[str, ...], Launch] = {}  # by which tensors are copied
 
-    def run(self, library: Library, addresses: Addresses, lse: int, stream: int) -> None:
+    def run(self, library: Library, addresses: Addresses, lse: int, stream: int, seed: int) -> None:
         if not self._device.is_current():
             with self._device.current():
-                return self.run(library, addresses, lse, stream)
+                return self.run(library, addresses, lse, stream, seed)
         if self._count:
             self._count()
         aliased = self._may_alias and self._out_overlaps_input(addresses)
@@ -58,11 +58,11 @@ class Call:
         if size := launch.workspace_bytes:
             owner, workspace = library.borrow(size, self._device.ordinal, stream)
             try:
-                launch(addresses, lse, counter, workspace, stream)
+                launch(addresses, lse, counter, workspace, stream, seed)
             finally:
                 library.give_back(owner)
         else:
-            launch(addresses, lse, counter, 0, stream)
+            launch(addresses, lse, counter, 0, stream, seed)
         if owners and "out" in owners:
             out = self._request.views["out"]._replace(address=given[_OUT])
             copy_tensor(self._device, usable["out"], out, stream, self._may_compile)

@@ -32,6 +32,7 @@ def forward(
     out: Any,
     stream: Any,
     table: TableLike,
+    seed: int = 0,
 ) -> Any:
     """`tensors` are q, k, v and any extras, `names` theirs in Params, and `options` an Options."""
     library = library_of(tensors[0].__class__)
@@ -55,7 +56,7 @@ def forward(
     addresses.insert(3, out_at)
     lse, lse_at = library.empty(lse_shape, "fp32", device, handle) if return_lse else (None, 0)
     if call is not None:
-        call.run(library, addresses, lse_at, handle)
+        call.run(library, addresses, lse_at, handle, seed)
     return (out, lse) if return_lse else out
 
 

@@ -17,6 +17,7 @@ OPERANDS = ("q", "k", "v", "out")
 
 # Stands in for a scale of 0, which would turn a masked score into NaN.
 _SMALLEST_SCALE_LOG2 = 1e-30
+_DROPOUT_LEVELS = 1 << 16
 
 
 class Scales(NamedTuple):
@@ -33,7 +34,7 @@ def _word(field: str) -> int:
     return int(getattr(Params, field).offset // 8)
 
 
-_LSE, _COUNTER, _WORKSPACE = map(_word, ("lse", "counter", "workspace"))
+_LSE, _COUNTER, _WORKSPACE, _SEED = map(_word, ("lse", "counter", "workspace", "seed_number"))
 
 
 def key_capacity(problem: Problem, views: Mapping[str, View]) -> int:
@@ -65,6 +66,8 @@ def _params(problem: Problem, views: Mapping[str, View], scales: Scales) -> Para
         q_scale=scales.q,
         k_scale=scales.k,
         v_scale=scales.v,
+        least_kept=round((problem.dropout or 0) * _DROPOUT_LEVELS),
+        dropout_gain=1 / (1 - (problem.dropout or 0)),
     )
 
 
@@ -144,6 +147,7 @@ class Launch:
         counter: int,
         workspace: int,
         stream: int,
+        seed: int = 0,
     ) -> None:
         """`addresses` are in the order of the views. The next three are 0 where not needed."""
         if not self._has_keys:
@@ -153,6 +157,7 @@ class Launch:
             for index, word in enumerate(self._address_words):
                 words[word] = addresses[index]
             words[_LSE], words[_COUNTER], words[_WORKSPACE] = lse, counter, workspace
+            words[_SEED] = seed
             if self._first:
                 for word, offset in self._workspace_words:
                     words[word] = workspace + offset

@@ -19,6 +19,7 @@ TYPE_NAMES = {
     "e4m3": "float8_e4m3fn",
     "int8": "int8",
     "int32": "int32",
+    "int64": "int64",
 }
 
 
@@ -75,6 +76,10 @@ class Library:
 
     def give_back(self, owner: Any) -> None:
         pass
+
+    def new_seed(self, like: Any, stream: int | None) -> Any:
+        """int64 [1] on the GPU, from the library's own generator."""
+        raise InputError("dropout needs seed=, unless q comes from PyTorch. Pass a whole number.")
 
 
 class _Torch(Library):
@@ -136,12 +141,23 @@ class _Torch(Library):
     def empty(self, shape: tuple[int, ...], dtype: str, device: int, stream: int) -> Allocation:
         if stream != self._current_stream(device):
             # The caching allocator reuses memory in the order of the stream it was allocated on.
-            cuda = self._torch.cuda
-            owner = cuda.ExternalStream(stream, device) if stream else cuda.default_stream(device)
-            with cuda.stream(owner):
+            with self._on(stream, device):
                 return self.empty(shape, dtype, device, self._current_stream(device))
         tensor = self._torch.empty(*shape, dtype=self._dtypes[dtype], device=self._device(device))
         return tensor, tensor.data_ptr()
+
+    def _on(self, stream: int, device: int) -> Any:
+        cuda = self._torch.cuda
+        return cuda.stream(
+            cuda.ExternalStream(stream, device) if stream else cuda.default_stream(device)
+        )
+
+    def new_seed(self, like: Any, stream: int | None) -> Any:
+        """Drawn on the GPU, so that each replay of a graph gets another."""
+        if stream is not None and like.is_cuda:
+            with self._on(stream, like.get_device()):
+                return self.new_seed(like, None)
+        return like.new_empty(1, dtype=self._torch.int64).random_()
 
     def empty_like(self, dense: Any) -> Allocation:
         """A microsecond quicker than `empty`, which has more arguments to parse."""

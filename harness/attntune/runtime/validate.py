@@ -25,6 +25,7 @@ class Options(NamedTuple):
     q_scale: float | None = None
     quantize: Quantize | None = None
     out_dtype: TensorDtype | None = None
+    dropout: float | None = None
 
 
 @dataclass(frozen=True)
@@ -73,6 +74,7 @@ def request_of(given: Views, options: Options) -> Request | None:
         page_size=k.shape[1] if paged else None,
         quantize=options.quantize,
         out_dtype=cast(TensorDtype, views["out"].dtype),
+        dropout=options.dropout,
         tokens=seqlen if ragged else None,
         cached=cached,
     )
@@ -108,6 +110,7 @@ def _check_types(views: Views, options: Options) -> None:
         "sinks": ("fp32", sixteen_bit),
         "q": (q.dtype,),
         "out": (out_dtype,),
+        "seed": ("int64",),
         **dict.fromkeys(("alibi_slopes", "q_scales", "k_scales", "v_scales"), ("fp32",)),
     }
     for name, view in views.items():
@@ -191,6 +194,7 @@ def _check_extras(views: Views, batch: int, heads: int, kv_heads: int) -> None:
         "kv_lens": [(batch,)],
         "page_table": [(batch, table.shape[1] if table and len(table.shape) == 2 else "max_pages")],
         "sinks": [(heads,)],
+        "seed": [(1,), ()],
         "alibi_slopes": [(heads,), (batch, heads)],
         **{f"{side}_scales": [(batch, kv_heads)] for side in Scales._fields},
     }
