@@ -9,7 +9,13 @@ from attntune.gpu.driver import api, checked
 from attntune.gpu.memory import Array, Buffer, View
 from tests.support.oracle import DTYPES
 
-_OTHERS = {"fp32": np.float32, "e4m3": ml_dtypes.float8_e4m3fn, "int8": np.int8, "int32": np.int32}
+_OTHERS = {
+    "fp32": np.float32,
+    "e4m3": ml_dtypes.float8_e4m3fn,
+    "int8": np.int8,
+    "int32": np.int32,
+    "int64": np.int64,
+}
 _NUMPY = DTYPES | {name: np.dtype(kind) for name, kind in _OTHERS.items()}
 
 
