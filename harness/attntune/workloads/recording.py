@@ -96,7 +96,7 @@ def as_workload(problem: Problem) -> Problem:
         kv_lens = (kv_len,) * problem.batch
     return replace(
         problem,
-        op=problem.op if seqlen <= MAX_DECODE_TOKENS else "prefill",
+        op="prefill" if problem.op == "decode" and seqlen > MAX_DECODE_TOKENS else problem.op,
         seqlen=seqlen,
         kv_len=kv_len,
         seqlens=seqlens,

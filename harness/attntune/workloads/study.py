@@ -42,6 +42,8 @@ _AXES: dict[str, Callable[[object], Any]] = {
     "softcap": values.number,
     "alibi": values.switch,
     "sinks": values.switch,
+    "dropout": values.dropout,
+    "deterministic": values.switch,
     "kv_dtype": values.kv_dtype,
     "page_size": values.count,
     "seqlens": values.lengths,
@@ -222,6 +224,8 @@ def _tag(key: str, value: Any) -> str:
         return key if value else f"no-{key}"
     if key == "quantize":
         return f"as-{value}" if value else "unquantized"
+    if key == "dropout":
+        return f"drop{value:g}" if value else "no-dropout"
     if key == "window":
         return "w{}:{}".format(*value)
     if isinstance(value, tuple):

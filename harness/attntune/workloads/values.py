@@ -13,6 +13,7 @@ from attntune.problem import Accumulate, Dtype, KvDtype, Op, Quantize, TensorDty
 T = TypeVar("T")
 
 _LARGEST_COUNT = 1 << 62
+_OFF = ("none", "false", "off", "no")
 _DTYPES: dict[str, Dtype] = {
     **dict.fromkeys(("bf16", "bfloat16"), "bf16"),
     **dict.fromkeys(("fp16", "float16", "f16", "half"), "fp16"),
@@ -27,9 +28,9 @@ _KV_DTYPES: dict[str, Dtype | KvDtype] = {**_TENSOR_DTYPES, **dict.fromkeys(_INT
 _QUANTIZED: dict[str, Quantize | None] = {
     **dict.fromkeys(_INT8_NAMES, "int8"),
     **dict.fromkeys(_E4M3_NAMES, "fp8"),
-    **dict.fromkeys(("none", "false", "off", "no"), None),
+    **dict.fromkeys(_OFF, None),
 }
-_OPS: dict[str, Op] = {"prefill": "prefill", "decode": "decode"}
+_OPS: dict[str, Op] = {"prefill": "prefill", "decode": "decode", "backward": "backward"}
 SWITCHES = {
     **dict.fromkeys(("true", "yes", "on", "1"), True),
     **dict.fromkeys(("false", "no", "off", "0"), False),
@@ -127,17 +128,29 @@ def weight(value: object) -> float:
     return amount
 
 
-def max_error(value: object) -> float | None:
-    """A fraction or a percentage. "none" lets a workload do without its study's cap."""
-    if _is_word(value, "none", "false", "off", "no"):
-        return None
+def _fraction(value: object) -> float:
+    """Such as 0.025 or "2.5%"; NaN for anything else."""
     text, percent = re.subn(r"\s*(%|per ?cent)$", "", str(value).strip().lower())
     try:
         # Dividing floats could leave "2.9%" a hair below an error of 0.029.
-        amount = float(Decimal(text).scaleb(-2 * percent))
+        return float(Decimal(text).scaleb(-2 * percent))
     except (ArithmeticError, ValueError):
-        amount = math.nan
-    if not 0 < amount < math.inf:
+        return math.nan
+
+
+def dropout(value: object) -> float:
+    if _is_word(value, *_OFF):
+        return 0.0
+    if not 0 <= (amount := _fraction(value)) < 1:
+        raise InputError(f'{value!r} is not a share from 0 to below 1. Write it like 0.1 or "10%".')
+    return amount
+
+
+def max_error(value: object) -> float | None:
+    """A fraction or a percentage. "none" lets a workload do without its study's cap."""
+    if _is_word(value, *_OFF):
+        return None
+    if not 0 < (amount := _fraction(value)) < math.inf:
         raise InputError(f'{value!r} is not one error above 0. Write it like 0.025 or "2.5%".')
     return amount
 

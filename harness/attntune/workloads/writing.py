@@ -48,8 +48,8 @@ def workload_keys(problem: Problem) -> dict[str, object]:
         "batch": bool(problem.seqlens or problem.kv_lens),
         "seqlen": bool(problem.seqlens) or (problem.op == "decode" and problem.seqlen == 1),
         "kv_len": bool(problem.kv_lens)
-        or (problem.op == "prefill" and not problem.seqlens and problem.kv_len == problem.seqlen),
-        "kv_lens": problem.op == "prefill" and problem.kv_lens == problem.seqlens,
+        or (problem.op != "decode" and not problem.seqlens and problem.kv_len == problem.seqlen),
+        "kv_lens": problem.op != "decode" and problem.kv_lens == problem.seqlens,
     }
     return {key: value for key, value in keys.items() if not implied.get(key)}
 
