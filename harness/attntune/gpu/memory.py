@@ -109,10 +109,10 @@ class Buffer:
         checked(api().cuMemcpyHtoD(self.address, ctypes.addressof(host), len(data)))
         checked(api().cuCtxSynchronize())
 
-    def read(self) -> bytes:
+    def read(self, start: int = 0, size_bytes: int | None = None) -> bytes:
         """Does not wait for non-blocking streams: synchronize the writer first."""
-        host = ctypes.create_string_buffer(self.size_bytes)
-        checked(api().cuMemcpyDtoH(ctypes.addressof(host), self.address, self.size_bytes))
+        host = ctypes.create_string_buffer(self.size_bytes if size_bytes is None else size_bytes)
+        checked(api().cuMemcpyDtoH(ctypes.addressof(host), self.address + start, len(host)))
         return host.raw
 
 
