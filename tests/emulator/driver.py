@@ -21,9 +21,16 @@ def _runtime():
     runtime = ctypes.CDLL(runtime_library(), os.RTLD_GLOBAL)
     runtime.emu_allocate.argtypes, runtime.emu_allocate.restype = [ctypes.c_size_t], ctypes.c_uint64
     runtime.emu_free.argtypes = [ctypes.c_uint64]
+    runtime.emu_adopt.argtypes = [ctypes.c_uint64, ctypes.c_size_t]
     runtime.emu_launch.argtypes = [ctypes.c_void_p] * 2 + [ctypes.c_uint] * 4
     runtime.emu_launch.restype = ctypes.c_char_p
     return runtime
+
+
+def adopt(address, size_bytes):
+    """Lets kernels use a block of host memory as if it were the GPU's."""
+    if size_bytes:
+        _runtime().emu_adopt(address, size_bytes)
 
 
 class _Names:

@@ -33,6 +33,7 @@ struct Allocation {
 };
 
 std::map<u64, Allocation> allocations;
+std::map<u64, u64> adopted;  // from the start of another allocator's block to its end
 char* shared;
 u32 shared_size;
 
@@ -53,6 +54,15 @@ extern "C" void emu_free(u64 address) {
   allocations.erase(address);
 }
 
+// Lets kernels use host memory that has no fences. Its owner never says when it frees a block, so
+// one is forgotten when another overlaps it.
+extern "C" void emu_adopt(u64 address, size_t size) {
+  auto first = adopted.lower_bound(address);
+  if (first != adopted.begin() && std::prev(first)->second > address) --first;
+  adopted.erase(first, adopted.lower_bound(address + size));
+  adopted[address] = address + size;
+}
+
 // A plain store can miss the fences and land in the rest of an allocation's pages.
 void check_margins() {
   for (const auto& [address, allocation] : allocations) {
@@ -70,7 +80,10 @@ char* global_bytes(u64 address, u64 count) {
   auto found = allocations.upper_bound(address);
   if (found == allocations.begin() ||
       (--found, address + count > found->first + found->second.size)) {
-    fail("out of bounds in global memory, at %#llx", address);
+    const auto next = adopted.upper_bound(address);
+    if (next == adopted.begin() || address + count > std::prev(next)->second) {
+      fail("out of bounds in global memory, at %#llx", address);
+    }
   }
   return reinterpret_cast<char*>(address);
 }
