@@ -16,6 +16,8 @@ from attntune.gpu import nvrtc as gpu_nvrtc
 from attntune.gpu.device import open_device
 from tests.emulator.switch import emulated
 
+_BENCHES = ("test_workbench.py", "test_gradient_bench.py")
+
 
 @functools.cache
 def why_no_gpu():
@@ -28,7 +30,7 @@ def why_no_gpu():
 
 def _emulated_too(item):
     """`EMULATE_ALL=1` gives the emulator the larger cases too, which takes a while."""
-    able = item.path.parent.name == "contract" or item.path.name == "test_workbench.py"
+    able = item.path.parent.name == "contract" or item.path.name in _BENCHES
     return os.environ.get("EMULATE_ALL") and able and not item.get_closest_marker("large")
 
 

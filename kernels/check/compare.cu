@@ -10,6 +10,7 @@ struct Findings {
 struct CompareParams {
   const Output* out;
   const float *lse, *reference_out, *reference_lse;  // lse may be null
+  const float* term_squares;  // of each row of a gradient, as gradients.cu gives them; or null
   const unsigned* guards[3];
   Findings* findings;
   Shape shape;
@@ -19,6 +20,9 @@ struct CompareParams {
 constexpr int kBlockRows = BLOCK_ROWS;
 constexpr unsigned kGuardWord = 0xffffffffu;
 constexpr float kSmallestRms = 1e-4f;  // the floor under the relative error's denominator
+// A gradient's terms can cancel, as in a row with one key, and their rounding errors do not. So its
+// floor is also this share of the size that they would have.
+constexpr float kSmallestShare = 0.5f;
 
 // NaN would slip through every maximum, so it counts as infinitely wrong.
 __device__ float distance(float value, float expected) {
@@ -59,7 +63,11 @@ __device__ void compare_block(const CompareParams& params, Index block, int bloc
     lse_error = distance(params.lse[at], expected) / size;
   }
 
-  const float floor = rows * kValueDim * kSmallestRms * kSmallestRms;
+  float floor = rows * kValueDim * kSmallestRms * kSmallestRms;
+  if (params.term_squares) {
+    const float own = lane < rows ? params.term_squares[first + lane * shape.heads] : 0.f;
+    floor = fmaxf(floor, sum_over_lanes(own) * kValueDim * kSmallestShare * kSmallestShare);
+  }
   const float relative =
       sqrtf(sum_over_lanes(error_squares) / fmaxf(sum_over_lanes(squares), floor));
   error = max_over_lanes(error);

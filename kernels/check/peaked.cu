@@ -2,13 +2,17 @@
 //
 // On Gaussian inputs a long row barely changes if a few keys are dropped or let in. The keys
 // chosen here are where that happens: the ends, both sides of the mask, and the edges of tiles.
+//
+// A key that has all of a row's weight leaves its scores no gradient, and leaves the row nothing if
+// dropout takes it. So for training it gets about half.
 #include "check/plain.cuh"
 
 struct PeakedParams {
   Query* q;
   const Stored* k;
   Shape shape;
-  float gain;
+  float gain;   // that gives a logit of 1
+  float logit;  // or 0, for about half of each row's weight
 };
 
 constexpr int kTileMultiple = 16;
@@ -28,12 +32,14 @@ extern "C" __global__ void peaked(const PeakedParams params) {
   for (Index token = thread_index() / kLanes; token < tokens; token += thread_count() / kLanes) {
     const int b = token / shape.longest_q, row = token % shape.longest_q;
     if (row >= shape.sequences[b].q_len) continue;
+    const int seen = max(shape.end_key(b, row) - shape.first_key(b, row), 1);
+    const float gain = params.gain * (params.logit ? params.logit : logf(seen) + 1.f);
     for (int head = 0; head < shape.heads; ++head) {
       const Index vector = shape.q_row(b, row, head);
       const int key = chosen_key(shape, b, row, scramble(vector + 1));
       for (int dim = threadIdx.x % kLanes; dim < kDim; dim += kLanes) {
         const float k = key < 0 ? 0.f : params.k[shape.kv_row(b, key, head) * kDim + dim].get();
-        params.q[vector * kDim + dim].set(params.gain * k);
+        params.q[vector * kDim + dim].set(gain * k);
       }
     }
   }

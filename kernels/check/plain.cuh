@@ -110,13 +110,15 @@ __device__ inline float max_over_lanes(float value) {
   return value;
 }
 
-// The output function of SplitMix64.
-__device__ inline unsigned long long scramble(unsigned long long x) {
-  x *= 0x9e3779b97f4a7c15ull;
+// The step of SplitMix64, and its output function.
+constexpr unsigned long long kGolden = 0x9e3779b97f4a7c15ull;
+__device__ inline unsigned long long mix(unsigned long long x) {
   x = (x ^ x >> 30) * 0xbf58476d1ce4e5b9ull;
   x = (x ^ x >> 27) * 0x94d049bb133111ebull;
   return x ^ x >> 31;
 }
+
+__device__ inline unsigned long long scramble(unsigned long long x) { return mix(x * kGolden); }
 
 __device__ inline Index thread_index() {
   return static_cast<Index>(blockIdx.x) * blockDim.x + threadIdx.x;

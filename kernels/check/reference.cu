@@ -1,17 +1,19 @@
 // Attention as the textbook has it, in fp32 and without tensor cores.
 //
-// With `rounded_out`, the scaled queries, scores, probabilities and output are each rounded to the
+// With `plain`, the scaled queries, scores, probabilities and output are each rounded to the
 // input type, as a framework's plain attention would. That result's error is the yardstick.
-#include "check/plain.cuh"
+#include "check/dropping.cuh"
 
 struct ReferenceParams {
   const Query* q;
   const Stored *k, *v;
-  float *out, *lse;
+  float *out, *lse;  // any of these three may be null
   Output* rounded_out;
   const float *sinks, *slopes;  // one for each head, or null
   Shape shape;
+  Dropping dropping;
   float scale, softcap;
+  int plain;
 };
 
 constexpr int kWarps = 4, kRows = REFERENCE_ROWS, kRowsPerWarp = kRows / kWarps;
@@ -34,7 +36,7 @@ struct Rows {
   int batch, head, first_row, warp_row, lane;
 
   __device__ float rounded(float value) const {
-    return params.rounded_out ? widen(narrow(value)) : value;
+    return params.plain ? widen(narrow(value)) : value;
   }
 
   __device__ void stage_queries() const {
@@ -43,7 +45,7 @@ struct Rows {
                 dim = i % kPaddedDim;
       const float q =
           dim < kDim ? params.q[params.shape.q_row(batch, row, head) * kDim + dim].get() : 0.f;
-      smem.q[i / kPaddedDim][dim] = params.rounded_out ? rounded(q * params.scale) : q;
+      smem.q[i / kPaddedDim][dim] = params.plain ? rounded(q * params.scale) : q;
     }
   }
 
@@ -80,7 +82,7 @@ struct Rows {
       const Shape& shape = params.shape;
       const int key = first_key + lane, row = first_row + warp_row + r;
       const bool visible = key >= shape.first_key(batch, row) && key < shape.end_key(batch, row);
-      float score = params.rounded_out ? rounded(scores[r]) : scores[r] * params.scale;
+      float score = params.plain ? rounded(scores[r]) : scores[r] * params.scale;
       if (params.softcap) score = rounded(params.softcap * tanhf(score / params.softcap));
       if (params.slopes) score -= params.slopes[head] * fabsf(shape.position(batch, row) - key);
       scores[r] = visible ? score : -infinity();
@@ -127,11 +129,13 @@ extern "C" __global__ void __launch_bounds__(kWarps* kLanes)
 
   // Second pass: probabilities times values.
   float out[kRowsPerWarp][kDimsPerLane] = {};
+  const unsigned long long stream = params.dropping.stream_of(rows.batch, rows.head);
   for (int first_key = begin; first_key < end; first_key += kLanes) {
     rows.score(first_key, scores);
     for (int r = 0; r < kRowsPerWarp; ++r) {
       const float probability = total[r] == 0.f ? 0.f : expf(scores[r] - top[r]) / total[r];
-      rows.smem.probabilities[warp_row + r][lane] = rows.rounded(probability);
+      const float gain = params.dropping.gain(stream, first_row + warp_row + r, first_key + lane);
+      rows.smem.probabilities[warp_row + r][lane] = rows.rounded(rows.rounded(probability) * gain);
     }
     rows.stage<kValueDim>(params.v, first_key);
 #pragma unroll 4
@@ -153,13 +157,10 @@ extern "C" __global__ void __launch_bounds__(kWarps* kLanes)
     for (int i = 0; i < kDimsPerLane; ++i) {
       if (lane + i * kLanes >= kValueDim) continue;
       const Index at = shape.q_row(rows.batch, row, rows.head) * kValueDim + lane + i * kLanes;
-      if (params.rounded_out) {
-        params.rounded_out[at].set(out[r][i]);
-      } else {
-        params.out[at] = out[r][i];
-      }
+      if (params.rounded_out) params.rounded_out[at].set(out[r][i]);
+      if (params.out) params.out[at] = out[r][i];
     }
-    if (lane == 0 && !params.rounded_out) {
+    if (lane == 0 && params.lse) {
       params.lse[shape.lse_index(rows.batch, row, rows.head)] = top[r] + logf(total[r]);
     }
   }

@@ -126,6 +126,20 @@ def test_an_eight_bit_problem_passes_as_a_program_and_through_the_public_call(de
         assert verdict.complaint is None and verdict.relative_error > 0.02
 
 
+@pytest.mark.parametrize("family", ["prefill_wgmma", on_gpu("prefill_mma")])
+def test_a_dropout_problem_passes_with_its_own_seed_alone(device, family):
+    if device.kind.arch != "sm_90":
+        pytest.skip("needs a Hopper GPU")
+    lengths = {"seqlens": (30, 1, 70), "kv_lens": (50, 90, 20), "seqlen": 70, "kv_len": 90}
+    problem = samples.problem(batch=3, kv_heads=1, causal=True, dropout=0.3, **lengths)
+    bench, config = small_bench(device, problem), samples.config(problem, family)
+    table = samples.table([samples.entry(problem, config)], device.kind)
+    program = compile_config(shipped_tree(), config, problem.variant("sm_90")).program
+    for entrant in (ProgramEntrant(bench, program), ApiEntrant(bench, table)):
+        assert entrant.check().complaint is None
+    assert "relative error" in ApiEntrant(bench, table, seed=1).check().complaint
+
+
 @pytest.mark.parametrize("kv_len", [16 << 10, on_gpu(128 << 10)])
 def test_the_check_rejects_one_level_of_sums_on_a_long_sequence(device, kv_len):
     if device.kind.arch != "sm_90":

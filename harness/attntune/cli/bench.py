@@ -184,6 +184,8 @@ def _show_notes(run: Run) -> None:
     done = [result for result in run.problems if result.status == "done"]
     for result in done:
         texts = [f"{peer.name} not timed: {peer.reason}" for peer in result.peers if peer.reason]
+        if result.problem.dropout and any(peer.timing for peer in result.peers):
+            texts.append("The peers draw their own dropout masks, so they were checked without.")
         if result.reason:
             texts.append(f"Config: {result.reason}")
         for side, measurement in (("Our", result.winner), ("The other", result.against)):

@@ -10,6 +10,7 @@ from attntune.gpu.memory import Array
 from attntune.problem import Problem, Variant
 from attntune.runtime.launch import Scales
 
+SEED = 0x9A3C_51E7_0B64_D28F  # of every dropout mask; both its words count
 _GAIN = 32
 
 
@@ -32,6 +33,14 @@ def upload(device: Device, values: ArrayLike, dtype: str) -> Array:
     array = Array.empty(device, host.shape, dtype)
     array.buffer.write(host.tobytes())
     return array
+
+
+def download(floats: Array) -> NDArray[np.float64]:
+    """Of a dense fp32 array whose writer has finished."""
+    view, buffer = floats.view, floats.buffer
+    count, start = math.prod(view.shape), view.address - buffer.address
+    host = np.frombuffer(buffer.read(start, 4 * count), np.float32)
+    return host.astype(np.float64).reshape(view.shape)
 
 
 def offsets(lengths: ArrayLike) -> NDArray[np.int64]:

@@ -5,7 +5,8 @@ This runs in the calling process, so that a profiler sees the kernels.
 
 import fnmatch
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Any
 
 from attntune.dispatch.table import DispatchTable, choose
 from attntune.errors import InputError
@@ -18,17 +19,19 @@ from attntune.gpu.stream import Stream
 from attntune.measure.bandwidth import Reader, measure_bandwidth_gbs
 from attntune.measure.bounds import Verdict
 from attntune.measure.compiler import compile_config
-from attntune.measure.entrants import ApiEntrant, Entrant, ProgramEntrant
+from attntune.measure.entrants import Entrant
+from attntune.measure.kits import kit_for
 from attntune.measure.peers.base import Peer, Way, first_line
-from attntune.measure.peers.entrant import PeerEntrant
 from attntune.measure.peers.finder import find_peers
 from attntune.measure.timer import CONFIRM, Timer
-from attntune.measure.workbench import Workbench, why_too_big
+from attntune.measure.workbench import BaseBench, why_too_big
 from attntune.problem import Problem
 from attntune.store.records import Measurement, PeerResult, ProblemResult, Timing
 from attntune.workloads.study import Case
 
 _MEMORY_SHARE = 0.6  # of what is free; peers allocate their own outputs
+
+Entrants = dict[str, Entrant[Any]]
 
 
 @dataclass(frozen=True)
@@ -82,8 +85,11 @@ class Bench:
         if reason := why_too_big(problem, self._device.l2_bytes, free):
             return result.model_copy(update={"status": "skipped", "reason": reason})
 
-        bench = Workbench(self._device, problem, self._stream)
-        entrants: dict[str, Entrant] = {}
+        peers = [peer for peer in self._peers if problem.page_size or not peer.paged_only]
+        ways = [way for peer in peers for way in peer.ways]
+        undropped = self._without_dropout(problem, ways) if problem.dropout and ways else {}
+        bench = kit_for(problem).bench(self._device, problem, self._stream)
+        entrants: Entrants = {}
         own = {"winner": self._enter_config("winner", shipped_tree(), config, bench, entrants)}
         if plan.against:
             own["against"] = self._enter_config("against", plan.against, config, bench, entrants)
@@ -91,8 +97,9 @@ class Bench:
             source = f"from {plan.against.root}: " if plan.against and "winner" in entrants else ""
             reason = f"{source}{own[failed[0]].detail}"
             return result.model_copy(update={"status": "failed", "reason": reason})
-        peers = [peer for peer in self._peers if problem.page_size or not peer.paged_only]
-        verdicts = {w.name: self._enter_way(w, bench, entrants) for p in peers for w in p.ways}
+        verdicts = {
+            w.name: self._enter_way(w, bench, entrants, undropped.get(w.name)) for w in ways
+        }
 
         captures = {name: entrant.capture for name, entrant in entrants.items()}
         if plan.is_plain and (problem.cached or problem.window or problem.served_as == "decode"):
@@ -101,8 +108,7 @@ class Bench:
         race = self._timer.race(list(captures.values()), len(bench.copies), CONFIRM)
         timings = dict(zip(captures, race.timings, strict=True))
         for entrant in entrants.values():
-            if isinstance(entrant, PeerEntrant):
-                entrant.release_memory()
+            entrant.release()
         return result.model_copy(
             update={
                 "status": "done",
@@ -121,17 +127,18 @@ class Bench:
         name: str,
         tree: KernelTree,
         config: Config,
-        bench: Workbench,
-        entrants: dict[str, Entrant],
+        bench: BaseBench[Any],
+        entrants: Entrants,
     ) -> Measurement:
         """A config that spills still runs, since people who edit kernels want to see its cost."""
         compiled = compile_config(tree, config, bench.problem.variant(self._device.kind.arch))
         if compiled.program is None:
             return compiled.record
+        kit = kit_for(bench.problem)
         entrant = (
-            ApiEntrant(bench, self._plan.table)
+            kit.api(bench, self._plan.table)
             if self._plan.is_plain
-            else ProgramEntrant(bench, compiled.program)
+            else kit.program(bench, compiled.program)
         )
         verdict = entrant.check()
         if verdict.complaint:
@@ -142,13 +149,30 @@ class Bench:
             update={"outcome": "ok", "relative_error": round(verdict.relative_error, 6)}
         )
 
-    def _enter_way(self, way: Way, bench: Workbench, entrants: dict[str, Entrant]) -> Verdict:
-        """The complaint is why it cannot be timed, if so."""
+    def _without_dropout(self, problem: Problem, ways: list[Way]) -> dict[str, Verdict]:
+        """A peer draws a mask of its own, so only with dropout off can its result be checked."""
+        bench = kit_for(problem).bench(self._device, replace(problem, dropout=None), self._stream)
+        entrants: Entrants = {}
+        verdicts = {way.name: self._enter_way(way, bench, entrants) for way in ways}
+        for entrant in entrants.values():
+            entrant.release()
+        return verdicts
+
+    def _enter_way(
+        self, way: Way, bench: BaseBench[Any], entrants: Entrants, undropped: Verdict | None = None
+    ) -> Verdict:
+        """The complaint is why it cannot be timed, if so. The error is NaN where it is unknown."""
         if any(fnmatch.fnmatch(way.name, pattern) for pattern in self._plan.without):
             return Verdict(math.nan, "left out by --without")
+        if undropped and undropped.complaint:
+            return undropped
         try:
-            entrant = PeerEntrant(bench, way)
-            verdict = entrant.check()
+            entrant = kit_for(bench.problem).peer(bench, way)
+            if undropped:
+                entrant.run(
+                    bench.copies[0]
+                )  # a library plans at first use, which no capture allows
+            verdict = Verdict(math.nan) if undropped else entrant.check()
             if verdict.complaint:
                 return Verdict(math.nan, f"disagrees with the reference: {verdict.complaint}")
             entrant.capture(1)
@@ -164,12 +188,13 @@ def _peer_result(
     untimed = {way.name: reason for way in peer.ways if (reason := verdicts[way.name].complaint)}
     timed = [way.name for way in peer.ways if way.name in timings]
     fastest = min(timed, key=lambda name: timings[name].time_us, default=None)
+    error = verdicts[fastest].relative_error if fastest else math.nan
     return PeerResult(
         name=peer.name,
         version=peer.version,
         way=fastest,
         untimed_ways=untimed,
         timing=timings[fastest] if fastest else None,
-        relative_error=round(verdicts[fastest].relative_error, 6) if fastest else None,
+        relative_error=None if math.isnan(error) else round(error, 6),
         reason=None if fastest else next(iter(untimed.values()), peer.why_missing),
     )

@@ -14,17 +14,17 @@ from attntune.gpu.loader import loaded_kernel
 from attntune.gpu.memory import Array, Buffer, element_bytes
 from attntune.gpu.sources import KernelSpec
 from attntune.gpu.stream import Stream
-from attntune.measure.batch import kv_gain, offsets, out_gain
+from attntune.measure.batch import SEED, kv_gain, offsets, out_gain
+from attntune.measure.guarded import GUARD_BYTES
 from attntune.problem import Problem, Variant
 
 BLOCK_ROWS = 16
-GUARD_BYTES = 1 << 20
-GUARD_BYTE = 0xFF  # NaN in every float type
 KERNELS = ("gaussian", "peaked", "reference", "compare")
 
 _THREADS = 128
 _BLOCKS_PER_SM = 16
 _LANES = 32
+_DROPOUT_LEVELS = 1 << 16
 _PEAK_LOGIT = 16.0  # outweighs 100k other keys, and forces a lazy softmax to rescale
 _LARGEST_GAIN = 1000.0  # keeps peaked fp16 queries finite
 
@@ -33,7 +33,7 @@ _TYPE_NUMBERS = {"fp16": 0, "bf16": 0, "e4m3": 1, "int8": 2}
 _Address = ctypes.c_uint64
 
 
-class _Shape(ctypes.Structure):
+class Shape(ctypes.Structure):
     _fields_ = (
         *((name, _Address) for name in ("sequences", "page_table")),
         *(
@@ -41,6 +41,14 @@ class _Shape(ctypes.Structure):
             for name in ("batch", "heads", "kv_heads", "longest_q", "lse_stride")
         ),
         *((name, ctypes.c_int) for name in ("page_size", "table_width", "left", "right")),
+    )
+
+
+class Dropping(ctypes.Structure):
+    _fields_ = (
+        ("seed", ctypes.c_uint64),
+        ("share", ctypes.c_float),
+        ("least_kept", ctypes.c_uint),
     )
 
 
@@ -54,24 +62,31 @@ class _GaussianParams(ctypes.Structure):
 
 
 class _PeakedParams(ctypes.Structure):
-    _fields_ = (("q", _Address), ("k", _Address), ("shape", _Shape), ("gain", ctypes.c_float))
+    _fields_ = (
+        *((name, _Address) for name in ("q", "k")),
+        ("shape", Shape),
+        *((name, ctypes.c_float) for name in ("gain", "logit")),
+    )
 
 
 class _ReferenceParams(ctypes.Structure):
     _fields_ = (
         *((name, _Address) for name in ("q", "k", "v", "out", "lse", "rounded_out")),
         *((name, _Address) for name in ("sinks", "slopes")),
-        ("shape", _Shape),
+        ("shape", Shape),
+        ("dropping", Dropping),
         *((name, ctypes.c_float) for name in ("scale", "softcap")),
+        ("plain", ctypes.c_int),
     )
 
 
 class _CompareParams(ctypes.Structure):
     _fields_ = (
         *((name, _Address) for name in ("out", "lse", "reference_out", "reference_lse")),
+        ("term_squares", _Address),
         ("guards", _Address * 3),
         ("findings", _Address),
-        ("shape", _Shape),
+        ("shape", Shape),
         ("guard_words", ctypes.c_int),
     )
 
@@ -98,19 +113,23 @@ class Findings:
     guard_touched: bool
 
 
-def _reference_rows(variant: Variant) -> int:
-    """Fewer for wide heads, so that a block fits in Turing's 64 KiB."""
-    return 32 if max(variant.head_dim, variant.value_dim) <= 192 else 16
+def tiling_of(kernel: str, variant: Variant) -> tuple[int, int]:
+    """A thread block's rows, and its bytes of shared memory.
 
-
-def _reference_smem_bytes(variant: Variant) -> int:
-    dim, widest = (
-        -(-d // 4) * 4 for d in (variant.head_dim, max(variant.head_dim, variant.value_dim))
-    )
-    return 4 * (_reference_rows(variant) * (dim + _LANES) + _LANES * (widest + 4 + 2))
+    Wide heads get fewer, so that a block fits in Turing's 64 KiB or, for gradients, Ada's 99.
+    """
+    dim, value_dim = (-(-d // 4) * 4 for d in (variant.head_dim, variant.value_dim))
+    if kernel == "gradients":
+        both = dim + value_dim
+        rows = 32 if both <= 256 else 16 if both <= 384 else 8
+        return rows, 4 * (rows * (both + 2 * _LANES) + _LANES * (both + 2 * 4))
+    widest = max(dim, value_dim)
+    rows = 32 if widest <= 192 else 16
+    return rows, 4 * (rows * (dim + _LANES) + _LANES * (widest + 4 + 2))
 
 
 def spec_of(kernel: str, variant: Variant) -> KernelSpec:
+    rows, smem_bytes = tiling_of(kernel, variant)
     defines = {
         "BF16": int("fp16" not in (variant.dtype, variant.out_dtype)),
         "HEAD_DIM": variant.head_dim,
@@ -121,14 +140,14 @@ def spec_of(kernel: str, variant: Variant) -> KernelSpec:
         "KV_GAIN": kv_gain(variant),
         "OUT_GAIN": out_gain(variant),
         "BLOCK_ROWS": BLOCK_ROWS,
-        "REFERENCE_ROWS": _reference_rows(variant),
-        "SMEM_BYTES": _reference_smem_bytes(variant),
+        "REFERENCE_ROWS": rows,
+        "SMEM_BYTES": smem_bytes,
     }
     pairs = tuple((name, str(value)) for name, value in defines.items())
     return KernelSpec(f"check/{kernel}.cu", variant.arch, pairs)
 
 
-def _address(array: Array | None) -> int:
+def address_of(array: Array | None) -> int:
     return array.view.address if array else 0
 
 
@@ -151,14 +170,16 @@ class CheckKernels:
         self._extras, table, sequences = extras, extras.get("page_table"), _sequences(problem)
         self._sequences = Buffer(device, len(sequences))
         self._sequences.write(sequences)
-        self._shape = _Shape(
+        self._shape = Shape(
             self._sequences.address,
-            _address(table),
+            address_of(table),
             *(problem.batch, problem.heads, problem.kv_heads, problem.seqlen, problem.lse_shape[2]),
             problem.page_size or 0,
             table.view.shape[1] if table else 0,
             *problem.sides,
         )
+        share = problem.dropout or 0
+        self._dropping = Dropping(SEED, share, round(share * _DROPOUT_LEVELS))
         self._findings = Buffer(device, 5 * 8)
 
     def _launch(
@@ -178,25 +199,45 @@ class CheckKernels:
         self._launch("gaussian", params)
 
     def fill_peaked(self, q: Array, k: Array) -> None:
-        logit_per_gain = self._problem.head_dim * self._problem.softmax_scale
-        size = _PEAK_LOGIT / max(abs(logit_per_gain), _PEAK_LOGIT / _LARGEST_GAIN)
-        gain = math.copysign(size, logit_per_gain)
-        self._launch("peaked", _PeakedParams(_address(q), _address(k), self._shape, gain))
-
-    def attend(self, operands: Operands) -> None:
-        """The reference if `out` is fp32; else plain attention in the inputs' own precision."""
-        q, k, v, out, lse = map(_address, operands)
-        outputs = (out, lse, 0) if operands.out.view.dtype == "fp32" else (0, 0, out)
         p = self._problem
-        per_head = (_address(self._extras.get(name)) for name in ("sinks", "alibi_slopes"))
-        params = _ReferenceParams(
-            q, k, v, *outputs, *per_head, self._shape, p.softmax_scale, p.softcap or 0
-        )
-        blocks = p.batch * p.heads * math.ceil(p.seqlen / _reference_rows(self._variant))
-        self._launch("reference", params, blocks, _reference_smem_bytes(self._variant))
+        logit_per_gain = p.head_dim * p.softmax_scale
+        size = 1 / max(abs(logit_per_gain), _PEAK_LOGIT / _LARGEST_GAIN)
+        gain = math.copysign(size, logit_per_gain)
+        logit = 0 if p.op == "backward" or p.dropout else _PEAK_LOGIT
+        params = _PeakedParams(address_of(q), address_of(k), self._shape, gain, logit)
+        self._launch("peaked", params)
 
-    def compare(self, actual: Operands, expected: Operands, guards: tuple[int, ...]) -> Findings:
-        tensors = map(_address, (actual.out, actual.lse, expected.out, expected.lse))
+    def attend(
+        self, operands: Operands, *, plain: bool = True, rounded_out: Array | None = None
+    ) -> None:
+        """The reference if `out` is fp32, with a copy in any `rounded_out`.
+
+        Else plain attention in the inputs' own precision or, if not `plain`, the rounded reference.
+        """
+        q, k, v, out, lse = map(address_of, operands)
+        exact = operands.out.view.dtype == "fp32"
+        outputs = (out, lse, address_of(rounded_out)) if exact else (0, lse, out)
+        p = self._problem
+        per_head = (address_of(self._extras.get(name)) for name in ("sinks", "alibi_slopes"))
+        params = _ReferenceParams(
+            *(q, k, v, *outputs, *per_head, self._shape, self._dropping),
+            *(p.softmax_scale, p.softcap or 0, plain and not exact),
+        )
+        rows, smem_bytes = tiling_of("reference", self._variant)
+        self._launch(
+            "reference", params, p.batch * p.heads * math.ceil(p.seqlen / rows), smem_bytes
+        )
+
+    def compare(
+        self,
+        actual: Operands,
+        expected: Operands,
+        guards: tuple[int, ...],
+        term_squares: Array | None = None,
+    ) -> Findings:
+        tensors = map(
+            address_of, (actual.out, actual.lse, expected.out, expected.lse, term_squares)
+        )
         params = _CompareParams(
             *tensors, guards, self._findings.address, self._shape, GUARD_BYTES // 4
         )

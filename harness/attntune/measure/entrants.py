@@ -2,18 +2,18 @@
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Generic
 
 from attntune.dispatch.table import DispatchTable
 from attntune.families.params import LaunchPlan
 from attntune.gpu.kernel import Kernel
 from attntune.gpu.memory import Array, Buffer
 from attntune.gpu.stream import Graph, outside_capture
-from attntune.measure.batch import scales_of
+from attntune.measure.batch import SEED, scales_of
 from attntune.measure.bounds import Verdict
 from attntune.measure.check_kernels import Operands
 from attntune.measure.timer import Replay
-from attntune.measure.workbench import Workbench
+from attntune.measure.workbench import BaseBench, Tensors, Workbench
 from attntune.runtime.attention import attention, paged_attention
 from attntune.runtime.launch import OPERANDS, Launch
 from attntune.runtime.libraries import Allocation, Library
@@ -27,19 +27,23 @@ class Program:
     entry: str
     plan: LaunchPlan
 
+    def load(self) -> Kernel:
+        plan = self.plan
+        return Kernel(self.cubin, self.entry, plan.threads, plan.smem_bytes, plan.dependent_launch)
 
-class Entrant(ABC):
-    writes_lse = False
 
-    def __init__(self, bench: Workbench) -> None:
-        self.bench = bench
+class Entrant(ABC, Generic[Tensors]):
+    bench: BaseBench[Tensors]
 
     @abstractmethod
-    def run(self, operands: Operands) -> None:
-        """Puts one attention call on the workbench's stream."""
+    def run(self, operands: Tensors) -> None:
+        """Puts one call, with all of its kernels, on the workbench's stream."""
 
-    def check(self) -> Verdict:
-        return self.bench.check(self.run, with_lse=self.writes_lse)
+    @abstractmethod
+    def check(self) -> Verdict: ...
+
+    def release(self) -> None:
+        """Gives back what it holds on the GPU, once its graphs have run."""
 
     def capture(self, launches: int) -> Replay:
         copies = self.bench.copies
@@ -51,19 +55,15 @@ class Entrant(ABC):
         return Graph(self.bench.stream, enqueue).replay
 
 
-class ProgramEntrant(Entrant):
-    writes_lse = True
+class ProgramEntrant(Entrant[Operands]):
+    bench: Workbench
 
     def __init__(self, bench: Workbench, program: Program) -> None:
-        super().__init__(bench)
-        plan = program.plan
-        self.kernel = Kernel(
-            program.cubin, program.entry, plan.threads, plan.smem_bytes, plan.dependent_launch
-        )
+        self.bench, self._kernel = bench, program.load()
         arrays = dict(zip(OPERANDS, bench.copies[0][:4], strict=True)) | bench.extras
         views = {name: array.view for name, array in arrays.items() if array}
         self._launch = Launch(
-            bench.device, self.kernel, plan, bench.problem, views, scales_of(bench.problem)
+            bench.device, self._kernel, program.plan, bench.problem, views, scales_of(bench.problem)
         )
         self._extras = [array.view.address for array in bench.extras.values()]
         self._workspace = Buffer(bench.device, self._launch.workspace_bytes)
@@ -71,7 +71,14 @@ class ProgramEntrant(Entrant):
     def run(self, operands: Operands) -> None:
         *addresses, lse = (array.view.address if array else 0 for array in operands)
         counter, stream = self.bench.counter.address, self.bench.stream.handle
-        self._launch((*addresses, *self._extras), lse, counter, self._workspace.address, stream)
+        workspace = self._workspace.address
+        self._launch((*addresses, *self._extras), lse, counter, workspace, stream, SEED)
+
+    def check(self) -> Verdict:
+        return self.bench.check(self.run, with_lse=True)
+
+    def release(self) -> None:
+        self._kernel.unload()
 
 
 class _KeptScratch(Library):
@@ -90,21 +97,34 @@ class _KeptScratch(Library):
         return self._kept[key]
 
 
-class ApiEntrant(Entrant):
+def scratch_keeping_type() -> type[Array]:
+    """A call that is given such arrays takes its scratch from one place."""
+    return type("Query", (Array,), {"attntune_library": _KeptScratch()})
+
+
+def shared_options(bench: BaseBench[Any], table: DispatchTable) -> dict[str, Any]:
+    """The arguments that the forward and backward calls have in common."""
+    problem = bench.problem
+    return {
+        **bench.extras,
+        **{name: getattr(problem, name) for name in ("causal", "scale", "window", "softcap")},
+        **({"dropout": problem.dropout, "seed": SEED} if problem.dropout else {}),
+        "max_seqlen_q": problem.seqlen,
+        "max_seqlen_k": problem.kv_len,
+        "stream": bench.stream.handle,
+        "table": table,
+    }
+
+
+class ApiEntrant(Entrant[Operands]):
     """Whatever the public call makes of the table, with any `changes` to its arguments."""
 
+    bench: Workbench
+
     def __init__(self, bench: Workbench, table: DispatchTable, **changes: Any) -> None:
-        super().__init__(bench)
-        problem = bench.problem
-        self._query_type = type("Query", (Array,), {"attntune_library": _KeptScratch()})
-        self._options: dict[str, Any] = {
-            **bench.extras,
-            **{name: getattr(problem, name) for name in ("causal", "scale", "window", "softcap")},
-            "max_seqlen_q": problem.seqlen,
-            "max_seqlen_k": problem.kv_len,
-            "stream": bench.stream.handle,
-            "table": table,
-        }
+        self.bench, problem = bench, bench.problem
+        self._query_type = scratch_keeping_type()
+        self._options = shared_options(bench, table)
         if problem.cached:
             self._options.setdefault("page_table", None)
         else:
@@ -116,13 +136,16 @@ class ApiEntrant(Entrant):
     def run(self, operands: Operands) -> None:
         q, k, v, out, _ = operands
         if "cu_seqlens_q" in self._options:
-            q, out = _without_batch(q), _without_batch(out)
+            q, out = without_batch(q), without_batch(out)
         if "cu_seqlens_k" in self._options:
-            k, v = _without_batch(k), _without_batch(v)
+            k, v = without_batch(k), without_batch(v)
         call: Any = paged_attention if self.bench.problem.cached else attention
         call(self._query_type(q.buffer, q.view), k, v, out=out, **self._options)
 
+    def check(self) -> Verdict:
+        return self.bench.check(self.run, with_lse=False)
 
-def _without_batch(array: Array) -> Array:
+
+def without_batch(array: Array) -> Array:
     view = array.view
     return Array(array.buffer, view._replace(shape=view.shape[1:], strides=view.strides[1:]))

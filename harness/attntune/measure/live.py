@@ -13,9 +13,9 @@ from attntune.families.base import Config
 from attntune.families.space import Space, space_of
 from attntune.gpu.device import Device
 from attntune.gpu.sources import KernelTree
-from attntune.measure import check_kernels
 from attntune.measure.compiler import Compiled, CompilePool, compile_config
 from attntune.measure.environment import environment_of
+from attntune.measure.gradient_kernels import check_specs
 from attntune.measure.rig import FINALISTS, Confirmation, GpuLostError, Rig, Room
 from attntune.measure.station import Station
 from attntune.measure.timer import CONFIRM, SCREEN, Protocol
@@ -63,9 +63,9 @@ class LiveRig(Rig):
         return space_of(case, self._arch)
 
     def make_room(self, problems: Sequence[Problem]) -> Room:
-        for variant in {problem.variant(self._arch) for problem in problems}:
-            for kernel in check_kernels.KERNELS:
-                self._pool.start(check_kernels.spec_of(kernel, variant))
+        for problem in {problem.variant(self._arch): problem for problem in problems}.values():
+            for spec in check_specs(problem, self._arch):
+                self._pool.start(spec)
         l2_bytes = self._device.l2_bytes
         free = int(_MEMORY_SHARE * self._worker.call(Station.clear, timeout_s=_SETUP_PATIENCE_S))
         if reason := why_too_big(problems[0], l2_bytes, free):

@@ -1,6 +1,7 @@
 """What the worker process does: it holds the workbenches, and checks and times programs."""
 
 from dataclasses import dataclass
+from typing import Any
 
 from attntune.gpu.device import open_device
 from attntune.gpu.nvml import Monitor
@@ -8,9 +9,10 @@ from attntune.gpu.stream import Stream
 from attntune.measure.bandwidth import measure_bandwidth_gbs
 from attntune.measure.bounds import Verdict
 from attntune.measure.control import measure_control
-from attntune.measure.entrants import Program, ProgramEntrant
+from attntune.measure.entrants import Program
+from attntune.measure.kits import kit_for
 from attntune.measure.timer import Protocol, Race, Timer
-from attntune.measure.workbench import Workbench
+from attntune.measure.workbench import BaseBench
 from attntune.problem import Problem
 from attntune.store.records import Control
 
@@ -28,7 +30,7 @@ class Station:
         self._stream = Stream()
         self._monitor = Monitor(self._device.uuid)
         self._timer = Timer(self._stream, self._monitor)
-        self._benches: dict[Problem, Workbench] = {}
+        self._benches: dict[Problem, BaseBench[Any]] = {}
 
     def clear(self) -> int:
         """Drops every workbench, and says how many bytes are then free."""
@@ -43,11 +45,11 @@ class Station:
 
     def prepare(self, problem: Problem) -> None:
         if problem not in self._benches:
-            self._benches[problem] = Workbench(self._device, problem, self._stream)
+            self._benches[problem] = kit_for(problem).bench(self._device, problem, self._stream)
 
     def evaluate(self, problem: Problem, programs: list[Program], protocol: Protocol) -> Evaluation:
         bench = self._benches[problem]
-        entrants = [ProgramEntrant(bench, program) for program in programs]
+        entrants = [kit_for(problem).program(bench, program) for program in programs]
         verdicts = [entrant.check() for entrant in entrants]
         race = None
         if any(verdict.complaint for verdict in verdicts):
@@ -55,5 +57,5 @@ class Station:
         else:
             race = self._timer.race([e.capture for e in entrants], len(bench.copies), protocol)
         for entrant in entrants:
-            entrant.kernel.unload()
+            entrant.release()
         return Evaluation(verdicts, race)

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Generic, TypeVar
 
 from attntune.gpu.counters import COUNTER_BYTES, MAX_COUNTERS
 from attntune.gpu.device import Device
@@ -10,7 +11,8 @@ from attntune.gpu.memory import Array, Buffer, element_bytes
 from attntune.gpu.stream import Stream
 from attntune.measure.batch import extras_of
 from attntune.measure.bounds import Verdict, allowed_error, judge
-from attntune.measure.check_kernels import GUARD_BYTE, GUARD_BYTES, CheckKernels, Operands
+from attntune.measure.check_kernels import CheckKernels, Operands
+from attntune.measure.guarded import GUARD_BYTES, Guarded
 from attntune.problem import Problem
 
 _L2_MULTIPLE = 3
@@ -21,6 +23,8 @@ _MAX_COPIES = 1024  # a graph launches each copy at least once
 _KEY_OFFSET, _VALUE_OFFSET = 8.0, 0.5  # in standard deviations
 _ENTRANTS = 8  # of one race
 OFF_CENTRE = "off-centre"
+
+Tensors = TypeVar("Tensors")
 
 
 def input_copies(problem: Problem, l2_bytes: int) -> int:
@@ -37,7 +41,18 @@ def _lse_bytes(problem: Problem) -> int:
     return 4 * math.prod(problem.lse_shape)
 
 
+def _backward_bytes(problem: Problem, l2_bytes: int) -> int:
+    inputs = problem.q_bytes + problem.k_bytes + problem.v_bytes
+    forward = problem.out_bytes + _lse_bytes(problem)
+    timed = input_copies(problem, l2_bytes) * (2 * inputs + forward + problem.out_bytes)
+    # Peaked queries, guarded gradients, four forward results, and an fp32 reference for each exam.
+    checked = problem.q_bytes + inputs + 9 * GUARD_BYTES + 4 * forward + 2 * 2 * inputs
+    return timed + checked + _ENTRANTS * 2 * inputs  # a workspace may hold fp32 gradients
+
+
 def required_bytes(problem: Problem, l2_bytes: int) -> int:
+    if problem.op == "backward":
+        return _backward_bytes(problem, l2_bytes)
     timed = input_copies(problem, l2_bytes) * (
         problem.q_bytes + problem.k_bytes + problem.v_bytes + problem.out_bytes
     )
@@ -60,10 +75,23 @@ def why_too_big(problem: Problem, l2_bytes: int, free_bytes: int) -> str | None:
     )
 
 
-def _copies_of(device: Device, count: int, shape: tuple[int, ...], dtype: str) -> list[Array]:
-    size = math.prod(shape) * element_bytes(dtype)
-    buffer = Buffer(device, count * size)
-    return [buffer.array(shape, dtype, index * size) for index in range(count)]
+class BaseBench(Generic[Tensors]):
+    copies: list[Tensors]
+
+    def __init__(self, device: Device, problem: Problem, stream: Stream) -> None:
+        self.device, self.problem, self.stream = device, problem, stream
+        self.extras = extras_of(device, problem)
+        self.counter = Buffer(device, MAX_COUNTERS * COUNTER_BYTES)
+
+    def _empty(self, shape: tuple[int, ...], dtype: str) -> Array:
+        return Array.empty(self.device, shape, dtype)
+
+    def _copies_of(self, shape: tuple[int, ...], dtype: str) -> list[Array]:
+        """In one buffer."""
+        count = input_copies(self.problem, self.device.l2_bytes)
+        size = math.prod(shape) * element_bytes(dtype)
+        buffer = Buffer(self.device, count * size)
+        return [buffer.array(shape, dtype, index * size) for index in range(count)]
 
 
 @dataclass(frozen=True)
@@ -73,26 +101,18 @@ class _Exam:
     allowed_error: float
 
 
-class Workbench:
-    def __init__(self, device: Device, problem: Problem, stream: Stream) -> None:
-        self.device, self.problem, self.stream = device, problem, stream
-        self.extras = extras_of(device, problem)
-        self._kernels = CheckKernels(device, problem, self.extras, stream)
-        self.counter = Buffer(device, MAX_COUNTERS * COUNTER_BYTES)
-        self.copies = self._gaussian_copies()
+class Workbench(BaseBench[Operands]):
+    """For a forward problem."""
 
-        out_start = GUARD_BYTES
-        lse_start = out_start + -(-problem.out_bytes // 4) * 4 + GUARD_BYTES
-        end = lse_start + _lse_bytes(problem) + GUARD_BYTES
-        self._guarded = Buffer(device, end)
-        self._out = self._guarded.array(problem.out_shape, problem.result_dtype, out_start)
-        self._lse = self._guarded.array(problem.lse_shape, "fp32", lse_start)
-        self._guards = tuple(
-            self._guarded.address + after - GUARD_BYTES for after in (out_start, lse_start, end)
-        )
+    def __init__(self, device: Device, problem: Problem, stream: Stream) -> None:
+        super().__init__(device, problem, stream)
+        self._kernels = CheckKernels(device, problem, self.extras, stream)
+        self.copies = self._gaussian_copies()
+        self._guarded = Guarded(device, problem.out_shape, problem.result_dtype, problem.lse_shape)
+        self._out, self._lse = self._guarded.tensor, self._guarded.floats
 
         gaussian = self.copies[0]
-        peaked = gaussian._replace(q=Array.empty(device, problem.q_shape, problem.dtype))
+        peaked = gaussian._replace(q=self._empty(problem.q_shape, problem.dtype))
         self._kernels.fill_peaked(peaked.q, peaked.k)
         self._exams = [self._exam("Gaussian", gaussian), self._exam("peaked", peaked)]
         if problem.eight_bit:
@@ -102,7 +122,7 @@ class Workbench:
         """Values with a mean, which a short accumulator cannot sum, and keys with one to remove."""
 
         def shifted(array: Array, offset: float, seed: int) -> Array:
-            fresh = Array.empty(self.device, array.view.shape, array.view.dtype)
+            fresh = self._empty(array.view.shape, array.view.dtype)
             self._kernels.fill_gaussian(fresh, seed, in_cache=True, offset=offset)
             return fresh
 
@@ -111,10 +131,9 @@ class Workbench:
 
     def _gaussian_copies(self) -> list[Operands]:
         p = self.problem
-        count = input_copies(p, self.device.l2_bytes)
         kv_dtype = p.kv_dtype or p.dtype
         q, k, v, out = (
-            _copies_of(self.device, count, shape, dtype)
+            self._copies_of(shape, dtype)
             for shape, dtype in (
                 (p.q_shape, p.dtype),
                 (p.k_shape, kv_dtype),
@@ -128,14 +147,14 @@ class Workbench:
 
     def _exam(self, name: str, inputs: Operands) -> _Exam:
         expected = inputs._replace(
-            out=Array.empty(self.device, self.problem.out_shape, "fp32"),
-            lse=Array.empty(self.device, self.problem.lse_shape, "fp32"),
+            out=self._empty(self.problem.out_shape, "fp32"),
+            lse=self._empty(self.problem.lse_shape, "fp32"),
         )
         plain = inputs._replace(out=self._out)
         self._kernels.attend(expected)
         if not self.problem.eight_bit:  # or its error is no yardstick, and only the size is used
             self._kernels.attend(plain)
-        found = self._kernels.compare(plain, expected, self._guards)
+        found = self._kernels.compare(plain, expected, self._guarded.guards)
         allowed = allowed_error(self.problem, found.error.value, found.magnitude.value)
         return _Exam(name, expected, allowed)
 
@@ -150,9 +169,9 @@ class Workbench:
         verdicts = []
         for exam in self._exams:
             actual = exam.expected._replace(out=self._out, lse=self._lse if with_lse else None)
-            self._guarded.fill(GUARD_BYTE, self.stream.handle)
+            self._guarded.reset(self.stream.handle)
             run(actual)
-            found = self._kernels.compare(actual, exam.expected, self._guards)
+            found = self._kernels.compare(actual, exam.expected, self._guarded.guards)
             verdicts.append(judge(self.problem, exam.name, found, exam.allowed_error, slack))
             if exam.name == OFF_CENTRE and not ours:
                 verdicts[-1] = Verdict(verdicts[-1].relative_error)

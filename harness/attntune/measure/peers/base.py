@@ -7,7 +7,8 @@ from typing import Any
 from attntune.problem import Problem
 
 Tensors = dict[str, Any]  # a problem's extras, as PyTorch's
-# From q, k and v in the problem's four-axis shapes to the output, in any shape.
+# From q, k and v in the problem's four-axis shapes to the output, in any shape. On a backward
+# problem autograd runs through it, so it must reshape by views alone.
 Forward = Callable[[Any, Any, Any], Any]
 
 

@@ -18,6 +18,7 @@ from attntune.measure.peers.base import (
 from attntune.problem import Problem
 
 _MODULES = {"flash_attn_interface": "flash_attn_3", "fa3_fwd_interface": "fa3-fwd"}
+_FORWARD_ONLY = "fa3_fwd_interface"
 _CHOOSE_SPLITS = 0
 
 
@@ -41,7 +42,7 @@ def find_fa3() -> Peer:
 
 
 def _options(problem: Problem) -> dict[str, Any]:
-    refuse_features(problem, "alibi", "sinks", "kv_dtype", "out_dtype")
+    refuse_features(problem, "alibi", "sinks", "kv_dtype", "out_dtype", "dropout")
     return {
         "softmax_scale": problem.scale,
         "causal": problem.causal,
@@ -56,12 +57,17 @@ def _output(result: Any) -> Any:
 
 def _bind_plain(module: Any, problem: Problem, extras: Tensors) -> Forward:
     options = _options(problem)
+    if problem.op == "backward":
+        refuse_if(module.__name__ == _FORWARD_ONLY, "the fa3-fwd build has no backward pass")
+        options["deterministic"] = problem.deterministic
     if problem.served_as == "decode":
         options["num_splits"] = _CHOOSE_SPLITS
     if "cu_seqlens_k" in extras:
         lengths = (extras["cu_seqlens_q"], extras["cu_seqlens_k"], problem.seqlen, problem.kv_len)
         varlen = module.flash_attn_varlen_func
-        return lambda q, k, v: _output(varlen(q[0], k[0], v[0], *lengths, **options))
+        return lambda q, k, v: _output(
+            varlen(q.squeeze(0), k.squeeze(0), v.squeeze(0), *lengths, **options)
+        )
     refuse_if(not has_one_length(problem), "the lengths differ")
     return lambda q, k, v: _output(module.flash_attn_func(q, k, v, **options))
 

@@ -51,6 +51,7 @@ def _bind(torch: Any, backend: str, folded: bool, problem: Problem, extras: Tens
                 else q.transpose(1, 2),
                 k.transpose(1, 2),
                 v.transpose(1, 2),
+                dropout_p=problem.dropout or 0.0,
                 is_causal=causal,
                 scale=problem.scale,
                 enable_gqa=problem.group > 1 and not folded,

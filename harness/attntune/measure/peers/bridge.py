@@ -1,0 +1,86 @@
+"""PyTorch on a workbench's stream, with its memory and under its problem's rules."""
+
+import contextlib
+import importlib
+import re
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from types import SimpleNamespace
+from typing import Any
+
+from attntune.gpu.memory import Array, element_bytes
+from attntune.measure.peers.base import RefusedError, first_line
+from attntune.measure.timer import Replay
+from attntune.measure.workbench import BaseBench
+from attntune.runtime.libraries import TYPE_NAMES
+
+
+class TorchBridge:
+    def __init__(self, bench: BaseBench[Any]) -> None:
+        self.torch = torch = importlib.import_module("torch")
+        self._stream = torch.cuda.ExternalStream(bench.stream.handle, bench.device.ordinal)
+        self._deterministic = bench.problem.deterministic
+
+    def tensor(self, array: Array) -> Any:
+        # The array interface has neither bf16 nor e4m3, so the bits cross as integers.
+        dtype, torch = array.view.dtype, self.torch
+        interface = array.__cuda_array_interface__ | {
+            "typestr": {1: "|i1", 2: "<i2", 4: "<i4"}[element_bytes(dtype)]
+        }
+        bits = SimpleNamespace(__cuda_array_interface__=interface)
+        return torch.as_tensor(bits, device=f"cuda:{array.view.device}").view(
+            getattr(torch, TYPE_NAMES[dtype])
+        )
+
+    @contextlib.contextmanager
+    def _at_work(self) -> Iterator[None]:
+        """SDPA has no argument for determinism: it reads a switch, forward and backward."""
+        torch = self.torch
+        with contextlib.ExitStack() as undo:
+            undo.enter_context(torch.cuda.stream(self._stream))
+            if self._deterministic:
+                settings = importlib.import_module("torch.utils.deterministic")
+                fills = settings.fill_uninitialized_memory
+                undo.callback(setattr, settings, "fill_uninitialized_memory", fills)
+                undo.callback(
+                    torch.use_deterministic_algorithms,
+                    torch.are_deterministic_algorithms_enabled(),
+                    warn_only=torch.is_deterministic_algorithms_warn_only_enabled(),
+                )
+                torch.use_deterministic_algorithms(True)
+                # Or every allocation would add a kernel to the peer's time.
+                settings.fill_uninitialized_memory = False  # type: ignore[attr-defined]
+            yield
+
+    @contextlib.contextmanager
+    def trying(self) -> Iterator[None]:
+        with self._at_work(), warnings.catch_warnings(record=True) as said:
+            warnings.simplefilter("always")
+            try:
+                yield
+            except Exception as error:  # a library that compiles at first use can raise anything
+                # SDPA gives its reasons as warnings, amid those of the backends turned off.
+                reasons = (first_line(warning.message) for warning in said)
+                telling = (r for r in reasons if not re.search("because:|runtime disabled", r))
+                raise RefusedError(next(telling, first_line(error))) from None
+
+    def capture(self, calls: Sequence[Callable[[], Any]], launches: int) -> Replay:
+        """A graph that goes round the calls."""
+        cuda = self.torch.cuda
+        outputs: list[Any] = [None] * len(calls)  # held, so that they rotate as ours do
+        graph = cuda.CUDAGraph()
+        with self._at_work():
+            graph.capture_begin(capture_error_mode="relaxed")
+            try:
+                for launch in range(launches):
+                    index = launch % len(outputs)
+                    outputs[index] = None
+                    outputs[index] = calls[index]()
+            finally:
+                graph.capture_end()
+
+        def replay() -> None:
+            with cuda.stream(self._stream):
+                graph.replay()
+
+        return replay
