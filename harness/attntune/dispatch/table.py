@@ -3,6 +3,8 @@
 import functools
 import logging
 import os
+import uuid
+import weakref
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -40,6 +42,8 @@ class DispatchTable:
         bundle: Bundle | None = None,
     ) -> None:
         self.path, self.strict, self._bundle = path, strict, bundle
+        self._handle = uuid.uuid4().hex
+        live_tables[self._handle] = self
         own = [Listing(path, part.gpu, entry) for part in contents.gpus for entry in part.entries]
         beneath = below._listings.all if below else []
         measured = {(listing.gpu, listing.entry.problem): listing.entry for listing in beneath}
@@ -82,6 +86,10 @@ class DispatchTable:
 
     def __repr__(self) -> str:
         return f"DispatchTable.load({str(self.path)!r}{', strict=True' * self.strict})"
+
+
+# By handle, for PyTorch's operators, which take no objects.
+live_tables: weakref.WeakValueDictionary[str, DispatchTable] = weakref.WeakValueDictionary()
 
 
 @functools.cache
