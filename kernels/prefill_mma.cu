@@ -9,7 +9,7 @@
 #include "attention/prepared.cuh"
 #include "attention/scoring.cuh"
 #include "attention/tile_copy.cuh"
-#include "ptx/mma.cuh"
+#include "attention/warp_product.cuh"
 
 constexpr bool kAligned = ALIGNED;
 constexpr int kWarps = WARPS;
@@ -33,9 +33,6 @@ constexpr TileShape kShape = {kWarps, kRowsPerWarp, kKeyTile, kPackHeads,
 static_assert(kRowsPerWarp % kWarpRows == 0, "a warp must own whole slabs");
 static_assert(!(kFp16Accumulate && kLazyRescale), "weights above 1 would overflow fp16 sums");
 
-template <int kRows, int kDim>
-using PaddedTile = SharedTile<kRows, round_up(kDim, 32), round_up(kDim, 32) % 64 == 0 ? 64 : 32>;
-
 using ValueTile = Either<k8BitWeights, SharedTile<kValueColumns, kKeyTile / 2, kKeysPerStep / 2>,
                          PaddedTile<kKeyTile, kValueDim>>;
 
@@ -47,41 +44,6 @@ struct Storage {
 };
 
 static_assert(sizeof(Storage) == SMEM_BYTES, "Python's shared-memory figure is out of date");
-
-// sums += a * b, where a(slab, step) and b(step, n) give 16 x 16 blocks. Each block of b serves
-// every slab. fp16 accumulators last for this one product, and are then added in fp32.
-template <Dtype kType, int kSteps, int kColumns, class A, class B>
-DEVICE void multiply(Accumulator<kColumns> (&sums)[kSlabs], A a, B b) {
-  constexpr int kBlocks = Accumulator<kColumns>::kFragments;
-  ptx::Fragment partial[kSlabs][kFp16Accumulate ? kBlocks : 1] = {};
-#pragma unroll
-  for (int step = 0; step < kSteps; ++step) {
-    ptx::Fragment left[kSlabs];
-#pragma unroll
-    for (int s = 0; s < kSlabs; ++s) left[s] = a(s, step);
-#pragma unroll
-    for (int n = 0; n < kBlocks; ++n) {
-      const ptx::Fragment right = b(step, n);
-#pragma unroll
-      for (int s = 0; s < kSlabs; ++s) {
-        if constexpr (kFp16Accumulate) {
-          ptx::mma_fp16(partial[s][n], left[s], right);
-        } else {
-          ptx::mma<kType>(sums[s].values + 8 * n, left[s], right);
-        }
-      }
-    }
-  }
-  if constexpr (kFp16Accumulate) {
-#pragma unroll
-    for (int s = 0; s < kSlabs; ++s) {
-#pragma unroll
-      for (int i = 0; i < 8 * kBlocks; ++i) {
-        sums[s].values[i] += ptx::unpack<Dtype::kFp16>(partial[s][i / 8].pairs[i / 2 % 4], i % 2);
-      }
-    }
-  }
-}
 
 // sums += scale * a * b, for e4m3. Its accumulators keep few bits, so they too last for one
 // product.
@@ -216,7 +178,7 @@ class WarpRows {
     block_ = KeySlot<kKeyTile>::of(params_, tile_, key).load_scales(params_);
 #pragma unroll
     for (int s = 0; s < kSlabs; ++s) scores_[s].clear();
-    multiply<kScoreType, kDimSteps>(
+    multiply<kScoreType, kDimSteps, kFp16Accumulate>(
         scores_,
         [&](int s, int step) {
           if constexpr (kQueryInRegisters)
@@ -260,7 +222,7 @@ class WarpRows {
         return ptx::load_matrix(v.operand_address(n * kFragmentColumns, step, lane_));
       });
     } else {
-      multiply<kWeightType, kKeySteps>(out_, weights_of, [&](int step, int n) {
+      multiply<kWeightType, kKeySteps, kFp16Accumulate>(out_, weights_of, [&](int step, int n) {
         return ptx::load_matrix<true>(v.fragment_address(step * kFragmentColumns, n, lane_));
       });
     }

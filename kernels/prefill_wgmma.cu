@@ -66,21 +66,9 @@ struct Storage {
 
 static_assert(sizeof(Storage) == SMEM_BYTES, "Python's shared-memory figure is out of date");
 
-// A reader's view of the scheduled tiles. A tile's slot stays valid until pop().
-struct TileFeed {
-  Storage& smem;
-  Cursor<kTileSlots> at;
+using TileFeed = Feed<Tile, kTileSlots>;
 
-  DEVICE const Tile& wait() const {
-    smem.tile_pipe.wait(at);
-    return front();
-  }
-  DEVICE const Tile& front() const { return smem.tiles[at.stage]; }
-  DEVICE void pop(bool speaker = true) {
-    smem.tile_pipe.release(at, speaker);
-    at.advance();
-  }
-};
+DEVICE TileFeed feed_of(Storage& smem) { return {smem.tiles, smem.tile_pipe}; }
 
 // ---- Producers, one thread each ----
 
@@ -109,7 +97,7 @@ DEVICE void schedule(const Params& params, Storage& smem) {
 
 DEVICE void load_keys(const Params& params, Storage& smem) {
   KeyLoader keys(params, params.k, params.maps.k, smem.k, smem.k_pipe);
-  for (TileFeed feed{smem}; feed.wait().exists(); feed.pop()) {
+  for (TileFeed feed = feed_of(smem); feed.wait().exists(); feed.pop()) {
     keys.load(feed.front(), [&] { smem.tile_wanted.arrive_if(true); });
   }
 }
@@ -117,7 +105,7 @@ DEVICE void load_keys(const Params& params, Storage& smem) {
 DEVICE void load_values(const Params& params, Storage& smem) {
   RingLoader<ValueTile, kStages, kKeyBoxRows> values(params, params.v, params.maps.v, smem.v,
                                                      smem.v_pipe);
-  for (TileFeed feed{smem}; feed.wait().exists(); feed.pop()) {
+  for (TileFeed feed = feed_of(smem); feed.wait().exists(); feed.pop()) {
     if constexpr (k8BitWeights) {
       values.load_prepared<kKeyTile>(feed.front());
     } else {
@@ -142,7 +130,7 @@ DEVICE void load_queries(const Params& params, Storage& smem) {
   static_assert(kQueryBoxRows == kWarpRows || !(kPackHeads || kVariableLengths),
                 "each slab has a head or an overhang of its own");
   Cursor<kQueryStages> at;
-  for (TileFeed feed{smem}; feed.wait().exists(); feed.pop(), at.advance()) {
+  for (TileFeed feed = feed_of(smem); feed.wait().exists(); feed.pop(), at.advance()) {
     const Tile tile = feed.front();
     // A single buffer that wgmma reads frees up only just before it is needed again.
     if constexpr (kQueryStages == 1 && !kQueryInRegisters) {
@@ -176,7 +164,7 @@ class Consumer {
         group_(warp / kWarpsPerGroup),
         lane_(threadIdx.x % kWarpSize),
         turn_{group_},
-        feed_{smem} {}
+        feed_(feed_of(smem)) {}
 
   // Each turn on the tensor cores multiplies one block's scores and the previous block's values,
   // across the borders of tiles too, so the pipeline drains only at the very end.
@@ -196,7 +184,7 @@ class Consumer {
     for (;;) {
 #pragma unroll 1
       while (blocks_left_ > 0) next_blocks();
-      if (!ptx::uniform(TileFeed{smem_, feed_.at.next()}.wait().exists())) break;
+      if (!ptx::uniform(feed_.wait_for_next().exists())) break;
       next_tile();
     }
 

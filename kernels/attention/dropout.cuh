@@ -51,10 +51,6 @@ class Dropout {
     }
   }
 
-  DEVICE bool keeps(const Params& params, u32 query, u32 key) const {
-    return cell_at(query & ~8u, key & ~8u).keeps(params, query / 8 % 2, key / 8 % 2);
-  }
-
  private:
   struct Cell {
     u32 words[2];

@@ -67,7 +67,7 @@ struct HopperTile : SharedTile<kRows, kColumns, kPanelColumns> {
 };
 
 // A warp's rows go out through its own few buffers, a panel at a time.
-template <int kPanels, class Rows, class Panel, int kBuffers>
+template <int kPanels, int kColumns = kOutColumns, class Rows, class Panel, int kBuffers>
 DEVICE void store_by_panels(const Rows& rows, Panel (&buffers)[kBuffers], const ptx::TensorMap& map,
                             ptx::BoxOrigin origin, int lane) {
 #pragma unroll
@@ -78,7 +78,7 @@ DEVICE void store_by_panels(const Rows& rows, Panel (&buffers)[kBuffers], const 
 #pragma unroll
     for (int i = 0; i < Panel::kFragmentsPerPanel; ++i) {
       const int index = panel * Panel::kFragmentsPerPanel + i;
-      if (index * kFragmentColumns >= kOutColumns) break;
+      if (index * kFragmentColumns >= kColumns) break;
       ptx::store_matrix(buffer.fragment_address(0, i, lane),
                         rows.template fragment<kOutType>(index));
     }

@@ -3,18 +3,31 @@
 #include "attention/sequence.cuh"
 #include "attention/softmax.cuh"
 
+DEVICE float sink_of(const Params& params, int head) {
+  return params.sinks_are_fp32
+             ? static_cast<const float*>(params.sinks)[head]
+             : ptx::unpack<kDtype>(static_cast<const u16*>(params.sinks)[head], 0);
+}
+
 DEVICE void finish_row(const Params& params, int head, RowTotal total, float& normalizer,
                        float& lse) {
   normalizer = total.normalizer();
   lse = total.lse(params.scale_log2);
   if constexpr (kSinks) {
-    const float sink = params.sinks_are_fp32
-                           ? static_cast<const float*>(params.sinks)[head]
-                           : ptx::unpack<kDtype>(static_cast<const u16*>(params.sinks)[head], 0);
+    const float sink = sink_of(params, head);
     const float lead = sink == minus_infinity() ? sink : (sink - lse) * kLog2e;
     normalizer *= ptx::reciprocal(1.f + ptx::exp2(lead));
     lse = fmaf(ptx::log2(1.f + ptx::exp2(-fabsf(lead))), kLn2, fmaxf(lse, sink));
   }
+}
+
+// What to take from a row's exponents to get its weights back: infinity if it has no keys. Past
+// 2^23 the LSE's own rounding is more than 1. Nothing can restore such a row's weights, so they are
+// at least kept from overflowing.
+DEVICE float lse_in_log2(float lse) {
+  if (lse == minus_infinity()) return -lse;
+  const float converted = lse * kLog2e, size = fabsf(converted);
+  return size > 0x1p23f ? fmaf(size, 0x1p-17f, converted) : converted;
 }
 
 // In the LSE, or anything else with one entry for each query row.

@@ -21,18 +21,22 @@ struct Cursor {
     ahead.advance();
     return ahead;
   }
+
+  DEVICE Cursor previous() const {
+    return {stage == 0 ? kStages - 1 : stage - 1, lap ^ (stage == 0)};
+  }
 };
 
-// The barriers of a ring that one thread fills and several warps read.
+// The barriers of a ring that one thread, or several warps, fill and several warps read.
 template <int kStages>
 struct Pipeline {
   ptx::Mbarrier full[kStages];
   ptx::Mbarrier empty[kStages];
 
-  DEVICE void init(int readers) {
+  DEVICE void init(int readers, int fillers = 1) {
 #pragma unroll
     for (int i = 0; i < kStages; ++i) {
-      full[i].init(1);
+      full[i].init(fillers);
       empty[i].init(readers);
     }
   }
@@ -47,6 +51,25 @@ struct Pipeline {
 
   // One lane speaks for its warp.
   DEVICE void release(Cursor<kStages> at, bool speaker) { empty[at.stage].arrive_if(speaker); }
+};
+
+// A reader's view of a ring of small items. An item stays valid until pop().
+template <class Item, int kSlots>
+struct Feed {
+  Item (&items)[kSlots];
+  Pipeline<kSlots>& pipe;
+  Cursor<kSlots> at;
+
+  DEVICE const Item& wait() const {
+    pipe.wait(at);
+    return front();
+  }
+  DEVICE const Item& wait_for_next() const { return Feed{items, pipe, at.next()}.wait(); }
+  DEVICE const Item& front() const { return items[at.stage]; }
+  DEVICE void pop(bool speaker = true) {
+    pipe.release(at, speaker);
+    at.advance();
+  }
 };
 
 // A token that warpgroups pass round, so that one's softmax runs during another's MMAs.

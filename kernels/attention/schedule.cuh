@@ -77,6 +77,19 @@ DEVICE int last_at_most(int count, u32 slot, StartOf start_of) {
   return low;
 }
 
+// Slots are counted through a group of heads first, and the groups follow one another.
+struct SlotPlace {
+  u32 flat_head, slot;
+
+  static DEVICE SlotPlace of(u32 index, u32 heads, u32 slots_per_head, u32 group_heads) {
+    const u32 group_slots = group_heads * slots_per_head;
+    const u32 first_head = index / group_slots * group_heads;
+    const u32 group_size = min(group_heads, heads - first_head);
+    const u32 in_group = index % group_slots;
+    return {first_head + in_group % group_size, in_group / group_size};
+  }
+};
+
 // Heads are taken in groups whose keys and values fit in `l2_group_bytes`, and the longest tiles
 // of a group come first. A smaller group, if any, leads: the launch then ends on a full group's
 // short tiles, which even out the blocks' finishing times.
@@ -99,19 +112,14 @@ class Scheduler {
   // A tile that does not exist for a spare slot, or past the end.
   DEVICE Tile current() const {
     if (index_ >= slot_count()) return {};
-    const u32 from_end = slot_count() - 1 - index_;
-    const u32 group_slots = group_heads_ * slots_per_head();
-    const u32 first_head = from_end / group_slots * group_heads_;
-    const u32 group_size = min(group_heads_, sequences() * heads() - first_head);
-    const u32 in_group = from_end % group_slots;
-    const u32 flat_head = first_head + in_group % group_size;
+    auto [flat_head, slot] = SlotPlace::of(slot_count() - 1 - index_, sequences() * heads(),
+                                           slots_per_head(), group_heads_);
 
     Tile tile;
     tile.batch = flat_head / heads();
     tile.head = flat_head % heads();
     tile.kv_head = tile.head / heads_per_kv_head();
     tile.head *= packed_heads();
-    u32 slot = in_group / group_size;
     if (ragged()) {
       tile.batch = last_at_most(params_.batch, slot, [&](int b) { return first_slot(b); });
       slot -= first_slot(tile.batch);

@@ -21,18 +21,29 @@ class Scoring {
   template <class Scores, class RowOf>
   DEVICE void apply(const Params& params, const Mask& mask, Scores& scores, RowOf row_of, int key,
                     int lane, bool cuts_begin, bool cuts_end) const {
+    cap(params, scores);
+    slope(scores, row_of, mask.shift, key, lane);
+    if (cuts_end) mask.apply_end(scores, row_of, key, lane);
+    if (cuts_begin) mask.apply_begin(scores, row_of, key, lane);
+  }
+
+  template <class Scores>
+  static DEVICE void cap(const Params& params, Scores& scores) {
     if constexpr (kSoftcap) {
       scores.for_each(
           [&](float& score, int, int) { score = ptx::tanh(score * params.softcap_gain); });
     }
+  }
+
+  // Row i lies on the diagonal at column i + shift.
+  template <class Scores, class RowOf>
+  DEVICE void slope(Scores& scores, RowOf row_of, int shift, int first_column, int lane) const {
     if constexpr (kAlibi) {
       scores.for_each([&](float& score, int r, int column) {
-        const float ahead = row_of(r) + mask.shift - key - scores.first_column(lane);
+        const float ahead = row_of(r) + shift - first_column - scores.first_column(lane);
         score = fmaf(-slopes_[r], fabsf(ahead - column), score);
       });
     }
-    if (cuts_end) mask.apply_end(scores, row_of, key, lane);
-    if (cuts_begin) mask.apply_begin(scores, row_of, key, lane);
   }
 
  private:

@@ -4,6 +4,9 @@
 #include "attention/shared_tile.cuh"
 #include "ptx/async_copy.cuh"
 
+template <int kRows, int kDim>
+using PaddedTile = SharedTile<kRows, round_up(kDim, 32), round_up(kDim, 32) % 64 == 0 ? 64 : 32>;
+
 // One head of one sequence, kDim values a row. Rows that are not 16-byte aligned (kAligned is
 // false) move a value at a time.
 template <int kDim, bool kAligned, bool kPaged = false>

@@ -26,6 +26,7 @@ struct MatrixDescriptor {
 struct WgmmaOptions {
   bool accumulate = true;
   bool negate = false;
+  bool transpose_a = false;  // only from shared memory
   bool transpose_b = false;
 };
 

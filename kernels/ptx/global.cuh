@@ -1,4 +1,4 @@
-// Loads from global memory that stay out of the L1.
+// Accesses to global memory that stay out of the L1.
 #pragma once
 #include "ptx/base.cuh"
 
@@ -34,6 +34,18 @@ DEVICE void prefetch_line(const void* address) {
 template <class T>
 DEVICE T load_from_l2(const T* source) {
   return __ldcg(source);
+}
+
+// Adds this many floats, each atomically.
+constexpr int kWidestAdd = kArch >= 90 ? 4 : 1;
+
+DEVICE void add_to_global(float* target, const float* values) {
+  if constexpr (kWidestAdd == 4) {
+    asm volatile("red.relaxed.gpu.global.add.v4.f32 [%0], {%1, %2, %3, %4};" ::"l"(target),
+                 "f"(values[0]), "f"(values[1]), "f"(values[2]), "f"(values[3]));
+  } else {
+    asm volatile("red.relaxed.gpu.global.add.f32 [%0], %1;" ::"l"(target), "f"(values[0]));
+  }
 }
 
 }  // namespace ptx

@@ -50,8 +50,20 @@ DEVICE Fragment load_matrix(const void* row) {
   return f;
 }
 
+// One such matrix, in registers. From Turing on.
+DEVICE u32 transpose_matrix(u32 pair) {
+  asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(pair));
+  return pair;
+}
+
+template <bool kTranspose = false>
 DEVICE void store_matrix(void* row, const Fragment& f) {
-  if constexpr (kArch >= 90) {
+  if constexpr (kArch >= 90 && kTranspose) {
+    asm volatile("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(
+                     shared_address(row)),
+                 "r"(f.pairs[0]), "r"(f.pairs[1]), "r"(f.pairs[2]), "r"(f.pairs[3])
+                 : "memory");
+  } else if constexpr (kArch >= 90) {
     asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(
                      shared_address(row)),
                  "r"(f.pairs[0]), "r"(f.pairs[1]), "r"(f.pairs[2]), "r"(f.pairs[3])
@@ -61,16 +73,10 @@ DEVICE void store_matrix(void* row, const Fragment& f) {
 #pragma unroll
     for (int j = 0; j < 4; ++j) {
       asm volatile("st.shared.b32 [%0], %1;" ::"r"(element_address(row, j, across, along)),
-                   "r"(f.pairs[j])
+                   "r"(kTranspose ? transpose_matrix(f.pairs[j]) : f.pairs[j])
                    : "memory");
     }
   }
-}
-
-// One such matrix, in registers. From Turing on.
-DEVICE u32 transpose_matrix(u32 pair) {
-  asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(pair));
-  return pair;
 }
 
 // A plain load would be hoisted out of its loop, into the registers that it is meant to spare.

@@ -77,6 +77,16 @@ DEVICE void tma_store_if(bool condition, const TensorMap& map, BoxOrigin at, con
   }
 }
 
+// Adds a run of floats to global memory, each atomically. It counts as a store, as the above does.
+DEVICE void bulk_add_if(bool condition, float* target, const float* source, int bytes) {
+  asm volatile(
+      "{.reg .pred p; setp.ne.u32 p, %3, 0;"
+      " @p cp.reduce.async.bulk.global.shared::cta.bulk_group.add.f32 [%0], [%1], %2;"
+      " cp.async.bulk.commit_group;}" ::"l"(target),
+      "r"(shared_address(source)), "r"(bytes), "r"(static_cast<u32>(condition))
+      : "memory");
+}
+
 // Returns when all but this thread's last kPending stores have read their source.
 template <int kPending>
 DEVICE void tma_wait_for_store_reads() {

@@ -42,8 +42,9 @@ struct Wgmma;
     template <WgmmaOptions kOptions>                                                               \
     static DEVICE void run(float (&d)[N / 2], MatrixDescriptor a, MatrixDescriptor b) {            \
       WGMMA_ISSUE(KIND,                                                                            \
-                  WGMMA_OPCODE(N, TYPES) D "," I0 "," I1 "," I2 WGMMA_TAIL_##KIND(I3, "0,", I4),   \
-                  OUTPUTS, "l"(a.bits()), "l"(b.bits()), WGMMA_FLAGS(kOptions))                    \
+                  WGMMA_OPCODE(N, TYPES) D "," I0 "," I1 "," I2 WGMMA_TAIL_##KIND(I3, I5 ",", I4), \
+                  OUTPUTS, "l"(a.bits()), "l"(b.bits()), WGMMA_FLAGS(kOptions),                    \
+                  "n"(static_cast<int>(kOptions.transpose_a)))                                     \
     }                                                                                              \
     template <WgmmaOptions kOptions>                                                               \
     static DEVICE void run(float (&d)[N / 2], const Fragment& a, MatrixDescriptor b) {             \

@@ -52,7 +52,7 @@ class Family(ABC, Generic[Knobs]):
     name: str
     archs: tuple[str, ...]
     knobs_type: type[Knobs]
-    eight_bit = False  # as the variants that it is for
+    eight_bit = backward = False  # as the variants that it is for
 
     @abstractmethod
     def why_unsuited(self, variant: Variant) -> str | None:

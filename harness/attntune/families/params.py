@@ -6,11 +6,13 @@ from dataclasses import dataclass
 
 from attntune.families.grids import SplitRule, TileRule
 from attntune.families.operands import CUDA_DTYPES, Operands
+from attntune.families.passes import Passes
 from attntune.families.preparation import PREPARE_SMEM_BYTES, PREPARE_THREADS, Preparation
 from attntune.gpu.tensor_map import ALIGNMENT_BYTES, TENSOR_MAP_BYTES, Box
 from attntune.problem import Variant
 
 _MEANING = 1  # raise it when a field of Params, a grid rule or a tensor map changes what it means
+_TensorMap = ctypes.c_byte * TENSOR_MAP_BYTES
 
 
 def _fields(kind: type, names: str) -> list[tuple[str, type]]:
@@ -60,7 +62,7 @@ class Params(ctypes.Structure):
         *_fields(ctypes.c_uint64, "q_scales"),
         *_fields(ctypes.c_float, "q_scale"),
         *_fields(ctypes.c_byte * 4, "padding"),
-        *_fields(ctypes.c_byte * TENSOR_MAP_BYTES, "q_map k_map v_map out_map"),
+        *_fields(_TensorMap, "q_map k_map v_map out_map"),
         *_fields(PreparedLayout, "prepared"),
         *_fields(ctypes.c_uint64, "seed seed_number"),
         *_fields(ctypes.c_uint32, "least_kept"),
@@ -68,17 +70,32 @@ class Params(ctypes.Structure):
         *_fields(ctypes.c_byte * 32, "end_padding"),
     )
 
-    def set(self, **integers: int) -> None:
-        for name, value in integers.items():
+    def set(self, **numbers: float) -> None:
+        for name, value in numbers.items():
             is_divisor = isinstance(getattr(self, name), Divisor)
-            setattr(self, name, Divisor.of(value) if is_divisor else value)
+            setattr(self, name, Divisor.of(int(value)) if is_divisor else value)
+
+
+class BackwardParams(Params):
+    """Mirrors kernels/backward/params.cuh."""
+
+    _fields_ = (
+        *_fields(_TensorMap, "keys_resident0 keys_resident1 keys_streamed0 keys_streamed1"),
+        *_fields(_TensorMap, "queries_resident0 queries_resident1"),
+        *_fields(_TensorMap, "queries_streamed0 queries_streamed1 dq_map dk_map dv_map"),
+        *_fields(StridedTensor, "d_out dq dk dv"),
+        *_fields(ctypes.c_uint64, "d_lse d_sinks stats dq_sums"),
+        *_fields(ctypes.c_uint32, "slots_per_head"),
+        *_fields(ctypes.c_float, "gradient_gain"),
+        *_fields(ctypes.c_byte * 24, "last_padding"),
+    )
 
 
 def params_layout() -> str:
     """Exported cubins run only under an attntune with the same."""
     layout = [
         [(name, kind.__name__, getattr(struct, name).offset) for name, kind, *_ in struct._fields_]
-        for struct in (Params, PreparedLayout, StridedTensor, Divisor)
+        for struct in (Params, BackwardParams, PreparedLayout, StridedTensor, Divisor)
     ]
     return hashlib.sha256(repr((_MEANING, layout)).encode()).hexdigest()[:16]
 
@@ -99,6 +116,7 @@ class LaunchPlan:
     alignment_bytes: int = ALIGNMENT_BYTES  # of the rows that it can use in place
     dependent_launch: bool = False
     preparation: Preparation | None = None  # by further kernels of the same cubin
+    passes: Passes | None = None  # of a backward family, whose rule then only ranks its configs
 
 
 def variant_defines(variant: Variant) -> dict[str, str]:

@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from attntune.errors import InputError, NoGpuError, suggestion
+from attntune.families.backward_mma import BackwardMma
+from attntune.families.backward_wgmma import BackwardWgmma
 from attntune.families.base import Config, Family
 from attntune.families.decode import Decode
 from attntune.families.params import LaunchPlan
@@ -20,7 +22,15 @@ from attntune.problem import Problem, Variant
 # In order of preference: the first that suits a problem gives its default.
 FAMILIES: dict[str, Family[Any]] = {
     family.name: family
-    for family in (Decode(), PrefillWgmma(), PrefillMma(), PrefillWgmma8(), PrefillMma8())
+    for family in (
+        Decode(),
+        PrefillWgmma(),
+        PrefillMma(),
+        PrefillWgmma8(),
+        PrefillMma8(),
+        BackwardWgmma(),
+        BackwardMma(),
+    )
 }
 ARCHS = tuple(arch for arch in archs.ARCHS if any(arch in f.archs for f in FAMILIES.values()))
 
@@ -48,6 +58,8 @@ def family_named(name: str) -> Family[Any]:
 
 
 def why_unsuited(family: Family[Any], variant: Variant) -> str | None:
+    if family.backward != (variant.op == "backward"):
+        return f"{family.name} is {'' if family.backward else 'not '}for the backward pass"
     if family.eight_bit != variant.eight_bit:
         return f"{family.name} is {'' if family.eight_bit else 'not '}for e4m3 tensors and quantize"
     if variant.arch not in family.archs:
@@ -57,8 +69,9 @@ def why_unsuited(family: Family[Any], variant: Variant) -> str | None:
 
 
 def families_for(problem: Problem) -> list[Family[Any]]:
-    """Those of its precision. Nothing else is worth a word in a message."""
-    return [family for family in FAMILIES.values() if family.eight_bit == problem.eight_bit]
+    """Those of its precision and direction. Nothing else is worth a word in a message."""
+    wanted = (problem.eight_bit, problem.op == "backward")
+    return [family for family in FAMILIES.values() if (family.eight_bit, family.backward) == wanted]
 
 
 def preferred_family(problem: Problem, arch: str) -> Family[Any]:

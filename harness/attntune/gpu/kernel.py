@@ -54,14 +54,18 @@ class Kernel:
         self._threads = threads
         self._smem_bytes = smem_bytes
         self._launch = _launch_dependent if dependent else cuda.cuLaunchKernel
-        limit = cuda.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
-        checked(cuda.cuFuncSetAttribute(self._function, limit, smem_bytes))
+        self._allow_smem()
+
+    def _allow_smem(self) -> None:
+        limit = api().CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+        checked(api().cuFuncSetAttribute(self._function, limit, self._smem_bytes))
 
     def sibling(self, entry: str, threads: int, smem_bytes: int) -> "Kernel":
-        """Another entry point of the same cubin, with no more than 48 KiB of shared memory."""
+        """Another entry point of the same cubin."""
         cuda, other = api(), copy.copy(self)
         other._function = checked(cuda.cuModuleGetFunction(self._module, entry.encode()))
         other._threads, other._smem_bytes, other._launch = threads, smem_bytes, cuda.cuLaunchKernel
+        other._allow_smem()
         return other
 
     def launch(self, blocks: int, arguments: Arguments[Struct], stream: int) -> None:

@@ -1,27 +1,28 @@
-"""All that a forward call can work out from shapes and strides, so that it does so only once."""
+"""All that a call can work out from shapes and strides, so that it does so only once."""
 
 import warnings
+from collections.abc import Collection
 
 from attntune.dispatch.loading import load_kernel
 from attntune.dispatch.table import DispatchTable, choose, warn_of_other_gpus
-from attntune.errors import InputError
 from attntune.families import registry
 from attntune.gpu.counters import counter_pool
 from attntune.gpu.device import open_device
-from attntune.gpu.memory import View, byte_span, dense_strides, element_bytes
-from attntune.gpu.tensor_map import is_mappable
-from attntune.runtime.helpers import copy_tensor
+from attntune.gpu.memory import byte_span
 from attntune.runtime.launch import OPERANDS, Launch
 from attntune.runtime.libraries import Library
+from attntune.runtime.staging import Staged
 from attntune.runtime.validate import Request
 from attntune.workloads.recording import active_recorder
 
 Addresses = list[int]  # in the order of a request's views
 _OUT = OPERANDS.index("out")
-_CALLERS_FRAME = 5
+_CALLERS_FRAME = 6
 
 
-class Call:
+class ChosenKernel:
+    """The table's choice for a request, loaded."""
+
     def __init__(self, request: Request, table: DispatchTable) -> None:
         self._request, problem = request, request.problem
         self._device = device = open_device(request.views["q"].device)
@@ -36,6 +37,36 @@ class Call:
         self._counters = counter_pool(device)
         recorder = active_recorder()
         self._count = recorder.counter(problem) if recorder else None
+
+    def _staged(
+        self,
+        library: Library,
+        addresses: Addresses,
+        stream: int,
+        outputs: Collection[str],
+        unwanted: Collection[str] = (),
+    ) -> Staged:
+        given = {
+            name: layout._replace(address=address)
+            for (name, layout), address in zip(self._request.views.items(), addresses, strict=True)
+        }
+        return Staged(
+            self._device,
+            library,
+            given,
+            stream,
+            alignment_bytes=self._plan.alignment_bytes,
+            outputs=outputs,
+            unwanted=unwanted,
+            may_compile=self._may_compile,
+        )
+
+
+class Call(ChosenKernel):
+    """A forward one."""
+
+    def __init__(self, request: Request, table: DispatchTable) -> None:
+        super().__init__(request, table)
         self._may_alias = request.out_is_given
         self._spans = [byte_span(request.views[name]) for name in OPERANDS]
         self._launches: dict[tuple[str, ...], Launch] = {}  # by which tensors are copied
@@ -49,10 +80,10 @@ class Call:
         aliased = self._may_alias and self._out_overlaps_input(addresses)
         low_bits = addresses[0] | addresses[1] | addresses[2] | addresses[3]
         launch = self._launches.get(())
-        owners = None
+        staged = None
         if launch is None or aliased or low_bits % self._plan.alignment_bytes or 0 in addresses:
-            launch, owners, usable = self._stage(library, addresses, aliased, stream)
-            given, addresses = addresses, [view.address for view in usable.values()]
+            launch, staged = self._stage(library, addresses, aliased, stream)
+            addresses = staged.addresses
 
         counter = self._counters.address_for(stream, launch.counters) if launch.counters else 0
         if size := launch.workspace_bytes:
@@ -63,9 +94,8 @@ class Call:
                 library.give_back(owner)
         else:
             launch(addresses, lse, counter, 0, stream, seed)
-        if owners and "out" in owners:
-            out = self._request.views["out"]._replace(address=given[_OUT])
-            copy_tensor(self._device, usable["out"], out, stream, self._may_compile)
+        if staged:
+            staged.copy_back()
         return None
 
     def _out_overlaps_input(self, addresses: Addresses) -> bool:
@@ -78,29 +108,17 @@ class Call:
 
     def _stage(
         self, library: Library, addresses: Addresses, aliased: bool, stream: int
-    ) -> tuple[Launch, dict[str, object], dict[str, View]]:
-        """Copies what the kernel cannot use in place, and binds the launch at its first use."""
-        request, owners, usable = self._request, {}, {}
-        for (name, layout), address in zip(request.views.items(), addresses, strict=True):
-            view = usable[name] = layout._replace(address=address)
-            if 0 in view.shape:
-                continue
-            if not address or address % element_bytes(view.dtype):
-                raise InputError(
-                    "A tensor has no memory, or starts inside an element. Pass a copy."
-                )
-            if not self._usable_in_place(name, view) or (name == "out" and aliased):
-                owners[name], copy = library.scratch(view.shape, view.dtype, view.device, stream)
-                usable[name] = view._replace(address=copy, strides=dense_strides(view.shape))
-                if name != "out":
-                    copy_tensor(self._device, view, usable[name], stream, self._may_compile)
-        if (launch := self._launches.get(tuple(owners))) is None:
-            launch = self._launches[tuple(owners)] = Launch(
-                self._device, self._kernel, self._plan, request.problem, usable, request.scales
+    ) -> tuple[Launch, Staged]:
+        """Binds the launch at its first use."""
+        request = self._request
+        staged = self._staged(library, addresses, stream, ("out",), ("out",) * aliased)
+        if (launch := self._launches.get(staged.copied)) is None:
+            launch = self._launches[staged.copied] = Launch(
+                self._device,
+                self._kernel,
+                self._plan,
+                request.problem,
+                staged.usable,
+                request.scales,
             )
-        return launch, owners, usable
-
-    def _usable_in_place(self, name: str, view: View) -> bool:
-        if name in OPERANDS:
-            return is_mappable(view, self._plan.alignment_bytes)
-        return view.is_dense(from_axis=-1 if name in ("page_table", "alibi_slopes") else 0)
+        return launch, staged

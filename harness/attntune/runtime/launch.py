@@ -43,10 +43,12 @@ def key_capacity(problem: Problem, views: Mapping[str, View]) -> int:
     return rows * views["page_table"].shape[1] * (slices > 0) if problem.page_size else rows
 
 
-def _params(problem: Problem, views: Mapping[str, View], scales: Scales) -> Params:
+def set_sizes(params: Params, problem: Problem, views: Mapping[str, View], scales: Scales) -> None:
+    """All that is neither an address, nor a tensor's layout, nor the grid's."""
     scale = abs(problem.softmax_scale)
     table, slopes, sinks = map(views.get, ("page_table", "alibi_slopes", "sinks"))
-    return Params(
+    params.set(
+        group=problem.group,
         batch=problem.batch,
         heads=problem.heads,
         kv_heads=problem.kv_heads,
@@ -71,6 +73,12 @@ def _params(problem: Problem, views: Mapping[str, View], scales: Scales) -> Para
     )
 
 
+def set_strides(words: "memoryview[int]", word: int, view: View) -> None:
+    """Of the StridedTensor that starts at that word."""
+    for axis in range(3):
+        words[word + 1 + axis] = view.strides[axis] if view.shape[axis] > 1 else 0
+
+
 class Launch:
     """`views` are named as in Params: the four operands, with four axes each, and then any extras.
 
@@ -90,8 +98,9 @@ class Launch:
         self.counters, self.workspace_bytes = grid.counters, grid.workspace_bytes
         self._kernel, self._blocks = kernel, grid.blocks
         self._lock = threading.Lock()
-        self._arguments = Arguments.of(_params(problem, views, scales))
-        self._arguments.fields.set(group=problem.group, **grid.params)
+        self._arguments = Arguments(Params)
+        set_sizes(self._arguments.fields, problem, views, scales)
+        self._arguments.fields.set(**grid.params)
         self._words = memoryview(self._arguments.fields).cast("B").cast("Q")
 
         operands = {name: views[name] for name in OPERANDS}
@@ -119,7 +128,7 @@ class Launch:
         roles = {"q": "q", "k": "kv", "out": "out"} | ({} if plan.preparation else {"v": "kv"})
         for name, view in operands.items():
             if ("cu_seqlens_q" if name in ("q", "source_q", "out") else "cu_seqlens_k") in views:
-                view = _for_every_sequence(view, problem.batch)
+                view = for_every_sequence(view, problem.batch)
             box = getattr(plan.boxes, roles[name]) if plan.boxes and name in roles else None
             words[name] = self._describe(name, view, box, clipped)
         self._address_words = [words.get(f"source_{name}", words[name]) for name in OPERANDS]
@@ -132,8 +141,7 @@ class Launch:
 
     def _describe(self, name: str, view: View, box: tensor_map.Box | None, clipped: bool) -> int:
         """Fills in all of an operand but its address, and returns the word where that goes."""
-        for axis in range(3):
-            self._words[_word(name) + 1 + axis] = view.strides[axis] if view.shape[axis] > 1 else 0
+        set_strides(self._words, _word(name), view)
         if box is None:
             return _word(name)
         word = _word(f"{name}_map")
@@ -184,5 +192,5 @@ def _in_pairs(view: View) -> View:
     )
 
 
-def _for_every_sequence(ragged: View, batch: int) -> View:
+def for_every_sequence(ragged: View, batch: int) -> View:
     return ragged._replace(shape=(batch, *ragged.shape[1:]), strides=(0, *ragged.strides[1:]))

@@ -134,6 +134,13 @@ def _check_types(views: Views, options: Options) -> None:
         raise InputError("A ragged batch needs both cu_seqlens_q and cu_seqlens_k.")
 
 
+def with_batch_axis(view: View) -> View:
+    """A ragged tensor counts as a batch of one."""
+    if len(view.shape) == 4:
+        return view
+    return view._replace(shape=(1, *view.shape), strides=(0, *view.strides))
+
+
 def _with_four_axes(given: Views, options: Options) -> Views:
     """Operands first, as `[batch or pages, rows, heads, dim]`. An absent out is new and dense."""
     operands: Views = {}
@@ -151,11 +158,9 @@ def _with_four_axes(given: Views, options: Options) -> Views:
             axes = "[batch, tokens, heads, dim], or [total, heads, dim] with cu_seqlens"
             axes = "a cache with four axes" if is_kv and options.kv_layout else axes
             raise InputError(f"{name} has shape {shape}. Pass {axes}.")
-        if ragged:
-            shape, strides = (1, *shape), (0, *strides)
-        elif is_kv and options.kv_layout == "HND":
+        if is_kv and options.kv_layout == "HND":
             shape, strides = ((a, c, b, d) for a, b, c, d in (shape, strides))
-        operands[name] = view._replace(shape=shape, strides=strides)
+        operands[name] = with_batch_axis(view._replace(shape=shape, strides=strides))
     return operands | {name: view for name, view in given.items() if name not in operands}
 
 

@@ -21,4 +21,13 @@ T load_from_l2(const T* source) {
   return *reinterpret_cast<T*>(emu::global_bytes(reinterpret_cast<u64>(source), sizeof(T)));
 }
 
+constexpr int kWidestAdd = kArch >= 90 ? 4 : 1;
+
+inline void add_to_global(float* target, const float* values) {
+  const u64 address = reinterpret_cast<u64>(target);
+  if (address % (4 * kWidestAdd)) emu::fail("an atomic add is misaligned");
+  emu::global_bytes(address, 4 * kWidestAdd);
+  for (int i = 0; i < kWidestAdd; ++i) target[i] += values[i];
+}
+
 }  // namespace ptx

@@ -14,7 +14,10 @@ Fragment load_matrix(const void* row) {
   return fragment;
 }
 
-inline void store_matrix(void* row, const Fragment& f) { emu::store_matrix(row, f.pairs); }
+template <bool kTranspose = false>
+void store_matrix(void* row, const Fragment& f) {
+  emu::store_matrix(row, f.pairs, kTranspose);
+}
 
 inline u32 transpose_matrix(u32 pair) { return emu::transpose_matrix(pair); }
 inline uint4 load_shared(const uint4* source) { return *source; }

@@ -34,6 +34,11 @@ void tma_store_if(bool condition, const TensorMap& map, BoxOrigin at, const void
   emu::tma_commit();
 }
 
+inline void bulk_add_if(bool condition, float* target, const float* source, int bytes) {
+  if (condition) emu::bulk_add(target, source, bytes);
+  emu::tma_commit();
+}
+
 template <int kPending>
 void tma_wait_for_store_reads() {
   emu::tma_wait(kPending);

@@ -18,8 +18,8 @@ struct Wgmma {
   }
 
   static void issue(WgmmaOptions o, float* d, const u32* registers, u64 a, MatrixDescriptor b) {
-    emu::wgmma_issue(
-        {kDtype, kN, o.accumulate, o.negate, o.transpose_b, d, registers, a, b.bits()});
+    emu::wgmma_issue({kDtype, kN, o.accumulate, o.negate, o.transpose_a, o.transpose_b, d,
+                      registers, a, b.bits()});
   }
 };
 

@@ -141,6 +141,16 @@ void tma_store(const void* map, const int* origin, int rank, const void* source)
   });
 }
 
+void bulk_add(float* target, const float* source, int bytes) {
+  const u64 address = reinterpret_cast<u64>(target);
+  if ((shared_address(source) | address | bytes) % kChunkBytes) fail("a bulk add is misaligned");
+  shared_bytes(shared_address(source), bytes);
+  global_bytes(address, bytes);
+  in_flight().stores.open.push_back([=] {
+    for (u32 i = 0; i < bytes / sizeof(float); ++i) target[i] += source[i];
+  });
+}
+
 void tma_commit() { in_flight().stores.commit(); }
 void tma_wait(int pending) { run(in_flight().stores.take(pending)); }
 

@@ -41,7 +41,7 @@ enum class Dtype { kFp16, kBf16, kE4m3, kInt8 };
 struct Wgmma {
   Dtype dtype;
   int n;
-  bool accumulate, negate, transpose_b;
+  bool accumulate, negate, transpose_a, transpose_b;
   float* d;
   const u32* a_registers;  // or null, and then a_descriptor
   u64 a_descriptor, b_descriptor;
@@ -58,6 +58,7 @@ void send(void* place, const void* value, int bytes, void* barrier);  // both of
 void tma_load(void* destination, const void* map, const int* origin, int rank, void* barrier);
 void bulk_load(void* destination, const void* source, int bytes, void* barrier);
 void tma_store(const void* map, const int* origin, int rank, const void* source);
+void bulk_add(float* target, const float* source, int bytes);
 void tma_commit();
 void tma_wait(int pending);
 
@@ -68,7 +69,7 @@ void copy_wait(int pending);
 // ---- Warp-wide matrix instructions. Each takes a lane's own registers. ----
 
 void load_matrix(u32* registers, const void* row, bool transpose);
-void store_matrix(void* row, const u32* registers);
+void store_matrix(void* row, const u32* registers, bool transpose);
 u32 transpose_matrix(u32 pair);
 // 16 x 16 x 32 bytes. Exactly one of d and packed_d is given.
 void mma(Dtype dtype, float* d, u32* packed_d, const u32* a, const u32* b);

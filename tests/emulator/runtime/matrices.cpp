@@ -121,18 +121,20 @@ void execute_wgmmas(void* const* arguments) {
       if (own.a_descriptor != op.a_descriptor || own.b_descriptor != op.b_descriptor) {
         fail("the lanes of a warp disagree on a wgmma descriptor");
       }
-      const Half* row =
-          op.a_registers
-              ? nullptr
-              : Described(op.a_descriptor).chunk(warp_row + lane / 2, lane % 2 * 8, false);
-      for (int i = 0; i < 8; ++i) {
-        if (row) product.put_a(lane / 2, lane % 2 * 8 + i, row[i]);
-        if (!row) product.put_a(row_of(lane, i), column_of(lane, i), half_at(own.a_registers, i));
+      if (op.a_registers) {
+        for (int i = 0; i < 8; ++i)
+          product.put_a(row_of(lane, i), column_of(lane, i), half_at(own.a_registers, i));
+        continue;
       }
+      const bool along_m = op.transpose_a;
+      const int m = along_m ? lane % 2 * 8 : lane / 2, k = along_m ? lane / 2 : lane % 2 * 8;
+      const Half* chunk = Described(op.a_descriptor).chunk(warp_row + m, k, along_m);
+      for (int i = 0; i < 8; ++i) product.put_a(along_m ? m + i : m, along_m ? k : k + i, chunk[i]);
     }
     const Described b(op.b_descriptor);
     const bool along_n = op.transpose_b;
-    if (is_8bit(op.dtype) && (along_n || op.negate)) fail("8-bit operands go as they are");
+    if (is_8bit(op.dtype) && (along_n || op.transpose_a || op.negate))
+      fail("8-bit operands go as they are");
     for (int n = 0; n < op.n; n += along_n ? 8 : 1) {
       for (int k = 0; k < 16; k += along_n ? 1 : 8) {
         const Half* chunk = b.chunk(n, k, along_n);
@@ -255,8 +257,8 @@ void load_matrix(u32* registers, const void* row, bool transpose) {
   across_warp("the rest of the warp, for ldmatrix", &own, execute_move);
 }
 
-void store_matrix(void* row, const u32* registers) {
-  MoveArguments own{matrix_row(row), const_cast<u32*>(registers), false, true};
+void store_matrix(void* row, const u32* registers, bool transpose) {
+  MoveArguments own{matrix_row(row), const_cast<u32*>(registers), transpose, true};
   across_warp("the rest of the warp, for stmatrix", &own, execute_move);
 }
 

@@ -1,0 +1,220 @@
+"""The backward pass of `attention()`, for the tensors of any library."""
+
+import functools
+import operator
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+from attntune.dispatch.table import DispatchTable
+from attntune.errors import InputError
+from attntune.gpu.device import open_device
+from attntune.gpu.driver import api, checked
+from attntune.gpu.memory import View, dense_strides, element_bytes
+from attntune.problem import Window
+from attntune.runtime.arguments import common_options, number, with_given, with_seed
+from attntune.runtime.backward_launch import GRADIENTS, TENSORS, BackwardLaunch
+from attntune.runtime.call import Addresses, ChosenKernel
+from attntune.runtime.helpers import copy_tensor
+from attntune.runtime.libraries import Library, library_of, stream_handle
+from attntune.runtime.tables import TableLike, resolve_table
+from attntune.runtime.validate import Options, Request, Views, request_of, with_batch_axis
+
+_OUTPUTS = (*GRADIENTS, "d_sinks")
+_FORWARD_PARTNERS = {"d_out": "out", "dq": "q", "dk": "k", "dv": "v"}
+_FLOAT32 = ("lse", "d_lse", "d_sinks")
+
+
+class Gradients(NamedTuple):
+    dq: Any
+    dk: Any
+    dv: Any
+    d_sinks: Any  # float32, or None without sinks
+
+
+class _BackwardCall(ChosenKernel):
+    def __init__(self, request: Request, table: DispatchTable) -> None:
+        super().__init__(request, table)
+        self._launches: dict[tuple[str, ...], BackwardLaunch] = {}  # by which tensors are copied
+
+    def run(self, library: Library, addresses: Addresses, stream: int, seed: int) -> None:
+        if not self._device.is_current():
+            with self._device.current():
+                return self.run(library, addresses, stream, seed)
+        if self._count:
+            self._count()
+        low_bits = functools.reduce(operator.or_, addresses[: len(TENSORS)])
+        launch, staged = self._launches.get(()), None
+        if launch is None or low_bits % self._plan.alignment_bytes or 0 in addresses:
+            staged = self._staged(library, addresses, stream, _OUTPUTS)
+            addresses = staged.addresses
+            if (launch := self._launches.get(staged.copied)) is None:
+                launch = self._launches[staged.copied] = BackwardLaunch(
+                    self._device, self._kernel, self._plan, self._request.problem, staged.usable
+                )
+        counter = self._counters.address_for(stream, launch.counters) if launch.counters else 0
+        owner, workspace = library.borrow(launch.workspace_bytes, self._device.ordinal, stream)
+        try:
+            launch(addresses, counter, workspace, stream, seed)
+        finally:
+            library.give_back(owner)
+        if staged:
+            staged.copy_back()
+        return None
+
+
+class _Prepared(NamedTuple):
+    call: _BackwardCall | None  # None if there are no queries
+    views: Views  # as they were given or will be made, in the order of the launch
+    missing: tuple[str, ...]  # the outputs to make
+
+
+_MAX_CACHED_CALLS = 4096
+_calls: dict[tuple[Any, ...], _Prepared] = {}
+
+
+def backward(
+    d_out: Any,
+    q: Any,
+    k: Any,
+    v: Any,
+    out: Any,
+    lse: Any,
+    *,
+    d_lse: Any = None,
+    causal: bool = False,
+    scale: float | None = None,
+    window: Window | None = None,
+    softcap: float | None = None,
+    sinks: Any = None,
+    alibi_slopes: Any = None,
+    cu_seqlens_q: Any = None,
+    cu_seqlens_k: Any = None,
+    max_seqlen_q: int | None = None,
+    max_seqlen_k: int | None = None,
+    dropout: float = 0.0,
+    seed: Any = None,
+    deterministic: bool = False,
+    dq: Any = None,
+    dk: Any = None,
+    dv: Any = None,
+    d_sinks: Any = None,
+    stream: Any = None,
+    table: TableLike = None,
+) -> Gradients:
+    """`out` and `lse` are what `attention` gave for the same arguments, its seed included.
+
+    Gradients that are given are written in place, and must not overlap the inputs. Rows of a ragged
+    tensor that lie in no sequence get zeros.
+    """
+    tensors, names = with_given(
+        (q, k, v, out, d_out, lse),
+        ("q", "k", "v", "out", "d_out", "lse"),
+        dq=dq,
+        dk=dk,
+        dv=dv,
+        d_sinks=d_sinks,
+        cu_seqlens_q=cu_seqlens_q,
+        cu_seqlens_k=cu_seqlens_k,
+        sinks=sinks,
+        alibi_slopes=alibi_slopes,
+        d_lse=d_lse,
+    )
+    options = common_options(causal, scale, window, softcap, max_seqlen_q, max_seqlen_k, "fp32")
+    seed_number = 0
+    if dropout:
+        if seed is None:
+            raise InputError("dropout's backward pass needs the forward call's seed. Pass seed=.")
+        tensors, names, seed_number = with_seed(tensors, names, seed, stream)
+
+    library = library_of(q.__class__)
+    handle = None if stream is None else stream_handle(stream)
+    layouts, given = library.read(tensors, names, handle)
+    training = (number("dropout", dropout), bool(deterministic))
+    key = (layouts, names, options, training, resolve_table(table))
+    call, views, missing = _calls.get(key) or _prepare(key, library, tensors, handle)
+
+    device = views["q"].device
+    handle = library.current_stream(device) if handle is None else handle
+    results = dict(zip(_OUTPUTS, (dq, dk, dv, d_sinks), strict=True))
+    addresses = dict(zip(names, given, strict=True))
+    for name in missing:
+        shape, dtype = views[name].shape, views[name].dtype
+        results[name], addresses[name] = library.empty(shape, dtype, device, handle)
+    if call is not None:
+        call.run(library, [addresses[name] for name in views], handle, seed_number)
+    else:
+        for name in views.keys() & _OUTPUTS:
+            _clear(library, views[name]._replace(address=addresses[name]), handle, key[-1])
+    return Gradients(**results)
+
+
+def _prepare(
+    key: tuple[Any, ...], library: Library, tensors: tuple[Any, ...], stream: int | None
+) -> _Prepared:
+    _, names, options, (dropout, deterministic), table = key
+    layouts, _ = library.read_with_care(tensors, names, stream)
+    given = {
+        name: View(0, tuple(shape), tuple(strides), dtype, device)
+        for name, (shape, strides, dtype, device) in zip(names, layouts, strict=True)
+    }
+    forward = {n: view for n, view in given.items() if n not in (*_FORWARD_PARTNERS, *_FLOAT32)}
+    request = request_of(forward, Options(*options)._replace(dropout=dropout))
+    wanted = _own_layouts(given)
+    _check_own(given, wanted)
+
+    outputs = _OUTPUTS if "sinks" in given else GRADIENTS
+    missing = tuple(name for name in outputs if name not in given)
+    views = {name: given.get(name) or wanted[name] for name in (*TENSORS, "lse", *outputs, *given)}
+    call = None
+    if request is not None:
+        problem = replace(request.problem, op="backward", deterministic=deterministic)
+        bound = {name: with_batch_axis(v) if name in TENSORS else v for name, v in views.items()}
+        call = _BackwardCall(replace(request, problem=problem, views=bound), table)
+    if len(_calls) >= _MAX_CACHED_CALLS:
+        _calls.clear()
+    prepared = _calls[key] = _Prepared(call, views, missing)
+    return prepared
+
+
+def _own_layouts(given: Views) -> Views:
+    """Of the tensors that a forward call lacks, if they were dense."""
+    q = given["q"]
+    *batch, rows, heads, _ = q.shape
+    shapes = {name: given[partner].shape for name, partner in _FORWARD_PARTNERS.items()}
+    shapes |= {"lse": (*batch, heads, rows), "d_lse": (*batch, heads, rows), "d_sinks": (heads,)}
+    return {
+        name: View(
+            0, shape, dense_strides(shape), "fp32" if name in _FLOAT32 else q.dtype, q.device
+        )
+        for name, shape in shapes.items()
+    }
+
+
+def _check_own(given: Views, wanted: Views) -> None:
+    if "d_sinks" in given and "sinks" not in given:
+        raise InputError("d_sinks is given without sinks. Leave it out.")
+    for name in filter(given.__contains__, wanted):
+        view, own = given[name], wanted[name]
+        if (view.shape, view.dtype) != (own.shape, own.dtype):
+            raise InputError(
+                f"{name} is {view.dtype} {view.shape}. It needs to be {own.dtype} {own.shape}."
+            )
+        if view.device != own.device and 0 not in view.shape:
+            raise InputError(
+                f"q is on GPU {own.device} and {name} on GPU {view.device}. Move them together."
+            )
+        if name in _OUTPUTS and view.may_overlap_itself():
+            raise InputError(
+                f"Elements of {name} share memory. Pass a tensor that is not broadcast."
+            )
+
+
+def _clear(library: Library, view: View, stream: int, table: DispatchTable) -> None:
+    if 0 in view.shape:
+        return
+    device, size = open_device(view.device), element_bytes(view.dtype)
+    with device.current():
+        _owner, address = library.scratch((1,), view.dtype, view.device, stream)
+        checked(api().cuMemsetD8Async(address, 0, size, stream))
+        zeros = view._replace(address=address, strides=(0,) * len(view.shape))
+        copy_tensor(device, zeros, view, stream, not table.strict)

@@ -1,0 +1,191 @@
+// The small kernels before and after the passes. All are bound by memory.
+#pragma once
+#include "attention/lse.cuh"
+#include "attention/tile_copy.cuh"
+#include "backward/workspace.cuh"
+
+constexpr bool kAligned = ALIGNED;
+constexpr int kEdgeThreads = EDGE_THREADS, kEdgeWarps = kEdgeThreads / kWarpSize;
+
+// A block's slot of queries. Neighbouring blocks take neighbouring heads, which lie together in the
+// usual layout.
+struct BlockSlot {
+  QuerySlot slot;
+  int batch, head;
+  int first_row;  // past the sequence's end for a spare slot
+  Span queries;
+
+  static DEVICE BlockSlot own(const BackwardParams& params) {
+    const u32 index = blockIdx.x / params.heads, head = blockIdx.x % params.heads;
+    auto first_of = [&](int batch) {
+      return QuerySlot::first_of(params, batch, Sequence::of(params, batch).queries(params));
+    };
+    const int batch = Side<false>::offsets(params) ? last_at_most(params.batch, index, first_of)
+                                                   : index / first_of(1);
+    const Span queries = Sequence::of(params, batch).queries(params);
+    const int row =
+        index < first_of(batch) ? queries.length : (index - first_of(batch)) * kQueryStep;
+    return {{head * params.slots_per_head + index}, batch, static_cast<int>(head), row, queries};
+  }
+
+  DEVICE const u16* row_in(const StridedTensor& tensor, int row) const {
+    return tensor.values + batch * tensor.batch_stride + head * tensor.head_stride +
+           (queries.start + row) * tensor.row_stride;
+  }
+};
+
+// ---- Before ----
+
+constexpr int kLanesPerQuery = kEdgeThreads / kFragmentColumns;
+
+// This lane's share of the dot product of two rows as wide as the values.
+DEVICE float dot_share(const u16* a, const u16* b, bool inside) {
+  constexpr int kWidth = kAligned ? kChunkColumns : 1;
+  float sum = 0.f;
+#pragma unroll
+  for (int first = 0; first < kValueDim; first += kLanesPerQuery * kWidth) {
+    const int column = first + threadIdx.x % kLanesPerQuery * kWidth;
+    alignas(kChunkBytes) u32 x[4] = {}, y[4] = {};
+    if (inside && column < kValueDim) {
+      if constexpr (kAligned) {
+        ptx::load_once<4>(x, a + column);
+        ptx::load_once<4>(y, b + column);
+      } else {
+        x[0] = a[column], y[0] = b[column];
+      }
+    }
+#pragma unroll
+    for (int i = 0; i < kWidth; ++i) {
+      sum = fmaf(ptx::unpack<kDtype>(x[i / 2], i % 2), ptx::unpack<kDtype>(y[i / 2], i % 2), sum);
+    }
+  }
+  return sum;
+}
+
+// A ragged tensor may have rows that belong to no sequence, such as padding. No pass writes those.
+template <bool kKeys, int kDim>
+DEVICE void clear_strays(const Params& params, const StridedTensor& gradient) {
+  const int* offsets = Side<kKeys>::offsets(params);
+  if (!offsets) return;
+  const int rows = Side<kKeys>::rows(params), first = min(max(offsets[0], 0), rows);
+  const int used = min(max(offsets[params.batch], first), rows) - first;
+#pragma unroll 1
+  for (int stray = blockIdx.x; stray < rows - used; stray += gridDim.x) {
+    u16* row = gradient.values + (stray < first ? stray : stray + used) * gradient.row_stride;
+#pragma unroll 1
+    for (i64 i = threadIdx.x; i < static_cast<i64>(Side<kKeys>::heads(params)) * kDim;
+         i += kEdgeThreads) {
+      row[i / kDim * gradient.head_stride + i % kDim] = 0;
+    }
+  }
+}
+
+// Works out a slot's stats, and clears its sums.
+extern "C" __global__ void __launch_bounds__(kEdgeThreads)
+    prepare_queries(const __grid_constant__ BackwardParams params) {
+  const BlockSlot own = BlockSlot::own(params);
+  const int query = threadIdx.x / kLanesPerQuery;
+  float dots[kStatsPerSlot];
+#pragma unroll
+  for (int i = 0; i < kStatsPerSlot; ++i) {
+    const int row = own.first_row + i * kFragmentColumns + query;
+    dots[i] = dot_share(own.row_in(params.out, row), own.row_in(params.d_out, row),
+                        row < own.queries.length);
+  }
+  if (kSumsDq && own.first_row < own.queries.length) {
+    float4* sums = reinterpret_cast<float4*>(own.slot.sums(params, 0));
+    for (int i = threadIdx.x; i < kPiecesPerSlot * kSumsPerPiece / 4; i += kEdgeThreads)
+      sums[i] = {};
+  }
+
+  // Lane i of a query's lanes writes for the i-th 16 queries.
+  static_assert(kStatsPerSlot <= kLanesPerQuery, "a slot has too many queries");
+  const int part = threadIdx.x % kLanesPerQuery;
+  float delta = 0.f, lse = -minus_infinity();
+#pragma unroll
+  for (int i = 0; i < kStatsPerSlot; ++i) {
+    const float dot = LaneSet<1, kLanesPerQuery / 2>::sum(dots[i]);
+    if (i == part) delta = dot;
+  }
+  if (part < kStatsPerSlot) {
+    if (const int row = own.first_row + part * kFragmentColumns + query; row < own.queries.length) {
+      const i64 at = first_row_of_head(params, own.batch, own.head) + own.queries.start + row;
+      lse = lse_in_log2(params.lse[at]);
+      if (params.d_lse) delta -= params.d_lse[at];
+      if (lse == -minus_infinity())
+        delta = 0.f;  // whatever came back from an LSE of minus infinity
+    }
+    QueryStats& stats = own.slot.stats(params)[part];
+    stats.values[QueryStats::kLse][QueryStats::place_of(query)] = lse;
+    stats.values[QueryStats::kDelta][QueryStats::place_of(query)] =
+        kDropout ? delta * ptx::reciprocal(params.dropout_gain) : delta;
+  }
+
+  clear_strays<false, kHeadDim>(params, params.dq);
+  clear_strays<true, kHeadDim>(params, params.dk);
+  clear_strays<true, kValueDim>(params, params.dv);
+}
+
+// ---- After ----
+
+using QueryGradients = PaddedTile<kQueryStep, kHeadDim>;
+static_assert(sizeof(QueryGradients) == EDGE_SMEM_BYTES, "Python's figure is out of date");
+
+// Turns a slot's sums into rows of dQ.
+extern "C" __global__ void __launch_bounds__(kEdgeThreads)
+    finish_dq(const __grid_constant__ BackwardParams params) {
+  if constexpr (kSumsDq) {
+    const BlockSlot own = BlockSlot::own(params);
+    if (own.first_row >= own.queries.length) return;
+    QueryGradients& tile = ptx::dynamic_shared<QueryGradients>();
+    const int warp = threadIdx.x / kWarpSize, lane = threadIdx.x % kWarpSize;
+#pragma unroll 1
+    for (int piece = warp; piece < kPiecesPerSlot; piece += kEdgeWarps) {
+      Accumulator<kQueryStep> sums;
+#pragma unroll
+      for (int i = 0; i < sums.kCount; i += ptx::kWidestAdd) {
+        u32 words[ptx::kWidestAdd];
+        ptx::load_once<ptx::kWidestAdd>(words,
+                                        own.slot.sums(params, piece) + place_in_piece(i, lane));
+#pragma unroll
+        for (int j = 0; j < ptx::kWidestAdd; ++j)
+          sums.values[i + j] = __uint_as_float(words[j]) * params.gradient_gain;
+      }
+#pragma unroll
+      for (int i = 0; i < sums.kFragments; ++i) {
+        ptx::store_matrix<true>(tile.operand_address(i * kFragmentColumns, piece, lane),
+                                sums.fragment<kDtype>(i));
+      }
+    }
+    __syncthreads();
+    const HeadRows<kHeadDim, kAligned> rows(params, params.dq, own.batch, own.head, own.queries);
+#pragma unroll 1
+    for (int row = warp * kOctetRows; row < kQueryStep; row += kEdgeWarps * kOctetRows) {
+      rows.store<kOctetRows>(tile, row, own.first_row + row, lane);
+    }
+  }
+}
+
+// A sink is one more key, whose value is zero. A block sums a head's rows, always in one order.
+extern "C" __global__ void __launch_bounds__(kEdgeThreads)
+    sum_d_sinks(const __grid_constant__ BackwardParams params) {
+  if constexpr (kSinks) {
+    const float sink = sink_of(params, blockIdx.x) * kLog2e;
+    const QueryStats* stats = QuerySlot{blockIdx.x * params.slots_per_head}.stats(params);
+    const int place = threadIdx.x % kFragmentColumns;
+    float sum = 0.f;
+#pragma unroll 8
+    for (u32 i = threadIdx.x / kFragmentColumns; i < params.slots_per_head * kStatsPerSlot;
+         i += kEdgeThreads / kFragmentColumns) {
+      const float weight = ptx::exp2(sink - stats[i].values[QueryStats::kLse][place]);
+      sum = fmaf(-weight, stats[i].values[QueryStats::kDelta][place], sum);
+    }
+    auto& by_warp = ptx::dynamic_shared<float[kEdgeWarps]>();
+    sum = LaneSet<1, kWarpSize / 2>::sum(sum);
+    if (threadIdx.x % kWarpSize == 0) by_warp[threadIdx.x / kWarpSize] = sum;
+    __syncthreads();
+    if (threadIdx.x > 0) return;
+    for (int warp = 1; warp < kEdgeWarps; ++warp) sum += by_warp[warp];
+    params.d_sinks[blockIdx.x] = sum * params.dropout_gain;
+  }
+}

@@ -1,0 +1,153 @@
+// The passes of a backward kernel, and how each shares out its work.
+//
+// A tile of one side stays resident as the rows of the score matrix, and the other side streams
+// past as its columns, `step` at a time. The pass by keys gives dK and dV. It also adds its share
+// of dQ to sums in global memory, in no fixed order, unless a pass by queries gives dQ whole.
+//
+// The capitalized constants come from attntune/families/backward.py.
+#pragma once
+#include "attention/schedule.cuh"
+#include "backward/params.cuh"
+
+constexpr int kTileRows = TILE_ROWS;
+constexpr int kQueryStep = QUERY_STEP;
+constexpr int kStages = STAGES;
+constexpr bool kSumsDq = SUMS_DQ;
+constexpr bool kValuesApart = VALUES_APART;  // dK and dV together would not fit in registers
+
+struct Pass {
+  bool by_keys;
+  bool gives_first;  // the gradient of the first resident operand, which takes dP and dS
+  bool gives_dv;
+  bool sums_dq;
+  int step;
+  int held;  // how many of the resident operands are read from registers
+};
+
+constexpr Pass kKeyPass = {true, true, !kValuesApart, kSumsDq, kQueryStep, KEYS_HELD};
+constexpr Pass kValuePass = {true, false, true, false, kQueryStep, VALUES_HELD};
+constexpr Pass kQueryPass = {false, true, false, false, KEY_STEP, QUERIES_HELD};
+
+// A member that one of the passes has no use for.
+struct Unused {};
+
+// The mask as a pass sees it: row i meets the columns from i + trail to below i + reach.
+struct Band {
+  int rows, columns;
+  int trail, reach;
+  int shift;  // row i lies on the diagonal at column i + shift
+
+  template <bool kByKeys>
+  static DEVICE Band of(const Params& params, const Sequence& sequence) {
+    const Mask mask = Mask::of(params, sequence);
+    const int q_len = sequence.queries(params).length;
+    if constexpr (kByKeys) return {mask.kv_len, q_len, 1 - mask.reach, 1 - mask.trail, -mask.shift};
+    return {q_len, mask.kv_len, mask.trail, mask.reach, mask.shift};
+  }
+
+  DEVICE int begin(int row) const { return max(row + trail, 0); }
+  DEVICE int end(int row) const { return row < rows ? min(row + reach, columns) : 0; }
+
+  // For `height` rows from `row`, and `width` columns from `column`.
+  DEVICE bool cuts(int row, int height, int column, int width) const {
+    const int last = row + height - 1;
+    return last >= rows || column < last + trail || column + width > min(row + reach, columns);
+  }
+  DEVICE bool hides(int row, int height, int column, int width) const {
+    return row >= rows || column + width <= row + trail || column >= row + height - 1 + reach;
+  }
+};
+
+struct alignas(16) PassTile {
+  int batch, head;  // by keys, that is a KV head
+  int first_row;
+  int first_block, end_block;  // of columns; equal if the mask hides them all
+  bool exists;
+  Sequence sequence;
+};
+
+// A tile's blocks in turn. By keys, each query head of the group brings them all again.
+template <Pass kPass>
+struct Walk {
+  int head, block, left;
+
+  static DEVICE Walk of(const Params& params, const PassTile& tile) {
+    const int group = params.group.value, blocks = tile.end_block - tile.first_block;
+    if constexpr (kPass.by_keys) return {tile.head * group, tile.first_block, blocks * group};
+    return {static_cast<int>(params.group.quotient(tile.head)), tile.first_block, blocks};
+  }
+
+  DEVICE int column() const { return block * kPass.step; }
+
+  DEVICE void advance(const PassTile& tile) {
+    --left;
+    if (++block == tile.end_block) block = tile.first_block, ++head;
+  }
+};
+
+// The order is that of the forward Scheduler, and attntune/families/passes.py counts the same
+// slots.
+template <Pass kPass>
+class PassScheduler {
+  using Rows = Side<kPass.by_keys>;
+
+ public:
+  DEVICE explicit PassScheduler(const Params& params) : params_(params), index_(blockIdx.x) {
+    constexpr int kBytesPerColumn =
+        (kHeadDim + kValueDim) * sizeof(u16) + kPass.sums_dq * kHeadDim * sizeof(float);
+    const u32 columns = kPass.by_keys ? params.max_q_len : params.max_kv_len;
+    u32 fitting = params.l2_group_bytes / kBytesPerColumn / max(columns, 1u);
+    if constexpr (kPass.by_keys) fitting = params.group.quotient(fitting);
+    group_heads_ = min(max(fitting, 1u), sequences() * params.kv_heads);
+    if constexpr (!kPass.by_keys) group_heads_ *= params.group.value;
+  }
+
+  DEVICE bool done() const { return index_ >= slot_count(); }
+
+  // A tile that does not exist for a spare slot, or past the end.
+  DEVICE PassTile current() const {
+    if (done()) return {};
+    auto [flat_head, slot] =
+        SlotPlace::of(slot_count() - 1 - index_, all_heads(), slots_per_head(), group_heads_);
+    if constexpr (kPass.by_keys)
+      slot = slots_per_head() - 1 - slot;  // the first keys meet the most
+
+    PassTile tile;
+    tile.batch = flat_head / Rows::heads(params_);
+    tile.head = flat_head % Rows::heads(params_);
+    if (Rows::offsets(params_)) {
+      tile.batch = last_at_most(params_.batch, slot, [&](int b) { return first_slot(b); });
+      slot -= first_slot(tile.batch);
+    }
+    tile.sequence = Sequence::of(params_, tile.batch);
+    const Band band = Band::of<kPass.by_keys>(params_, tile.sequence);
+    tile.exists = slot < tiles_for(band.rows);
+    tile.first_row = tile.exists ? slot * kTileRows : 0;
+    const int begin = band.begin(tile.first_row);
+    const int end = band.end(min(tile.first_row + kTileRows, band.rows) - 1);
+    tile.first_block = begin / kPass.step;
+    tile.end_block = end > begin ? (end + kPass.step - 1) / kPass.step : tile.first_block;
+    return tile;
+  }
+
+  // For persistent kernels. There are as many claims as slots, so the last wraps the counter to 0.
+  DEVICE void claim() { index_ = gridDim.x + atomicInc(params_.counter, slot_count() - 1); }
+
+ private:
+  static DEVICE u32 tiles_for(u32 rows) { return (rows + kTileRows - 1) / kTileRows; }
+
+  DEVICE u32 sequences() const { return Rows::offsets(params_) ? 1 : params_.batch; }
+  DEVICE u32 all_heads() const { return sequences() * Rows::heads(params_); }
+  DEVICE u32 first_slot(int batch) const {
+    return static_cast<u32>(Rows::offsets(params_)[batch]) / kTileRows + batch;
+  }
+  DEVICE u32 slots_per_head() const {
+    const u32 rows = Rows::rows(params_);
+    return Rows::offsets(params_) ? rows / kTileRows + params_.batch : tiles_for(rows);
+  }
+  DEVICE u32 slot_count() const { return all_heads() * slots_per_head(); }
+
+  const Params& params_;
+  u32 index_;
+  u32 group_heads_;
+};

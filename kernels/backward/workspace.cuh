@@ -1,0 +1,62 @@
+// What a backward pass keeps for each query. A head's queries lie in slots of kQueryStep, and each
+// sequence starts a new slot, so that no block ever reaches into the next sequence.
+#pragma once
+#include "backward/pass.cuh"
+#include "ptx/global.cuh"
+
+// For 16 queries. A weight is 2^(score * scale_log2 - lse), and its score's gradient is the weight
+// times (dP - delta). An LSE of plus infinity stands for a row without keys, or no row at all.
+struct alignas(16) QueryStats {
+  enum Kind { kLse, kDelta };
+
+  float values[2][kFragmentColumns];
+
+  // The four that a lane needs as columns lie together.
+  static constexpr int place_of(int query) {
+    return query % 8 / 2 * 4 + query / 8 % 2 * 2 + query % 2;
+  }
+};
+
+constexpr int kStatsPerSlot = kQueryStep / kFragmentColumns;
+
+// dQ is summed transposed, and lies as a warp's accumulators hold it: 16 dims by a slot's queries.
+constexpr int kSumsPerPiece = kWarpRows * kQueryStep;
+constexpr int kPiecesPerSlot = fragments_of(0);
+
+struct QuerySlot {
+  u32 index;
+
+  // Within a head.
+  static DEVICE u32 first_of(const Params& params, int batch, Span queries) {
+    if (Side<false>::offsets(params)) return static_cast<u32>(queries.start) / kQueryStep + batch;
+    return batch * (static_cast<u32>(params.q_len + kQueryStep - 1) / kQueryStep);
+  }
+
+  static DEVICE QuerySlot of(const BackwardParams& params, const PassTile& tile, int head,
+                             int block) {
+    const u32 first = first_of(params, tile.batch, tile.sequence.queries(params));
+    return {head * params.slots_per_head + first + block};
+  }
+
+  DEVICE QueryStats* stats(const BackwardParams& params) const {
+    return params.stats + static_cast<u64>(index) * kStatsPerSlot;
+  }
+
+  DEVICE float* sums(const BackwardParams& params, int piece) const {
+    return params.dq_sums + (static_cast<u64>(index) * kPiecesPerSlot + piece) * kSumsPerPiece;
+  }
+};
+
+// Where a lane's value i lies in a piece. The lanes of one atomic add cover whole lines.
+DEVICE int place_in_piece(int i, int lane) {
+  return (i / ptx::kWidestAdd * kWarpSize + lane) * ptx::kWidestAdd + i % ptx::kWidestAdd;
+}
+
+// `sums` is a piece, or one from some multiple of 16 queries on.
+template <int kQueries>
+DEVICE void add_to_sums(float* sums, const Accumulator<kQueries>& share, int lane) {
+#pragma unroll
+  for (int i = 0; i < share.kCount; i += ptx::kWidestAdd) {
+    ptx::add_to_global(sums + place_in_piece(i, lane), share.values + i);
+  }
+}

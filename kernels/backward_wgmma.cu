@@ -1,0 +1,547 @@
+// The backward pass on Hopper: persistent and warp-specialized, with TMA and wgmma.
+//
+// Warpgroup 0 produces: one warp schedules, one loads the resident operands, and each streamed
+// operand has its own. Each further warpgroup consumes 64 resident rows.
+//
+// The capitalized constants come from attntune/families/backward_wgmma.py.
+#include "attention/hopper_tile.cuh"
+#include "attention/pipeline.cuh"
+#include "backward/edges.cuh"
+#include "backward/softmax.cuh"
+
+constexpr bool kPingPong = PING_PONG;
+constexpr bool kBulkAdds = BULK_ADDS;
+constexpr int kStagingBytes = STAGING_BYTES;
+constexpr int kProducerRegisters = PRODUCER_REGISTERS;
+constexpr int kConsumerRegisters = CONSUMER_REGISTERS;
+
+constexpr int kGroupRows = kWarpsPerGroup * kWarpRows;
+constexpr int kConsumers = kTileRows / kGroupRows;
+constexpr int kConsumerWarps = kConsumers * kWarpsPerGroup;
+constexpr int kThreads = (1 + kConsumers) * kWarpgroupSize;
+constexpr int kPanelColumns = 64;
+constexpr int kTileSlots = 4;
+constexpr int kScoreStages = 2;
+// One wgmma gives dQ for a panel of dims. The consumers take these shares in turn.
+constexpr int kShares = ceil_div(kHeadDim, kPanelColumns);
+
+// TMA fills the columns past a head dim with zeros.
+template <int kRows, int kOperand>
+using OperandTile = HopperTile<kRows, round_up(dim_of(kOperand), kPanelColumns), kPanelColumns>;
+
+template <int kRows, int kCount>
+struct Operands {
+  OperandTile<kRows, 0> first[kCount];
+  OperandTile<kRows, 1> second[kCount];
+
+  template <int kOperand>
+  DEVICE auto& get(int index) {
+    if constexpr (kOperand == 0) {
+      return first[index];
+    } else {
+      return second[index];
+    }
+  }
+};
+
+// A warp's own buffer for what leaves by TMA.
+union Staging {
+  using Panel = SharedTile<kWarpRows, kPanelColumns, kPanelColumns>;
+
+  Panel panels[kStagingBytes / sizeof(Panel)];
+  float sums[kStagingBytes / sizeof(float)];
+};
+
+struct alignas(512) Control {
+  PassTile tiles[kTileSlots];
+  Pipeline<kTileSlots> tile_pipe;
+  Pipeline<1> resident_pipe[2];
+  Pipeline<kStages> streamed_pipe[2];
+  Pipeline<kScoreStages> score_pipe;
+  ptx::Mbarrier tile_wanted;
+};
+
+template <Pass kPass>
+struct Storage {
+  using ScoreTile = HopperTile<kPass.step, kTileRows, kPanelColumns>;  // dS, queries by keys
+
+  Operands<kGroupRows, kConsumers> resident;
+  Operands<kPass.step, kStages> streamed;
+  Staging staging[kConsumerWarps];
+  [[no_unique_address]] Either<kPass.sums_dq, ScoreTile[kScoreStages], Unused> d_scores;
+  Control control;
+  QueryStats stats[kStages][kStatsPerSlot];
+};
+
+using TileFeed = Feed<PassTile, kTileSlots>;
+
+DEVICE TileFeed feed_of(Control& control) { return {control.tiles, control.tile_pipe}; }
+
+template <Pass kPass>
+DEVICE const PassMaps& maps_of(const BackwardParams& params) {
+  return kPass.by_keys ? params.by_keys : params.by_queries;
+}
+
+template <bool kKeys>
+DEVICE ptx::BoxOrigin origin_in(const Params& params, const StridedTensor& tensor,
+                                const PassTile& tile, int head, int row) {
+  const Span span = Side<kKeys>::span(params, tile.sequence);
+  return box_at(tensor, Side<kKeys>::rows(params), span, row, head, tile.batch);
+}
+
+// ---- Producers, one thread each ----
+
+// A tile is claimed as late as possible: otherwise it may wait here while other blocks are idle.
+template <Pass kPass>
+DEVICE void schedule(const Params& params, Control& control) {
+  PassScheduler<kPass> scheduler(params);
+  Cursor<kTileSlots> at;
+  for (u32 parity = 0;; scheduler.claim()) {
+    const PassTile tile = scheduler.current();
+    if (!tile.exists && !scheduler.done()) continue;
+    ptx::Mbarrier& published = control.tile_pipe.acquire(at);
+    control.tiles[at.stage] = tile;
+    published.arrive_if(true);
+    if (!tile.exists) return;
+    at.advance();
+    control.tile_wanted.wait(parity);
+    parity ^= 1;
+  }
+}
+
+template <Pass kPass, int kOperand>
+DEVICE void stream(const BackwardParams& params, Storage<kPass>& smem) {
+  constexpr bool kWithStats = kPass.by_keys && kOperand == 0;
+  constexpr int kStatsBytes = kWithStats * kStatsPerSlot * sizeof(QueryStats);
+  const StridedTensor& tensor = Side<!kPass.by_keys>::tensor(params, kOperand);
+  Cursor<kStages> at;
+  for (TileFeed feed = feed_of(smem.control); feed.wait().exists; feed.pop()) {
+    const PassTile& tile = feed.front();
+    Walk<kPass> walk = Walk<kPass>::of(params, tile);
+    smem.control.tile_wanted.arrive_if(kOperand == 0 && walk.left == 0);
+#pragma unroll 1
+    for (; walk.left > 0; walk.advance(tile), at.advance()) {
+      smem.control.tile_wanted.arrive_if(kOperand == 0 && walk.left == 1);
+      auto& buffer = smem.streamed.template get<kOperand>(at.stage);
+      const ptx::BoxOrigin origin =
+          origin_in<!kPass.by_keys>(params, tensor, tile, walk.head, walk.column());
+      ptx::Mbarrier& full = smem.control.streamed_pipe[kOperand].acquire(at);
+      full.arrive_expecting(buffer.kBytes + kStatsBytes);
+      buffer.load(0, maps_of<kPass>(params).streamed[kOperand], origin, full);
+      if constexpr (kWithStats) {
+        const QuerySlot slot = QuerySlot::of(params, tile, walk.head, walk.block);
+        ptx::bulk_load(smem.stats[at.stage], slot.stats(params), kStatsBytes, full);
+      }
+    }
+  }
+}
+
+// Without `full`, it goes only as far as the L2.
+template <Pass kPass, int kOperand>
+DEVICE void fetch_resident(const BackwardParams& params, Storage<kPass>& smem, const PassTile& tile,
+                           ptx::Mbarrier* full) {
+  using Buffer = OperandTile<kGroupRows, kOperand>;
+  const ptx::TensorMap& map = maps_of<kPass>(params).resident[kOperand];
+  const StridedTensor& tensor = Side<kPass.by_keys>::tensor(params, kOperand);
+  ptx::BoxOrigin origin = origin_in<kPass.by_keys>(params, tensor, tile, tile.head, tile.first_row);
+  if (full) full->arrive_expecting(kConsumers * Buffer::kBytes);
+#pragma unroll 1
+  for (int c = 0; c < kConsumers; ++c, origin.row += kGroupRows) {
+    if (full) smem.resident.template get<kOperand>(c).load(0, map, origin, *full);
+    if (!full) Buffer::prefetch(map, origin);
+  }
+}
+
+// The buffers free up only just before they are needed again, the second one first.
+template <Pass kPass>
+DEVICE void load_resident(const BackwardParams& params, Storage<kPass>& smem) {
+  Cursor<1> at;
+  for (TileFeed feed = feed_of(smem.control); feed.wait().exists; feed.pop()) {
+    const PassTile& tile = feed.front();
+    if (tile.first_block == tile.end_block) continue;
+    fetch_resident<kPass, 0>(params, smem, tile, nullptr);
+    if constexpr (kPass.gives_first) {
+      fetch_resident<kPass, 1>(params, smem, tile, nullptr);
+      fetch_resident<kPass, 1>(params, smem, tile, &smem.control.resident_pipe[1].acquire(at));
+    }
+    fetch_resident<kPass, 0>(params, smem, tile, &smem.control.resident_pipe[0].acquire(at));
+    at.advance();
+  }
+}
+
+// ---- Consumers, one warpgroup each ----
+
+template <Pass kPass>
+class Consumer {
+  using Softmax = SoftmaxGradient<kPass>;
+  using Block = typename Softmax::Block;
+  static constexpr int kSteps = Block::kFragments;
+  static constexpr int kLastOperand = kPass.gives_dv;  // the streamed one of a block's last product
+
+ public:
+  DEVICE Consumer(const BackwardParams& params, Storage<kPass>& smem, int warp)
+      : params_(params),
+        smem_(smem),
+        control_(smem.control),
+        warp_(warp),
+        group_(warp / kWarpsPerGroup),
+        lane_(threadIdx.x % kWarpSize),
+        turn_{group_},
+        feed_(feed_of(smem.control)),
+        share_(group_) {}
+
+  DEVICE void run() {
+    turn_.open();
+    for (; ptx::uniform(feed_.wait().exists); feed_.pop(lane_ == 0)) {
+      start_tile();
+      if (walk_.left > 0) add_blocks();
+      if constexpr (kPass.gives_first && kPass.by_keys)
+        store<0>(first_, params_.dk, params_.dk_map, params_.gradient_gain);
+      if constexpr (!kPass.by_keys)
+        store<0>(first_, params_.dq, params_.dq_map, params_.gradient_gain);
+      if constexpr (kPass.gives_dv) store<1>(dv_, params_.dv, params_.dv_map, params_.dropout_gain);
+    }
+    turn_.close();
+    ptx::tma_wait_for_store_reads<0>();  // shared memory must outlive the stores
+  }
+
+ private:
+  template <int kOperand>
+  using Held = ptx::Fragment[fragments_of(kOperand)];
+  template <int kOperand>
+  using Gradient = Accumulator<fragments_of(kOperand) * kFragmentColumns>;
+
+  DEVICE void start_tile() {
+    const Walk<kPass> walk = Walk<kPass>::of(params_, tile());
+    walk_ = {ptx::uniform(walk.head), ptx::uniform(walk.block), ptx::uniform(walk.left)};
+    row_ = ptx::uniform(tile().first_row + warp_ * kWarpRows);
+    sequence_ = tile().sequence.uniform();
+    softmax_.begin_tile(params_, tile(), row_, lane_);
+    first_.clear();
+    dv_.clear();
+  }
+
+  // A turn on the tensor cores runs from one block's gradients to the next block's dP. dQ needs all
+  // consumers' dS, so it follows a block behind, and they need not keep in step.
+  DEVICE void add_blocks() {
+    take_resident<0>(held_first_);
+    if constexpr (kPass.gives_first) take_resident<1>(held_second_);
+    turn_.take();
+    bool first = true;
+#pragma unroll 1
+    do {
+      meet<0>(scores_, held_first_);
+      ptx::wgmma_wait<1>();
+      release_last_operand(!first);
+      if constexpr (kPass.gives_first) meet<1>(gradients_, held_second_);
+      turn_.pass();
+      differentiate();
+      turn_.take();
+      if (kPass.sums_dq && !first && has_share()) {
+        add_gradients<kPass.sums_dq>();
+      } else {
+        add_gradients<false>();
+      }
+      if constexpr (kPass.sums_dq) {
+        if (!first) move_shares_on();
+        score_at_.advance();
+        owed_.index = ptx::uniform(QuerySlot::of(params_, tile(), walk_.head, walk_.block).index);
+      }
+      walk_.advance(tile());
+      at_.advance();
+      first = false;
+    } while (walk_.left > 0);
+    turn_.pass();
+
+    if constexpr (kPass.gives_first && kPass.held < 2) release_resident(1);
+    ptx::wgmma_wait<0>();
+    release_last_operand(true);
+    if constexpr (kPass.sums_dq) {
+      if (has_share()) add_share();
+      move_shares_on();
+    }
+    if constexpr (kPass.sums_dq || kPass.held < 1) release_resident(0);
+    resident_at_.advance();
+  }
+
+  template <int kOperand>
+  DEVICE void take_resident(Held<kOperand>& held) {
+    control_.resident_pipe[kOperand].wait(resident_at_);
+    if constexpr (kOperand < kPass.held) {
+      auto& own = smem_.resident.template get<kOperand>(group_);
+      const int row = warp_ % kWarpsPerGroup * kWarpRows;
+#pragma unroll
+      for (int step = 0; step < fragments_of(kOperand); ++step) {
+        held[step] = ptx::load_matrix(own.fragment_address(row, step, lane_));
+      }
+      ptx::pin(held);
+      if constexpr (kOperand == 1 || !kPass.sums_dq) release_resident(kOperand);
+    }
+  }
+
+  DEVICE void release_resident(int operand) {
+    control_.resident_pipe[operand].release(resident_at_, lane_ == 0);
+  }
+
+  // Starts the resident operand times the streamed one, summed over the dims.
+  template <int kOperand, int kStep = 0>
+  DEVICE void meet(Block& block, const Held<kOperand>& held) {
+    using Mma = ptx::Wgmma<kDtype, kPass.step>;
+    constexpr ptx::WgmmaOptions kOptions{.accumulate = kStep > 0,
+                                         .negate = kNegativeScale && kOperand == 0};
+    if constexpr (kStep == 0) {
+      control_.streamed_pipe[kOperand].wait(at_);
+      ptx::wgmma_fence();
+    }
+    const auto streamed = smem_.streamed.template get<kOperand>(at_.stage).column_slice(kStep);
+    if constexpr (kOperand < kPass.held) {
+      Mma::template run<kOptions>(block.values, held[kStep], streamed);
+    } else {
+      const auto resident = smem_.resident.template get<kOperand>(group_).column_slice(kStep);
+      Mma::template run<kOptions>(block.values, resident, streamed);
+    }
+    if constexpr (kStep + 1 < fragments_of(kOperand)) {
+      meet<kOperand, kStep + 1>(block, held);
+    } else {
+      ptx::wgmma_commit();
+    }
+  }
+
+  // Expects the scores in flight, and dP behind them.
+  DEVICE void differentiate() {
+    const typename Softmax::Place at = {Band::of<kPass.by_keys>(params_, sequence_), row_,
+                                        walk_.column(), lane_, smem_.stats[at_.stage]};
+    softmax_.begin_block(params_, tile(), walk_);
+    ptx::wgmma_wait<kPass.gives_first>();
+    ptx::pin(scores_.values);
+    softmax_.start(params_, at, scores_);
+    if constexpr (kPass.gives_first) {
+      ptx::pin(scores_.values);
+      ptx::wgmma_wait<0>();
+      ptx::pin(gradients_.values);
+    }
+    softmax_.finish(params_, at, scores_, gradients_);
+#pragma unroll
+    for (int i = 0; i < kSteps; ++i) {
+      if constexpr (kPass.gives_dv) weights_[i] = scores_.template fragment<kDtype>(i);
+      if constexpr (kPass.gives_first) d_scores_[i] = gradients_.template fragment<kDtype>(i);
+    }
+    if constexpr (kPass.gives_dv) ptx::pin(weights_);
+    if constexpr (kPass.gives_first) ptx::pin(d_scores_);
+  }
+
+  // Leaves the last product in flight. The others hide the way out of dQ's share.
+  template <bool kWithShare>
+  DEVICE void add_gradients() {
+    Block share;
+    if constexpr (kWithShare) issue_share(share);
+    if constexpr (kPass.gives_first) accumulate<0>(first_, d_scores_);
+    if constexpr (!kPass.gives_first) control_.streamed_pipe[1].wait(at_);
+    if constexpr (kPass.gives_dv) accumulate<1>(dv_, weights_);
+    if constexpr (kPass.sums_dq) publish_d_scores();
+    if constexpr (kWithShare) {
+      ptx::wgmma_wait<1 + kPass.gives_dv>();
+      send_share(share);
+    }
+    if constexpr (kPass.gives_first && kPass.gives_dv) {
+      ptx::wgmma_wait<1>();
+      ptx::pin(first_.values);
+      ptx::pin(d_scores_);
+    }
+    control_.streamed_pipe[1 - kLastOperand].release(at_, lane_ == 0);
+  }
+
+  // Starts the block times the streamed operand, summed over the columns.
+  template <int kOperand>
+  DEVICE void accumulate(Gradient<kOperand>& sums, const ptx::Fragment (&block)[kSteps]) {
+    using Mma = ptx::Wgmma<kDtype, fragments_of(kOperand) * kFragmentColumns>;
+    const auto& streamed = smem_.streamed.template get<kOperand>(at_.stage);
+    ptx::wgmma_fence();
+#pragma unroll
+    for (int step = 0; step < kSteps; ++step) {
+      Mma::template run<ptx::WgmmaOptions{.transpose_b = true}>(sums.values, block[step],
+                                                                streamed.row_slice(step));
+    }
+    ptx::wgmma_commit();
+  }
+
+  // For the previous block's last product, once that has been awaited.
+  DEVICE void release_last_operand(bool any) {
+    if constexpr (kPass.gives_dv) {
+      ptx::pin(dv_.values);
+      ptx::pin(weights_);
+    } else {
+      ptx::pin(first_.values);
+      ptx::pin(d_scores_);
+    }
+    control_.streamed_pipe[kLastOperand].release(at_.previous(), any && lane_ == 0);
+  }
+
+  // ---- dQ, for the block whose dS was published last ----
+
+  DEVICE void publish_d_scores() {
+    if constexpr (kPass.sums_dq) {
+      ptx::Mbarrier& full = control_.score_pipe.acquire(score_at_);
+#pragma unroll
+      for (int i = 0; i < kSteps; ++i) {
+        ptx::store_matrix<true>(
+            smem_.d_scores[score_at_.stage].operand_address(i * kFragmentColumns, warp_, lane_),
+            d_scores_[i]);
+      }
+      ptx::fence_async_proxy();
+      ptx::sync_warp();
+      full.arrive_if(lane_ == 0);
+    }
+  }
+
+  // Whether this consumer has a share. If it has several, all but one are done here.
+  DEVICE bool has_share() {
+    if constexpr (kPass.sums_dq && kShares > kConsumers) {
+#pragma unroll 1
+      for (; share_ + kConsumers < kShares; share_ += kConsumers) add_share();
+    }
+    return kShares >= kConsumers || share_ < kShares;
+  }
+
+  DEVICE void move_shares_on() {
+    if constexpr (kShares != kConsumers) share_ += (share_ < kShares ? kConsumers : 0) - kShares;
+  }
+
+  DEVICE void add_share() {
+    Block share;
+    issue_share(share);
+    ptx::wgmma_wait<0>();
+    send_share(share);
+  }
+
+  // A panel of K, transposed, times dS transposed.
+  template <int kStep = 0>
+  DEVICE void issue_share(Block& share) {
+    constexpr int kStepsPerGroup = kGroupRows / kFragmentColumns;
+    const Cursor<kScoreStages> owed = score_at_.previous();
+    if constexpr (kStep == 0) {
+      control_.score_pipe.wait(owed);
+      ptx::wgmma_fence();
+    }
+    const auto& keys = smem_.resident.first[kStep / kStepsPerGroup];
+    ptx::Wgmma<kDtype, kPass.step>::template run<ptx::WgmmaOptions{.accumulate = (kStep > 0),
+                                                                   .transpose_a = true}>(
+        share.values, keys.row_slice(kStep % kStepsPerGroup).advanced(share_ * keys.kPanelBytes),
+        smem_.d_scores[owed.stage].column_slice(kStep));
+    if constexpr (kStep + 1 < kConsumers * kStepsPerGroup) {
+      issue_share<kStep + 1>(share);
+    } else {
+      ptx::wgmma_commit();
+    }
+  }
+
+  DEVICE void send_share(Block& share) {
+    ptx::pin(share.values);
+    control_.score_pipe.release(score_at_.previous(), lane_ == 0);
+    const int piece = share_ * kWarpsPerGroup + warp_ % kWarpsPerGroup;
+    if (kPiecesPerSlot % kWarpsPerGroup && piece >= kPiecesPerSlot) return;
+    float* sums = owed_.sums(params_, piece);
+    if constexpr (kBulkAdds) {
+      float* staged = smem_.staging[warp_].sums;
+      ptx::tma_wait_for_store_reads<0>();
+      ptx::sync_warp();
+#pragma unroll
+      for (int i = 0; i < share.kCount; i += ptx::kWidestAdd) {
+        const float* v = share.values + i;
+        *reinterpret_cast<float4*>(staged + place_in_piece(i, lane_)) = {v[0], v[1], v[2], v[3]};
+      }
+      ptx::fence_async_proxy();
+      ptx::sync_warp();
+      ptx::bulk_add_if(lane_ == 0, sums, staged, kSumsPerPiece * sizeof(float));
+    } else {
+      add_to_sums(sums, share, lane_);
+    }
+  }
+
+  // Each warp stores its own rows, so no warp waits for another.
+  template <int kOperand>
+  DEVICE void store(Gradient<kOperand>& sums, const StridedTensor& tensor,
+                    const ptx::TensorMap& map, float gain) {
+    sums.scale_rows({gain, gain});
+    ptx::tma_wait_for_store_reads<0>();
+    store_by_panels<ceil_div(dim_of(kOperand), kPanelColumns), dim_of(kOperand)>(
+        sums, smem_.staging[warp_].panels, map,
+        origin_in<kPass.by_keys>(params_, tensor, tile(), tile().head, row_),
+        ptx::thread_anew() % kWarpSize);
+  }
+
+  DEVICE const PassTile& tile() const { return feed_.front(); }
+
+  const BackwardParams& params_;
+  Storage<kPass>& smem_;
+  Control& control_;
+  const int warp_, group_, lane_;
+  const Turn<kConsumers, kPingPong> turn_;
+
+  TileFeed feed_;
+  Cursor<1> resident_at_;
+  Cursor<kStages> at_;
+  Cursor<kScoreStages> score_at_;
+  Walk<kPass> walk_;
+  int row_;  // the warp's first
+  Sequence sequence_;
+  QuerySlot owed_;  // of the block whose dQ is still to come
+  int share_;       // this consumer's next, counted from that block's first
+  Softmax softmax_;
+
+  Held<0> held_first_;
+  Held<1> held_second_;
+  Block scores_, gradients_;
+  ptx::Fragment weights_[kSteps], d_scores_[kSteps];
+  Gradient<0> first_;
+  Gradient<1> dv_;
+};
+
+DEVICE void init_barriers(Control& control) {
+  control.tile_pipe.init(kConsumerWarps + 3);  // the loaders read tiles too
+  for (auto& pipe : control.resident_pipe) pipe.init(kConsumerWarps);
+  for (auto& pipe : control.streamed_pipe) pipe.init(kConsumerWarps);
+  control.score_pipe.init(kShares * kWarpsPerGroup, kConsumerWarps);
+  control.tile_wanted.init(1);
+  ptx::fence_async_proxy();
+}
+
+template <Pass kPass, int kSmemBytes>
+DEVICE void run_pass(const BackwardParams& params) {
+  static_assert(sizeof(Storage<kPass>) == kSmemBytes,
+                "Python's shared-memory figure is out of date");
+  static_assert(!kBulkAdds || kStagingBytes >= kSumsPerPiece * sizeof(float), "a share must fit");
+  auto& smem = ptx::dynamic_shared<Storage<kPass>>();
+  const int warp = ptx::uniform(threadIdx.x / kWarpSize);
+  if (warp == 0 && ptx::elect_one()) init_barriers(smem.control);
+  __syncthreads();
+
+  // ptxas honours setmaxnreg only if each role is one arm of a single branch.
+  if (warp < kWarpsPerGroup) {
+    ptx::shrink_registers<kProducerRegisters>();
+    if (ptx::elect_one()) {
+      if (warp == 0) schedule<kPass>(params, smem.control);
+      if (warp == 1) stream<kPass, 0>(params, smem);
+      if (warp == 2) stream<kPass, 1>(params, smem);
+      if (warp == 3) load_resident(params, smem);
+    }
+  } else {
+    ptx::grow_registers<kConsumerRegisters>();
+    Consumer<kPass>(params, smem, warp - kWarpsPerGroup).run();
+  }
+}
+
+extern "C" __global__ void __launch_bounds__(kThreads, 1)
+    query_pass(const __grid_constant__ BackwardParams params) {
+  if constexpr (!kSumsDq) run_pass<kQueryPass, QUERY_SMEM_BYTES>(params);
+}
+
+extern "C" __global__ void __launch_bounds__(kThreads, 1)
+    value_pass(const __grid_constant__ BackwardParams params) {
+  if constexpr (kValuesApart) run_pass<kValuePass, VALUE_SMEM_BYTES>(params);
+}
+
+extern "C" __global__ void __launch_bounds__(kThreads, 1)
+    backward_wgmma(const __grid_constant__ BackwardParams params) {
+  run_pass<kKeyPass, SMEM_BYTES>(params);
+}
