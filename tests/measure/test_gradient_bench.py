@@ -5,6 +5,7 @@ from unittest import mock
 import numpy as np
 import pytest
 
+from attntune.dispatch.table import choose
 from attntune.families import registry
 from attntune.gpu import cache
 from attntune.gpu.driver import api, checked
@@ -12,8 +13,10 @@ from attntune.gpu.sources import shipped_tree
 from attntune.gpu.stream import Stream
 from attntune.measure.batch import SEED, extras_of
 from attntune.measure.check_kernels import Operands, spec_of, tiling_of
+from attntune.measure.compiler import compile_config
 from attntune.measure.gradient_bench import GradientBench
 from attntune.measure.gradient_kernels import GRADIENTS, BackwardOperands, GradientKernels
+from attntune.measure.kits import kit_for
 from tests.support import gpu, gradients, oracle, samples
 from tests.support.marks import on_gpu
 
@@ -171,3 +174,32 @@ def test_every_timed_copy_has_its_own_forward_pass(device):
         out = gpu.download(copy.out).astype(np.float64)
         np.testing.assert_allclose(out, expected.out, rtol=2**-8, atol=1e-5)
         np.testing.assert_allclose(gpu.download(copy.lse), expected.lse, atol=1e-5)
+
+
+RAGGED = {"batch": 4, "seqlens": (30, 0, 70, 1), "kv_lens": (50, 9, 20, 1), "seqlen": 70}
+
+
+@pytest.mark.parametrize(
+    "shape",
+    [
+        RAGGED | FEATURES | {"kv_len": 50, "kv_heads": 1, "deterministic": True},
+        on_gpu(RAGGED | {"kv_len": 0, "kv_lens": (0,) * 4}),
+        on_gpu({"seqlen": 300, "causal": True, "head_dim": 128, "dtype": "fp16"}),
+        on_gpu({"seqlen": 129, "kv_len": 1, "dropout": 0.1, "sinks": True, "heads": 1}),
+        on_gpu({"seqlen": 17, "window": (0, 0), "scale": 1.0}),
+        on_gpu({"seqlen": 90, "head_dim": 40, "head_dim_v": 72, "scale": -0.3, "batch": 2}),
+    ],
+)
+def test_a_backward_problem_passes_as_a_program_and_through_the_call(device, shape):
+    """The contract suite holds the kernels to NumPy, and this the reference to them."""
+    problem, table = backward(**shape), samples.table([], device.kind)
+    bench, kit = small_bench(device, problem), kit_for(problem)
+    config = choose(table, problem, device.kind).config
+    program = compile_config(shipped_tree(), config, problem.variant(device.kind.arch)).program
+    for entrant in (kit.program(bench, program), kit.api(bench, table)):
+        verdict = entrant.check()
+        assert verdict.complaint is None and verdict.relative_error < 0.03
+
+    if problem.ragged and problem.kv_len:
+        write(bench.extras["cu_seqlens_k"], np.int32([0, 49, 59, 79, 80]))
+        assert kit.api(bench, table).check().complaint

@@ -49,6 +49,7 @@ def test_keys_that_make_no_sense(tmp_path, keys, words):
 
 def test_check_prints_the_keys_back(capsys, tmp_path):
     keys = 'op = ["prefill", "backward"], dropout = 0.25, deterministic = true'
+    keys += ', families = ["prefill_mma", "backward_mma"]'
     _, output, _ = invoke(capsys, "check", samples.write_study(tmp_path, STUDY % keys), "--json")
     printed = [
         (keys["op"], keys["dropout"], keys.get("deterministic"))

@@ -8,6 +8,7 @@ from attntune.gpu.device import Device
 from attntune.gpu.stream import Stream
 from attntune.measure.entrants import ApiEntrant, Entrant, Program, ProgramEntrant
 from attntune.measure.gradient_bench import GradientBench
+from attntune.measure.gradient_entrants import BackwardApiEntrant, BackwardProgramEntrant
 from attntune.measure.peers.base import Way
 from attntune.measure.peers.entrant import BackwardPeerEntrant, ForwardPeerEntrant
 from attntune.measure.workbench import BaseBench, Workbench
@@ -24,11 +25,8 @@ class Kit(NamedTuple):
 
 
 _FORWARD = Kit(Workbench, ProgramEntrant, ApiEntrant, ForwardPeerEntrant)
+_BACKWARD = Kit(GradientBench, BackwardProgramEntrant, BackwardApiEntrant, BackwardPeerEntrant)
 
 
 def kit_for(problem: Problem) -> Kit:
-    if problem.op != "backward":
-        return _FORWARD
-    from attntune.measure.gradient_entrants import BackwardApiEntrant, BackwardProgramEntrant
-
-    return Kit(GradientBench, BackwardProgramEntrant, BackwardApiEntrant, BackwardPeerEntrant)
+    return _BACKWARD if problem.op == "backward" else _FORWARD
