@@ -17,6 +17,7 @@ HEADS = {"heads": "32", "kv_heads": "8", "head_dim": "128"}
 FIRST_SHAPES = {
     "prefill": HEADS | {"batch": "1", "seqlen": "2048"},
     "decode": HEADS | {"batch": "8", "seqlen": "1", "kv_len": "4096", "page_size": "16"},
+    "backward": HEADS | {"batch": "1", "seqlen": "2048"},
 }
 DTYPES = sorted(get_args(TensorDtype))
 BLANKS = {"window": "left, right", "page_size": "unpaged", "tokens": "dense"}

@@ -38,6 +38,8 @@ def draw_timeline(catalog: Catalog, suite: list[RunHead]) -> None:
         problem = controls.one_of("Problem", "problem", problems)
     if problem.eight_bit:
         st.text(f"In 8 bits: {labels.precision(problem)}.")
+    elif words := labels.training(problem):
+        st.text(f"For training: {', '.join(words)}.")
     draw(history.over_time(timeline(catalog, suite[0].gpu, problem)))
 
 

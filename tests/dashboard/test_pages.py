@@ -11,7 +11,7 @@ from streamlit.testing.v1 import AppTest
 from attntune import paths
 from attntune.cli.dashboard import RESULTS_VARIABLE
 from attntune.families import registry
-from tests.support import caps, folders, serving
+from tests.support import caps, folders, serving, training_runs
 from tests.support.folders import MARKUP, SHORT
 
 PAGES = ("overview", "performance", "search", "history", "dispatch")
@@ -215,3 +215,11 @@ def test_a_quantized_problem_is_plotted_against_its_cap_and_can_be_looked_up(ope
     assert "max_error 3%" in [trace["name"] for trace in figures(app)[0]["data"]]
     assert "over the cap" in set(table(app, "Outcome").Outcome)
     assert "Runs: prefill_wgmma8" in texts(open_page("dispatch", quantize="int8"))
+
+
+def test_training_problems_are_shown_and_can_be_looked_up(open_page, tmp_path):
+    training_runs.write_runs(tmp_path)
+    timings = table(open_page("performance", op="backward"), "Kernel")
+    assert set(timings["Problem"]) == {"backward", "repeatable"}
+    assert "backward, deterministic" in texts(open_page("history", problem="repeatable"))
+    assert "Runs: backward_wgmma" in texts(open_page("dispatch", op="backward"))

@@ -40,7 +40,7 @@ EXTRAS = {
     "page_size": "Page size",
     "tokens": "Ragged total",
 }
-FEATURES = ("softcap", "alibi", "sinks")
+FEATURES = ("softcap", "alibi", "sinks", "dropout", "deterministic")
 _BATCHES = tuple(1 << power for power in range(8))
 _LENGTHS = tuple(1 << power for power in range(7, 18))
 _MAX_EXTRA_LINES = 3
@@ -137,6 +137,8 @@ def typed_problem(typed: Mapping[str, str], features: Collection[str] = ()) -> P
         softcap=1.0 if "softcap" in features else None,  # its value decides no config
         alibi="alibi" in features,
         sinks="sinks" in features,
+        dropout=0.1 if "dropout" in features else None,  # nor does this one's
+        deterministic="deterministic" in features,
         kv_dtype=next((name for name in get_args(KvDtype) if name == cache), None),
         quantize=values.quantize(typed.get("quantize", "none")),
         out_dtype=next((name for name in get_args(TensorDtype) if name == out_dtype), None),

@@ -43,6 +43,21 @@ def precision(problem: Problem | Variant) -> str:
     return problem.dtype + rounded + (f" to {problem.out_dtype}" if problem.out_dtype else "")
 
 
+def training(problem: Problem | Variant) -> tuple[str, ...]:
+    """Such as `backward` and `dropout`; nothing for inference."""
+    words = {
+        "backward": problem.op == "backward",
+        "dropout": problem.dropout,
+        "deterministic": problem.deterministic,
+    }
+    return tuple(word for word, applies in words.items() if applies)
+
+
+def category(problem: Problem) -> str:
+    """What keeps it out of one mean with 16-bit inference, if anything does."""
+    return precision(problem) if problem.eight_bit else ", ".join(training(problem))
+
+
 def dtypes(problem: Problem) -> str:
     return precision(problem) + (f", {problem.kv_dtype} cache" if problem.kv_dtype else "")
 
@@ -76,6 +91,8 @@ def features(problem: Problem) -> tuple[str, ...]:
         "ALiBi" if problem.alibi else "",
         "sinks" if problem.sinks else "",
         "fp16 sums" if problem.accumulate == "fp16" else "",
+        f"dropout {problem.dropout:g}" if problem.dropout else "",
+        "deterministic" if problem.deterministic else "",
     )
     return tuple(filter(None, words))
 

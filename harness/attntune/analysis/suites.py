@@ -1,4 +1,4 @@
-"""The newest results of each suite: one study on one GPU, with its 8-bit problems apart."""
+"""The newest results of each suite: one study on one GPU, with 8 bits and training apart."""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -51,7 +51,14 @@ class Suite:
     origin: Origin
     benched: tuple[Finding, ...]  # raced against the peers
     tuned: tuple[Finding, ...]  # raced against the default
-    eight_bit: str = ""  # such as `bf16 as int8`
+
+    @property
+    def eight_bit(self) -> bool:
+        return any(finding.result.problem.eight_bit for finding in self.findings)
+
+    @property
+    def backward(self) -> bool:
+        return any(finding.result.problem.op == "backward" for finding in self.findings)
 
     @property
     def findings(self) -> tuple[Finding, ...]:
@@ -104,17 +111,18 @@ def select(catalog: Catalog, filters: Filters) -> Selection:
             tuple(filter(filters.admits, newest_findings(catalog, of_kind(heads, kind))))
             for kind in ("bench", "tune")
         )
-        benches, tunes = (grouped(findings, _eight_bit) for findings in (benched, tuned))
-        for precision in sorted({*benches, *tunes}):
-            benched, tuned = (tuple(found.get(precision, ())) for found in (benches, tunes))
-            name = f"{label} [{precision}]" if precision else label
-            suites.append(Suite(name, origin, benched, tuned, precision))
+        benches, tunes = (grouped(findings, _category) for findings in (benched, tuned))
+        categories = sorted({*benches, *tunes})
+        for category in categories:
+            benched, tuned = (tuple(found.get(category, ())) for found in (benches, tunes))
+            named_already = not category or categories == [study]
+            name = label if named_already else f"{label} [{category}]"
+            suites.append(Suite(name, origin, benched, tuned))
     return Selection(tuple(suites), len(groups) - len(shown))
 
 
-def _eight_bit(finding: Finding) -> str:
-    problem = finding.result.problem
-    return labels.precision(problem) if problem.eight_bit else ""
+def _category(finding: Finding) -> str:
+    return labels.category(finding.result.problem)
 
 
 def of_kind(heads: Iterable[RunHead], kind: str) -> list[RunHead]:

@@ -116,7 +116,9 @@ def _compile_first_configs(spaces: list[tuple[Case, Space]], arch: str) -> bool:
     for config, variant in sorted(firsts, key=str):
         record = compile_config(shipped_tree(), config, variant).record
         report = record.detail or f"{record.smem_bytes} bytes of shared memory, no spills"
-        kind = f"{labels.precision(variant)} d{variant.head_dim}"
+        kind = " ".join(
+            (*labels.training(variant), labels.precision(variant), f"d{variant.head_dim}")
+        )
         say(f"{arch} {kind} {registry.summary(config)}: {report}")
         clean &= record.outcome == "ok"
     return clean

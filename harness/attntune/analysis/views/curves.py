@@ -66,11 +66,14 @@ def _caption(op: Op, points: list[Point]) -> str:
     uneven = any(point.problem.ragged or point.problem.kv_lens for point in points)
     copied = any(p.problem.page_size and p.contender in _UNPAGED_PEERS for p in points)
     rounded = any(p.problem.quantize and p.contender != labels.OURS for p in points)
+    dropped = any(p.problem.dropout and p.contender != labels.OURS for p in points)
     sentences = (
-        joined if op == "prefill" else "",
+        joined if op != "decode" else "",
+        "FLOPs count five products, however many a kernel does." if op == "backward" else "",
         "A ragged or uneven batch stands at its longest sequence." if uneven else "",
         "On a paged problem, FA3, cuDNN and FA2 may get an unpaged copy." if copied else "",
         "Where attntune quantizes, the peers compute in 16 bits." if rounded else "",
+        "The peers draw their own dropout masks, so they were checked without." if dropped else "",
         "Whiskers show the noise, and mostly lie inside the markers.",
     )
     return " ".join(filter(None, sentences))

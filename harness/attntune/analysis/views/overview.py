@@ -70,7 +70,8 @@ def _needs_room(block: Block) -> bool:
 def _headline(suites: tuple[Suite, ...], now: datetime) -> Stats:
     """Of the user's own measurements if there are any. Replays never mix with measurements.
 
-    Nor do 8-bit results mix with 16-bit ones, since they buy their speed with accuracy.
+    Nor do 8-bit results mix with 16-bit ones, since they buy their speed with accuracy, nor
+    backward passes with forward ones.
     """
     by_origin = grouped(suites, lambda suite: suite.origin)
     origin = min(by_origin, key=("measured", "shipped", "replayed").index)
@@ -79,6 +80,9 @@ def _headline(suites: tuple[Suite, ...], now: datetime) -> Stats:
     if any(suite.eight_bit for suite in counted):
         plain = [suite for suite in counted if not suite.eight_bit]
         counted, mark = plain or counted, f", in {16 if plain else 8} bits{mark}"
+    if any(suite.backward for suite in counted):
+        forward = [suite for suite in counted if not suite.backward]
+        counted, mark = forward or counted, f", {'forward' if forward else 'backward'}{mark}"
     peers, default = against_peers(*counted), against_default(*counted)
     dates = [finding.head.info.started_at for suite in counted for finding in suite.findings]
 
@@ -172,8 +176,8 @@ def speedup_figure(duels: tuple[Duel, ...], rival: str) -> go.Figure:
         label = labels.clipped(name, 32)
         ambiguous = len(namesakes[name]) > 1 and head.origin != "replayed"
         label += f" · {labels.clipped(duel.suite, 26)}" if ambiguous else ""
-        if duel.finding.result.problem.eight_bit and not ambiguous:
-            label += f" [{labels.precision(duel.finding.result.problem)}]"
+        if (category := labels.category(duel.finding.result.problem)) and not ambiguous:
+            label += f" [{category}]"
         theirs = f"{labels.peer(duel.rival)} {duel.theirs.time_us:,.2f} µs"
         hover = lines(name, duel.suite, f"{labels.OURS} {duel.ours.time_us:,.2f} µs", theirs)
         tuned = duel.rival == DEFAULT

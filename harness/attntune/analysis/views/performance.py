@@ -33,8 +33,8 @@ def limits(points: list[Point]) -> list[Block]:
         Heading(
             "Roofline",
             "The tensor cores' peak at the recorded clock, and the read bandwidth measured in the "
-            "same run. Bytes count Q, the output, and the K and V that a query sees, once; FLOPs "
-            "count unmasked pairs.",
+            "same run. Bytes count Q, the output, and the K and V that a query sees, once, and a "
+            "backward pass adds their gradients; FLOPs count unmasked pairs.",
         )
     ]
     if lacking:
