@@ -82,6 +82,7 @@ int main(int count, char** arguments) try {
     std::fprintf(stderr, "The table was tuned on the %s, and may be slower on this GPU.\n",
                  table.gpu.name.data());
   }
+  attntune::require(table.entries.size, "This folder's kernels run from Python only.");
   const attntune::Problem& like = table.entries[0].key;
 
   run(dispatcher, "dense", call_like(like, 2, 150, 2, 150), launches);

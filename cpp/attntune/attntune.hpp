@@ -126,7 +126,8 @@ class Dispatcher {
     const Choice choice = look_up(*table_, problem, sm_count_);
     require(choice.kernel,
             "The folder has no cubin for this type, head dim, page size or feature. "
-            "Tune one such problem, and export again.");
+            "Tune one such problem, and export again. Kernels for 8 bits, dropout and the "
+            "backward pass run from Python only.");
     require(!strict_ || choice.entry,
             "No entry fits this call, and the dispatcher is strict. Tune it.");
     require(!strict_ || !choice.entry->stale,

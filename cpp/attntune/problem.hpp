@@ -93,7 +93,8 @@ inline void check_tensors(const Call& call) {
         std::minmax({tensor->batch, tensor->rows, tensor->heads, tensor->dim});
     require(least >= 0 && most <= kMaxRowBlocks, "A tensor's size is negative, or over 2^30.");
   }
-  require(q.element_bytes() == 2 && out.dtype == q.dtype, "q and out must both be fp16 or bf16.");
+  require(q.element_bytes() == 2 && out.dtype == q.dtype,
+          "q and out must both be fp16 or bf16. Kernels for 8-bit queries run from Python only.");
   require(v.dtype == k.dtype && (k.dtype == q.dtype || (call.kv_lens && k.element_bytes() == 1)),
           "k and v must have the type of q, or be a cache of e4m3 or int8.");
   require(std::tie(k.batch, k.rows, k.heads, k.dim) == std::tie(v.batch, v.rows, v.heads, q.dim),

@@ -133,8 +133,9 @@ def pythons_answer(table, call, kind):
     if not choice.prebuilt:
         return "none"
     grid = choice.prebuilt.plan.rule.grid(request.problem, kind.sm_count)
-    params = launch._params(request.problem, request.views, request.scales)
-    params.set(group=request.problem.group, **grid.params)
+    params = Params()
+    launch.set_sizes(params, request.problem, request.views, request.scales)
+    params.set(**grid.params)
     params.set(**{name: 64 for name in POINTERS if call.extras[name]})
     scalars = zlib.crc32(bytes(params)[Params.lse.offset : Params.q_map.offset])
     study = choice.listing.entry.evidence.study if choice.listing else "-"

@@ -169,7 +169,13 @@ def _write_table(table: TableFile, source: Path, form: str, out: Path) -> None:
         show(f"Table: {out} ({len(entries):,} entries)")
         return
     from attntune.export.folder import write_folder
+    from attntune.export.headers import needs_python
 
+    if left_out := sum(needs_python(entry.problem) for entry in entries):
+        say(
+            f"Note: {left_out} of the entries are for 8 bits, dropout or the backward pass. They "
+            "run from Python with this folder, and the C++ launcher leaves them out."
+        )
     say("Compiling the cubins.")
     all_fallbacks = not (table.provenance and table.provenance.max_kernels)
     cubins = write_folder(table, source, out, all_fallbacks=all_fallbacks)

@@ -27,6 +27,11 @@ _C_TYPES: dict[Any, str] = {
 }
 
 
+def needs_python(of: Problem | Variant) -> bool:
+    """The launcher runs one kernel a call, and its calls have no seed."""
+    return of.eight_bit or of.op == "backward" or bool(of.dropout)
+
+
 def _header(includes: str, lines: Iterable[str]) -> str:
     return "\n".join(
         (
@@ -146,7 +151,18 @@ def _table(
     cubins: Mapping[str, bytes],
     arrays: _Arrays,
 ) -> str:
-    symbols = {kernel.cubin: kernel.config.family for kernel in part.kernels}
+    """Without what only Python launches: a C++ call must never be taken for such a one."""
+    served = [route for route in part.routes if not needs_python(route.variant)]
+    rows = [
+        (entry, kernel)
+        for entry, kernel in zip(entries, part.entry_kernels, strict=True)
+        if not needs_python(entry.problem)
+    ]
+    lists = [(route.tuned, route.fallbacks, route.causal_fallbacks) for route in served]
+    used = sorted({*(k for _, k in rows), *(k for three in lists for own in three for k in own)})
+    kernels, renumbered = [part.kernels[k] for k in used], {k: n for n, k in enumerate(used)}
+
+    symbols = {kernel.cubin: kernel.config.family for kernel in kernels}
     numbers = {name: number for number, name in enumerate(symbols)}
     files = (
         _braces(literal(n), literal(s), f"{zlib.crc32(cubins[n])}u") for n, s in symbols.items()
@@ -154,23 +170,16 @@ def _table(
     routes = [
         _braces(
             _variant(route.variant),
-            *(
-                arrays.span("int", own)
-                for own in (route.tuned, route.fallbacks, route.causal_fallbacks)
-            ),
+            *(arrays.span("int", map(renumbered.get, own)) for own in three),
         )
-        for route in part.routes
-        if not route.variant.eight_bit  # only Python launches the kernels that prepare for those
-    ]
-    rows = [
-        row for row in zip(entries, part.entry_kernels, strict=True) if not row[0].problem.eight_bit
+        for route, three in zip(served, lists, strict=True)
     ]
     return _braces(
         _braces(literal(part.gpu.name), int(part.gpu.arch.removeprefix("sm_")), part.gpu.sm_count),
         arrays.span("Cubin", files),
-        arrays.span("Kernel", (_kernel(k, numbers[k.cubin]) for k in part.kernels)),
+        arrays.span("Kernel", (_kernel(k, numbers[k.cubin]) for k in kernels)),
         arrays.span("Route", routes),
-        arrays.span("Entry", (_entry(*row, exported.source_hashes) for row in rows)),
+        arrays.span("Entry", (_entry(e, renumbered[k], exported.source_hashes) for e, k in rows)),
     )
 
 

@@ -14,11 +14,11 @@ from attntune.families import registry
 from attntune.families.base import Config
 from attntune.families.registry import Recipe
 from attntune.gpu.sources import KernelSpec, shipped_tree
-from attntune.problem import Variant
+from attntune.problem import Op, Variant
 
 _USUAL_PAGE_SIZE = 16
 # (op, grouped, query rows): all that the sizes of a call can make of them
-_SIZE_CLASSES = (
+_SIZE_CLASSES: tuple[tuple[Op, bool, int], ...] = (
     ("prefill", False, 32),
     ("prefill", True, 32),
     ("decode", False, 8),
@@ -34,12 +34,13 @@ def _siblings(tuned: Variant, page_sizes: Iterable[int]) -> Iterator[Variant]:
     layouts = [(True, None), *((True, size) for size in page_sizes)]
     if not (tuned.window or tuned.kv_dtype):
         layouts.insert(0, (False, None))
+    never_cached = tuned.eight_bit or tuned.dropout or tuned.op == "backward"
     for (variable, page_size), (op, grouped, rows) in itertools.product(layouts, _SIZE_CLASSES):
-        if tuned.eight_bit and (page_size or op == "decode"):
+        if never_cached and (page_size or op == "decode"):
             continue
         yield replace(
             tuned,
-            op="decode" if op == "decode" else "prefill",
+            op=tuned.op if never_cached else op,
             accumulate="fp32" if page_size else tuned.accumulate,  # a paged call cannot ask
             variable_lengths=variable,
             page_size=page_size,
