@@ -1,4 +1,4 @@
-"""The kernels that need no tuning: the strided copy, and that of `merge_states()`."""
+"""The kernels that need no tuning: copying, clearing, merging states and appending to a cache."""
 
 from typing import get_args
 
@@ -25,8 +25,18 @@ def merge_spec(arch: str, dtype: str, aligned: bool) -> KernelSpec:
     return KernelSpec("merge_states.cu", arch, tuple(defines.items()))
 
 
+def clear_spec(arch: str) -> KernelSpec:
+    return KernelSpec("clear_margins.cu", arch, (("ARCH", arch.removeprefix("sm_")),))
+
+
+def append_spec(arch: str, dtype: str) -> KernelSpec:
+    defines = {"DTYPE": CUDA_DTYPES[dtype], "ARCH": arch.removeprefix("sm_")}
+    return KernelSpec("append_to_cache.cu", arch, tuple(defines.items()))
+
+
 def helper_specs(arch: str) -> list[KernelSpec]:
+    """Those that a call with a strict table may need."""
     merges = (
         merge_spec(arch, dtype, aligned) for dtype in get_args(Dtype) for aligned in (True, False)
     )
-    return [*(copy_spec(arch, size) for size in _ELEMENTS), *merges]
+    return [*(copy_spec(arch, size) for size in _ELEMENTS), *merges, clear_spec(arch)]

@@ -1,0 +1,156 @@
+"""The host's side of kernels/append_to_cache.cu. Tensors go by flash-attn's names."""
+
+import ctypes
+import functools
+from typing import Any, get_args
+
+from attntune.errors import InputError
+from attntune.families.helpers import append_spec
+from attntune.gpu.device import open_device
+from attntune.gpu.memory import Layout, View, dense_strides
+from attntune.problem import MAX_LENGTH, Dtype
+from attntune.runtime.helpers import launch_over
+from attntune.runtime.libraries import library_of
+
+_WARP_THREADS = 32
+_INDICES = ("cache_seqlens", "cache_batch_idx", "block_table")
+_FIELDS = {"rotary_cos": "cos", "rotary_sin": "sin", "cache_seqlens": "lengths"}
+_FIELDS |= dict.fromkeys(("cache_batch_idx", "block_table"), "table")
+_TENSORS = ("q", "rotated_q", "k", "v", "k_cache", "v_cache", "cos", "sin")
+_SIZES = ("batch", "heads", "kv_heads", "dim", "value_dim", "q_len", "new_len", "slices")
+_SIZES_AND_FLAGS = (*_SIZES, "slice_rows", "capacity", "angles", "positions", "interleaved")
+
+
+class _Tensor(ctypes.Structure):
+    _fields_ = (("data", ctypes.c_uint64), ("strides", ctypes.c_int64 * 4))
+
+
+class _AppendParams(ctypes.Structure):
+    _fields_ = (
+        *((name, _Tensor) for name in _TENSORS),
+        *((name, ctypes.c_uint64) for name in ("lengths", "table", "new_lengths")),
+        ("lengths_stride", ctypes.c_int64),
+        ("table_strides", ctypes.c_int64 * 2),
+        *((name, ctypes.c_int) for name in (*_SIZES_AND_FLAGS, "query_step")),
+    )
+
+
+def append_to_cache(
+    tensors: dict[str, Any], interleaved: bool, queries_advance: bool
+) -> tuple[Any, Any]:
+    """Returns the rotated queries, or None without rotary tables, and the new lengths.
+
+    `tensors` begin with q, and hold k, v, k_cache, v_cache and cache_seqlens. They may hold both
+    rotary tables, and cache_batch_idx or block_table.
+    """
+    library, names = library_of(tensors["q"].__class__), tuple(tensors)
+    layouts, addresses = library.read_with_care(tuple(tensors.values()), names, None)
+    params = _AppendParams.from_buffer_copy(_params_for(names, layouts))
+    params.interleaved, params.query_step = interleaved, queries_advance
+    q_shape, _, dtype, ordinal = layouts[0]
+    device, stream = open_device(ordinal), library.current_stream(ordinal)
+
+    rotated = None
+    if "rotary_cos" in tensors:
+        rotated, params.rotated_q.data = library.empty(tuple(q_shape), dtype, ordinal, stream)
+    new_lengths, params.new_lengths = library.empty((params.batch,), "int32", ordinal, stream)
+    words = memoryview(params).cast("B").cast("Q")
+    for name, address in zip(names, addresses, strict=True):
+        words[getattr(_AppendParams, _FIELDS.get(name, name)).offset // 8] = address
+
+    rows = params.batch * max(params.new_len * params.kv_heads + params.q_len * params.heads, 1)
+    with device.current():
+        spec = append_spec(device.kind.arch, dtype)
+        launch_over(rows * _WARP_THREADS, device, spec, params, stream)
+    return rotated, new_lengths
+
+
+@functools.lru_cache(maxsize=256)
+def _params_for(names: tuple[str, ...], layouts: tuple[Layout, ...]) -> bytes:
+    views = {
+        name: View(0, tuple(shape), strides, dtype, device)
+        for name, (shape, strides, dtype, device) in zip(names, layouts, strict=True)
+    }
+    _check_types(views)
+    _check_shapes(views)
+    q, k, cache = views["q"], views["k"], views["k_cache"]
+    params = _AppendParams(
+        batch=q.shape[0],
+        heads=q.shape[2],
+        kv_heads=k.shape[2],
+        dim=q.shape[3],
+        value_dim=views["v"].shape[3],
+        new_len=k.shape[1],
+        slices=cache.shape[0],
+        slice_rows=cache.shape[1],
+        capacity=_capacity(views),
+        lengths_stride=views["cache_seqlens"].strides[0],
+    )
+    for name in ("q", "k", "v", "k_cache", "v_cache"):
+        getattr(params, name).strides = views[name].strides
+    if table := views.get("block_table") or views.get("cache_batch_idx"):
+        params.table_strides = (*table.strides, 0)[:2]
+    if "rotary_cos" in views:
+        _check_rotary(views)
+        params.positions, params.angles = views["rotary_cos"].shape
+        params.q_len, params.rotated_q.strides = q.shape[1], dense_strides(q.shape)
+        for name in ("rotary_cos", "rotary_sin"):
+            by_position, by_angle = views[name].strides
+            getattr(params, _FIELDS[name]).strides = (0, by_position, 0, by_angle)
+    return bytes(params)
+
+
+def _capacity(views: dict[str, View]) -> int:
+    table = views.get("block_table")
+    return views["k_cache"].shape[1] * (table.shape[1] if table else 1)
+
+
+def _check_types(views: dict[str, View]) -> None:
+    q = views["q"]
+    if q.dtype not in get_args(Dtype):
+        raise InputError(f"q is {q.dtype}. Convert it to fp16 or bf16.")
+    for name, view in views.items():
+        if view.dtype != (wanted := "int32" if name in _INDICES else q.dtype):
+            raise InputError(f"{name} is {view.dtype}. Here it must be {wanted}.")
+        if view.device != q.device and 0 not in view.shape:
+            raise InputError(
+                f"q is on GPU {q.device} and {name} on GPU {view.device}. Move them together."
+            )
+
+
+def _check_shapes(views: dict[str, View]) -> None:
+    for name, view in views.items():
+        axes = 2 if name.startswith(("rotary", "block")) else 1 if name in _INDICES else 4
+        if len(view.shape) != axes:
+            raise InputError(f"{name} has shape {view.shape}. Pass a tensor with {axes} axes.")
+    batch, _, _, dim = views["q"].shape
+    slices, rows, kv_heads, _ = views["k_cache"].shape
+    new_len, value_dim = views["k"].shape[1], views["v_cache"].shape[3]
+    wanted: dict[str, tuple[int, ...]] = {
+        "k_cache": (slices, rows, kv_heads, dim),
+        "v_cache": (slices, rows, kv_heads, value_dim),
+        "k": (batch, new_len, kv_heads, dim),
+        "v": (batch, new_len, kv_heads, value_dim),
+    }
+    wanted |= {name: (batch, *views[name].shape[1:]) for name in _INDICES if name in views}
+    for name, shape in wanted.items():
+        if views[name].shape != shape:
+            raise InputError(f"{name} has shape {views[name].shape}. It needs {shape}.")
+    if not new_len <= _capacity(views) <= MAX_LENGTH:
+        raise InputError(
+            f"k has {new_len:,} tokens, and the cache has room for {_capacity(views):,}. Pass a "
+            f"cache that holds them, of at most {MAX_LENGTH:,} tokens a sequence."
+        )
+    for name in ("k_cache", "v_cache"):
+        if views[name].may_overlap_itself():
+            raise InputError(f"Elements of {name} share memory. Pass one that is not broadcast.")
+
+
+def _check_rotary(views: dict[str, View]) -> None:
+    cos, sin = views["rotary_cos"].shape, views["rotary_sin"].shape
+    positions, angles = max(_capacity(views), 1), views["q"].shape[3] // 2
+    if cos != sin or cos[0] < positions or cos[1] > angles:
+        raise InputError(
+            f"rotary_cos and rotary_sin have shapes {cos} and {sin}. They must be alike, with a "
+            f"row for each of the cache's {positions:,} positions and at most {angles} columns."
+        )

@@ -1,0 +1,34 @@
+"""The host's side of kernels/clear_margins.cu."""
+
+import ctypes
+import math
+from typing import Any
+
+from attntune.families.helpers import clear_spec
+from attntune.gpu.device import open_device
+from attntune.runtime.helpers import launch_over
+from attntune.runtime.libraries import library_of
+from attntune.runtime.tables import TableLike, resolve_table
+
+_VALUES_PER_THREAD = 64  # of the whole output, of which the margins are mostly little or nothing
+
+
+class _ClearParams(ctypes.Structure):
+    _fields_ = (
+        *((name, ctypes.c_uint64) for name in ("out", "lse", "cu_seqlens")),
+        ("row_size", ctypes.c_int64),
+        *((name, ctypes.c_int) for name in ("rows", "heads", "batch")),
+    )
+
+
+def clear_margins(out: Any, lse: Any, cu_seqlens: Any, table: TableLike) -> None:
+    """For the dense tensors of a ragged 16-bit call, on the current stream."""
+    library = library_of(out.__class__)
+    layouts, addresses = library.read_with_care((out, lse, cu_seqlens), ("out", "lse", "cu"), None)
+    (rows, heads, dim), _, _, ordinal = layouts[0]
+    params = _ClearParams(*addresses, heads * dim, rows, heads, layouts[2][0][0] - 1)
+    device, stream = open_device(ordinal), library.current_stream(ordinal)
+    threads = math.ceil(rows * heads * dim / _VALUES_PER_THREAD)
+    may_compile = not resolve_table(table).strict
+    with device.current():
+        launch_over(threads, device, clear_spec(device.kind.arch), params, stream, may_compile)
