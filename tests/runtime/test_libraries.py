@@ -116,7 +116,7 @@ def test_pytorch_tensors_that_cannot_be_taken(torch, tensors):
         (q.cpu(), "not in the memory of an NVIDIA GPU"),
         (q.float(), "Convert it to fp16 or bf16"),
         (q.to(torch.int16), "Convert it to fp16 or bf16"),
-        (q.clone().requires_grad_(), "no backward pass"),
+        (q.cpu().requires_grad_(), "not in the memory of an NVIDIA GPU"),
         (q[0], r"\[batch, tokens, heads, dim\]"),
     ):
         with pytest.raises(ValueError, match=words):

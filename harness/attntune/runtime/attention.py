@@ -13,6 +13,7 @@ from attntune.runtime.arguments import (
     with_seed,
 )
 from attntune.runtime.forward import forward
+from attntune.runtime.pytorch.watching import is_watched
 from attntune.runtime.tables import TableLike
 
 
@@ -46,6 +47,8 @@ def attention(
     table: TableLike = None,
 ) -> Any:
     """Computes softmax(scale * q k^T) v with the config that the dispatch table holds for it.
+
+    With PyTorch's tensors it takes part in autograd, autocast and `torch.compile`.
 
     Args:
         q: fp16, bf16 or FP8 e4m3 `[batch, q_len, heads, dim]` on an NVIDIA GPU, with any strides.
@@ -83,6 +86,37 @@ def attention(
     Raises:
         ValueError: for arguments that it cannot take.
     """
+    if is_watched(q, k, v, sinks):
+        from attntune.runtime.pytorch import calls
+
+        return calls.attention(
+            q,
+            k,
+            v,
+            causal=causal,
+            scale=scale,
+            window=window,
+            softcap=softcap,
+            sinks=sinks,
+            alibi_slopes=alibi_slopes,
+            cu_seqlens_q=cu_seqlens_q,
+            cu_seqlens_k=cu_seqlens_k,
+            max_seqlen_q=max_seqlen_q,
+            max_seqlen_k=max_seqlen_k,
+            q_scale=q_scale,
+            k_scale=k_scale,
+            v_scale=v_scale,
+            quantize=quantize,
+            accumulate=accumulate,
+            dropout=dropout,
+            seed=seed,
+            deterministic=deterministic,
+            return_lse=return_lse,
+            out=out,
+            out_dtype=out_dtype,
+            stream=stream,
+            table=table,
+        )
     tensors: tuple[Any, ...] = (q, k, v)
     names: tuple[str, ...] = ("q", "k", "v")
     if not (sinks is alibi_slopes is cu_seqlens_q is cu_seqlens_k is None):
@@ -155,6 +189,32 @@ def paged_attention(
         raise InputError(f"kv_layout is {kv_layout!r}. Pass 'NHD' or 'HND'.")
     if kv_lens is None:
         raise InputError("kv_lens is None. Pass each sequence's length, as int32 on the GPU.")
+    if is_watched(q, k_cache, v_cache, sinks, cached=True):
+        from attntune.runtime.pytorch import calls
+
+        return calls.paged_attention(
+            q,
+            k_cache,
+            v_cache,
+            page_table,
+            kv_lens,
+            causal=causal,
+            kv_layout=kv_layout,
+            cu_seqlens_q=cu_seqlens_q,
+            max_seqlen_q=max_seqlen_q,
+            max_seqlen_k=max_seqlen_k,
+            scale=scale,
+            window=window,
+            softcap=softcap,
+            sinks=sinks,
+            alibi_slopes=alibi_slopes,
+            k_scale=k_scale,
+            v_scale=v_scale,
+            return_lse=return_lse,
+            out=out,
+            stream=stream,
+            table=table,
+        )
     tensors: tuple[Any, ...] = (q, k_cache, v_cache, kv_lens, page_table)
     names: tuple[str, ...] = ("q", "k", "v", "kv_lens", "page_table")
     if page_table is None:

@@ -21,6 +21,7 @@ TYPE_NAMES = {
     "int32": "int32",
     "int64": "int64",
 }
+SEED_LIMIT = 1 << 62
 
 
 class Library:
@@ -82,6 +83,14 @@ class Library:
         raise InputError("dropout needs seed=, unless q comes from PyTorch. Pass a whole number.")
 
 
+def on_torch_stream(stream: int, device: int) -> Any:
+    """A context in which it is PyTorch's current stream."""
+    cuda = sys.modules["torch"].cuda
+    return cuda.stream(
+        cuda.ExternalStream(stream, device) if stream else cuda.default_stream(device)
+    )
+
+
 class _Torch(Library):
     allocates_results = True
 
@@ -125,8 +134,8 @@ class _Torch(Library):
             raise not_on_gpu(name)
         if tensor.requires_grad and self._torch.is_grad_enabled():
             raise InputError(
-                f"{name} requires a gradient, and attention() has no backward pass. "
-                "Call it under torch.no_grad(), or detach the tensor."
+                f"{name} requires a gradient, and this call has no backward pass for it. "
+                "Make the call under torch.no_grad(), or detach the tensor."
             )
         dtype = self._names.get(tensor.dtype) or str(tensor.dtype)
         try:
@@ -141,23 +150,17 @@ class _Torch(Library):
     def empty(self, shape: tuple[int, ...], dtype: str, device: int, stream: int) -> Allocation:
         if stream != self._current_stream(device):
             # The caching allocator reuses memory in the order of the stream it was allocated on.
-            with self._on(stream, device):
+            with on_torch_stream(stream, device):
                 return self.empty(shape, dtype, device, self._current_stream(device))
         tensor = self._torch.empty(*shape, dtype=self._dtypes[dtype], device=self._device(device))
         return tensor, tensor.data_ptr()
 
-    def _on(self, stream: int, device: int) -> Any:
-        cuda = self._torch.cuda
-        return cuda.stream(
-            cuda.ExternalStream(stream, device) if stream else cuda.default_stream(device)
-        )
-
     def new_seed(self, like: Any, stream: int | None) -> Any:
         """Drawn on the GPU, so that each replay of a graph gets another."""
         if stream is not None and like.is_cuda:
-            with self._on(stream, like.get_device()):
+            with on_torch_stream(stream, like.get_device()):
                 return self.new_seed(like, None)
-        return like.new_empty(1, dtype=self._torch.int64).random_()
+        return self._torch.randint(SEED_LIMIT, (1,), device=like.device)
 
     def empty_like(self, dense: Any) -> Allocation:
         """A microsecond quicker than `empty`, which has more arguments to parse."""

@@ -12,6 +12,7 @@ from attntune.gpu.memory import View, dense_strides
 from attntune.problem import Dtype
 from attntune.runtime.helpers import copy_tensor, launch_over
 from attntune.runtime.libraries import Library, library_of
+from attntune.runtime.pytorch.watching import is_any_watched
 from attntune.runtime.tables import resolve_table
 
 _QUAD_COLUMNS, _QUAD_BYTES = 4, 8
@@ -48,6 +49,10 @@ def merge_states(outs: Iterable[Any], lses: Iterable[Any]) -> tuple[Any, Any]:
         raise InputError("outs and lses must be lists of tensors, or stacked tensors.") from None
     if not outs or len(outs) != len(lses):
         raise InputError(f"There are {len(outs)} outs and {len(lses)} lses. Pass one LSE for each.")
+    if is_any_watched(outs + lses):
+        from attntune.runtime.pytorch import merging
+
+        return merging.merge_states(outs, lses)
     resolve_table(None)  # if ATTNTUNE_TABLE names an exported folder, that has the cubins
     library = library_of(outs[0].__class__)
     shape, _, dtype, device = library.describe(outs[0], "outs[0]", 0)[1]

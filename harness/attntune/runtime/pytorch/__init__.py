@@ -1,0 +1,1 @@
+"""Autograd, autocast and `torch.compile`. All modules but `watching` import PyTorch."""

@@ -1,0 +1,150 @@
+"""The operators of 16-bit attention: forward, backward, and the probabilities.
+
+A k of None means that q packs q, k and v, and a v of None that k packs k and v, along the third
+axis from the end. A packed tensor gets one gradient, which the kernels write in place.
+"""
+
+from numbers import Integral
+from typing import Any
+
+import torch
+
+from attntune.errors import InputError
+from attntune.runtime.attention import attention
+from attntune.runtime.backward import backward
+from attntune.runtime.libraries import SEED_LIMIT
+from attntune.runtime.margins import clear_margins
+from attntune.runtime.probs import attention_probs
+from attntune.runtime.pytorch.operators import Operator
+from attntune.runtime.pytorch.refusal import detached, without_gradient
+from attntune.runtime.pytorch.shapes import SCORING, empty_results
+
+_RAGGED = "Tensor? cu_seqlens_q, Tensor? cu_seqlens_k, SymInt? max_seqlen_q, SymInt? max_seqlen_k"
+_WEIGHTS = f"{SCORING}, {_RAGGED}, float? dropout, Tensor? seed, SymInt? seed_number"
+_SHARED = (
+    f"Tensor q, Tensor? k, Tensor? v, Tensor? sinks, {_WEIGHTS}, bool deterministic, str? table"
+)
+_LEARNED = ("q", "k", "v", "sinks")
+
+
+def unpacked(q: Any, k: Any, v: Any) -> tuple[Any, Any, Any]:
+    if k is None:
+        q, k, v = q.unbind(-3)
+    elif v is None:
+        k, v = k.unbind(-3)
+    return q, k, v
+
+
+def seeding(dropout: Any, seed: Any, like: Any) -> dict[str, Any]:
+    """The operators' arguments for dropout. A seed of None is drawn as `Library.new_seed` does."""
+    if not dropout:
+        return {}
+    if seed is None:
+        seed = torch.randint(SEED_LIMIT, (1,), device=like.device)
+    if isinstance(seed, torch.Tensor):
+        return {"dropout": dropout, "seed": seed}
+    if not isinstance(seed, int) and isinstance(seed, Integral):
+        seed = int(seed)
+    if not isinstance(seed, (int, torch.SymInt)) or not -(1 << 63) <= seed < 1 << 64:
+        raise InputError(
+            f"seed is {seed!r}. Pass a whole number of at most 64 bits, or int64 [1] on the GPU."
+        )
+    return {"dropout": dropout, "seed_number": seed - (1 << 64) if seed >= 1 << 63 else seed}
+
+
+def attend(**arguments: Any) -> tuple[Any, ...]:
+    """The output and LSE, of which rows outside every sequence are 0 and -inf."""
+    arguments = {"causal": False, "deterministic": False, "accumulate": "fp32", **arguments}
+    fixed = {name: arguments.get(name) for name in ("alibi_slopes", "scale", "softcap")}
+    results = _ATTENTION(**{**arguments, **detached(fixed)})
+    why = "alibi_slopes, scale and softcap have no gradient. Detach the one that requires it."
+    return without_gradient(results, list(fixed.values()), why)
+
+
+def _as_keywords(seed: Any, seed_number: Any, dropout: Any, **options: Any) -> dict[str, Any]:
+    return {**options, "dropout": dropout or 0.0, "seed": seed_number if seed is None else seed}
+
+
+def _forward(q: Any, k: Any, v: Any, **options: Any) -> tuple[Any, Any]:
+    out, lse = attention(*unpacked(q, k, v), return_lse=True, **_as_keywords(**options))
+    if options["cu_seqlens_q"] is not None:
+        clear_margins(out, lse, options["cu_seqlens_q"].contiguous(), options["table"])
+    return out, lse
+
+
+def _fake_forward(q: Any, k: Any, v: Any, **_: Any) -> tuple[Any, Any]:
+    q, _, v = unpacked(q, k, v)
+    return empty_results(q, v, q.dtype)
+
+
+def _differentiate(
+    d_results: tuple[Any, ...], results: tuple[Any, ...], accumulate: str, **arguments: Any
+) -> dict[str, Any]:
+    (d_out, d_lse), (out, lse) = d_results, results
+    d_out = torch.zeros_like(out) if d_out is None else d_out
+    arguments |= {"d_out": d_out, "d_lse": d_lse, "out": out, "lse": lse}
+    sources = list(arguments.values())
+    with torch.no_grad():
+        gradients = _BACKWARD(**arguments)
+    why = "attention() has no second derivative. Use plain PyTorch operations where one is needed."
+    pairs = zip(_LEARNED, without_gradient(gradients, sources, why), strict=True)
+    return {name: gradient for name, gradient in pairs if arguments[name] is not None}
+
+
+def _empty_gradients(q: Any, k: Any, v: Any, sinks: Any, **_: Any) -> tuple[Any, ...]:
+    """An operator cannot return None, so what is absent gets an empty tensor."""
+    return tuple(q.new_empty(0) if x is None else x.new_empty(x.shape) for x in (q, k, v, sinks))
+
+
+def _backward(
+    d_out: Any, out: Any, lse: Any, q: Any, k: Any, v: Any, deterministic: bool, **options: Any
+) -> tuple[Any, ...]:
+    wholes = [None if x is None else x.new_empty(x.shape) for x in (q, k, v)]
+    dq, dk, dv = unpacked(*wholes)
+    d_sinks = backward(
+        d_out,
+        *unpacked(q, k, v),
+        out,
+        lse,
+        dq=dq,
+        dk=dk,
+        dv=dv,
+        deterministic=deterministic or torch.are_deterministic_algorithms_enabled(),
+        **_as_keywords(**options),
+    ).d_sinks
+    d_sinks = None if d_sinks is None else d_sinks.to(options["sinks"].dtype)
+    return tuple(q.new_empty(0) if x is None else x for x in (*wholes, d_sinks))
+
+
+def _probs(q: Any, k: Any, lse: Any, **options: Any) -> Any:
+    return attention_probs(q, k, lse, **_as_keywords(**options))
+
+
+def _fake_probs(
+    q: Any, k: Any, cu_seqlens_q: Any, max_seqlen_q: Any, max_seqlen_k: Any, **_: Any
+) -> Any:
+    if cu_seqlens_q is None:
+        shape = (q.shape[0], q.shape[2], q.shape[1], k.shape[1])
+    else:
+        shape = (cu_seqlens_q.shape[0] - 1, q.shape[1], max_seqlen_q, max_seqlen_k)
+    return q.new_empty(shape, dtype=torch.float32)
+
+
+_ATTENTION = Operator(
+    "attention",
+    f"{_SHARED}, str accumulate",
+    "Tensor, Tensor",
+    _forward,
+    _fake_forward,
+    _differentiate,
+)
+_BACKWARD = Operator(
+    "attention_backward",
+    f"Tensor d_out, Tensor? d_lse, Tensor out, Tensor lse, {_SHARED}",
+    "Tensor, Tensor, Tensor, Tensor",
+    _backward,
+    _empty_gradients,
+)
+PROBS = Operator(
+    "attention_probs", f"Tensor q, Tensor k, Tensor lse, {_WEIGHTS}", "Tensor", _probs, _fake_probs
+)
