@@ -1,5 +1,7 @@
 """attention() under autograd and autocast."""
 
+import weakref
+
 import pytest
 
 import attntune
@@ -206,6 +208,19 @@ def test_other_gradients_that_do_not_exist_are_errors():
     (dq,) = torch.autograd.grad(attntune.attention(q, k, v).sum(), q, create_graph=True)
     with pytest.raises(ValueError, match="no second derivative"):
         dq.sum().backward()
+    forward_ad = torch.autograd.forward_ad
+    with forward_ad.dual_level(), pytest.raises(ValueError, match="no forward-mode derivative"):
+        attntune.attention(q.detach(), forward_ad.make_dual(k.detach(), k.detach()), v.detach())
+
+
+def test_no_tensor_outlives_the_backward_pass():
+    leaves = qkv()
+    inputs = [2 * x for x in leaves]
+    references = [weakref.ref(x) for x in inputs]
+    out = attntune.attention(*inputs)
+    del inputs
+    out.sum().backward()
+    assert [reference() for reference in references] == [None] * 3
 
 
 def test_an_input_that_is_changed_before_the_backward_pass_is_noticed():
@@ -237,6 +252,7 @@ def test_bad_arguments_raise_while_training_too(options, words):
 
 
 @pytest.mark.gpu
+@pytest.mark.large
 def test_a_named_stream_carries_both_passes():
     inputs, side = qkv(), torch.cuda.Stream()
     late = torch.zeros_like(inputs[0])
@@ -252,6 +268,7 @@ def test_a_named_stream_carries_both_passes():
 
 
 @pytest.mark.gpu
+@pytest.mark.large
 def test_each_replay_of_a_training_step_drops_other_weights():
     inputs, d_out = qkv(), randn(2, 40, 4, 64)
 
@@ -259,6 +276,7 @@ def test_each_replay_of_a_training_step_drops_other_weights():
         out = attntune.attention(*inputs, dropout=0.3, deterministic=True)
         return out.detach(), *torch.autograd.grad(out, inputs, d_out)
 
+    step()
     with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
         replayed = step()
     outs = []

@@ -179,6 +179,15 @@ def test_paged_attention_merge_states_and_out_compile():
     assert torch.equal(*outs)
 
 
+@pytest.mark.parametrize("result_type", [None, "fp16", torch.float8_e4m3fn], ids=str)
+def test_eight_bit_calls_compile(result_type):
+    inputs = qkv(grad=False, dtype=torch.float8_e4m3fn)
+    options = {"q_scale": 0.5, "k_scale": torch.rand(2, 2, device=DEVICE), "out_dtype": result_type}
+    expected = attntune.attention(*inputs, **options)
+    out = whole(attntune.attention)(*inputs, **options)
+    assert out.dtype == expected.dtype and torch.equal(out.float(), expected.float())
+
+
 def test_a_compiled_ragged_call_leaves_the_other_rows_of_out():
     x, offsets, out = randn(50, 4, 64), ints([2, 22, 45]), randn(50, 4, 64)
     options = {"cu_seqlens_q": offsets, "cu_seqlens_k": offsets}
@@ -250,6 +259,7 @@ with torch.compiler.set_stance("fail_on_recompile"):
 
 
 @pytest.mark.gpu
+@pytest.mark.large
 def test_training_under_the_compilers_cuda_graphs():
     def layer(q, k, v):
         return attntune.attention(q, 2 * k, v, causal=True)

@@ -333,6 +333,7 @@ def test_what_the_other_functions_cannot_take_raises():
 
 
 @pytest.mark.gpu
+@pytest.mark.large
 def test_a_captured_step_follows_new_lengths_and_slots():
     new, tables = [randn(2, 1, heads, 64) for heads in (4, 2, 2)], [randn(48, 8)] * 2
     ours, lengths, slots = caches(4, 48), ints([0, 0]), ints([0, 1])

@@ -14,7 +14,7 @@ SIZES = {"vocab_size": 96, "hidden_size": 64, "intermediate_size": 64, "num_hidd
 SIZES |= {"num_attention_heads": 4, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": None}
 SIZES |= {"initializer_range": 0.1}  # so that attention is far from uniform
 GROUPED = {"num_key_value_heads": 2, "head_dim": 64}
-EXPERTS = {"num_local_experts": 1, "num_experts_per_tok": 1}
+EXPERTS = {"num_local_experts": 1, "num_experts_per_tok": 1, "experts_implementation": "eager"}
 MODELS = {
     "llama": GROUPED,
     "mistral": GROUPED | {"sliding_window": 12},
@@ -267,11 +267,12 @@ def test_masks_that_the_kernels_lack_raise():
     [
         ("t5", "AutoModelForSeq2SeqLM", "takes position_bias"),
         ("bloom", "AutoModelForCausalLM", "computes with its attention mask"),
+        ("xglm", "AutoModelForCausalLM", "computes with its attention mask"),
     ],
 )
 def test_a_model_that_it_cannot_serve_raises(kind, auto, words):
     ours, (ids, mask) = models(kind, auto, decoder_start_token_id=1)[0], batch("none")
-    with pytest.raises(ValueError, match=words):
+    with pytest.raises((ValueError, AttributeError), match=words):
         ours(ids, attention_mask=mask, labels=ids)
 
 

@@ -43,6 +43,9 @@ class Plan(ABC):
 
     __add__ = __radd__ = __getitem__
 
+    def __getattr__(self, name: str) -> Any:
+        raise AttributeError(f"The mask has no {name}. {_NOT_A_TENSOR}")
+
 
 @dataclass(frozen=True)
 class Dense(Plan):

@@ -24,9 +24,10 @@ def _fake(outs: Any, lses: Any) -> tuple[Any, Any]:
 
 
 def _differentiate(
-    d_results: tuple[Any, ...], results: tuple[Any, ...], outs: Any, lses: Any
+    d_results: tuple[Any, ...], results: tuple[Any, ...], arguments: dict[str, Any]
 ) -> dict[str, Any]:
     (d_out, d_lse), (out, lse) = d_results, results
+    outs, lses = arguments["outs"], arguments["lses"]
     # A state without keys has an infinite LSE, and its output may hold anything.
     absent = lses.isinf()
     weights = (lses - lse).masked_fill(absent, -torch.inf).exp()

@@ -9,8 +9,9 @@ from attntune.dispatch.table import DispatchTable, live_tables
 from attntune.errors import InputError
 from attntune.runtime.pytorch.watching import is_traced, tracked
 
+Arguments = dict[str, Any]
 # Takes the results' gradients, the results and the arguments. Returns gradients by argument.
-Backward = Callable[..., dict[str, Any]]
+Backward = Callable[[tuple[Any, ...], tuple[Any, ...], Arguments], Arguments]
 
 _TABLE_PREFIX = "<DispatchTable>"
 _pinned: dict[str, DispatchTable] = {}  # a compiled graph holds only a table's name
@@ -31,6 +32,8 @@ class Operator:
         """`arguments` and `results` are the two sides of a schema, without the parentheses."""
         pairs = [each.split() for each in arguments.split(",")]
         self._kinds, self._names = (tuple(side) for side in zip(*pairs, strict=True))
+        self._tensor_names = [argument for kind, argument in pairs if kind.startswith("Tensor")]
+        self._absent = dict.fromkeys(self._names)
         self._run, self._backward = run, backward
         definition = torch.library.custom_op(
             f"attntune::{name}",
@@ -40,7 +43,7 @@ class Operator:
         )
         definition.register_fake(lambda *values: fake(**self._named(values)))
         if backward:
-            definition.register_autograd(self._differentiate, setup_context=self._save)
+            definition.register_autograd(self._differentiate_all, setup_context=self._save_all)
         self._overload = getattr(torch.ops.attntune, name).default
 
     def __call__(self, **given: Any) -> Any:
@@ -49,42 +52,56 @@ class Operator:
             return self._overload(
                 *[_for_schema(kind, name, given.get(name)) for kind, name in pairs]
             )
-        values = [given.get(name) for name in self._names]
-        if self._backward and tracked(torch, values):
-            return Attntune.apply(self, *values)
-        return self._run(**self._named(values))
+        arguments = self._absent | given
+        if self._backward and torch.is_grad_enabled():
+            tensors = self._tensors_in(arguments)
+            if tracked(torch, tensors.values()):
+                return Attntune.apply(self, arguments, tensors, *tensors.values())
+        return self._run(**arguments)
 
-    def _named(self, values: Any) -> dict[str, Any]:
+    def _named(self, values: Any) -> Arguments:
         return dict(zip(self._names, values, strict=True))
 
-    def _save(self, ctx: Any, inputs: tuple[Any, ...], output: tuple[Any, ...]) -> None:
-        arguments = self._named(inputs)
-        ctx.saved_names = [name for name, x in arguments.items() if isinstance(x, torch.Tensor)]
-        ctx.save_for_backward(*map(arguments.pop, ctx.saved_names), *output)
-        ctx.others = arguments
-        ctx.set_materialize_grads(False)
+    def _tensors_in(self, arguments: Arguments) -> Arguments:
+        return {name: arguments[name] for name in self._tensor_names if arguments[name] is not None}
 
-    def _differentiate(self, ctx: Any, *d_results: Any) -> tuple[Any, ...]:
+    def _save_all(self, ctx: Any, inputs: tuple[Any, ...], output: tuple[Any, ...]) -> None:
+        arguments = self._named(inputs)
+        _save(ctx, arguments, self._tensors_in(arguments), output)
+
+    def _differentiate(self, ctx: Any, d_results: tuple[Any, ...]) -> Arguments:
         assert self._backward
-        saved, count = ctx.saved_tensors, len(ctx.saved_names)
-        tensors = dict(zip(ctx.saved_names, saved[:count], strict=True))
-        gradients = self._backward(d_results, saved[count:], **tensors, **ctx.others)
-        return tuple(gradients.get(name) for name in self._names)
+        saved, count = ctx.saved_tensors, len(ctx.tensor_names)
+        tensors = dict(zip(ctx.tensor_names, saved[:count], strict=True))
+        return self._backward(d_results, saved[count:], ctx.others | tensors)
+
+    def _differentiate_all(self, ctx: Any, *d_results: Any) -> tuple[Any, ...]:
+        return tuple(map(self._differentiate(ctx, d_results).get, self._names))
 
 
 class Attntune(torch.autograd.Function):  # type: ignore[misc]
     """Spares eager training the dispatcher, whose Python layers cost more than a launch."""
 
     @staticmethod
-    def forward(ctx: Any, operator: Operator, *values: Any) -> Any:
-        results = operator._run(**operator._named(values))
-        operator._save(ctx, values, results)
+    def forward(
+        ctx: Any, operator: Operator, arguments: Arguments, tensors: Arguments, *_: Any
+    ) -> Any:
+        results = operator._run(**arguments)
+        _save(ctx, arguments, tensors, results)
         ctx.operator = operator
         return results
 
     @staticmethod
     def backward(ctx: Any, *d_results: Any) -> tuple[Any, ...]:
-        return (None, *ctx.operator._differentiate(ctx, *d_results))
+        gradients = ctx.operator._differentiate(ctx, d_results)
+        return (None, None, None, *map(gradients.get, ctx.tensor_names))
+
+
+def _save(ctx: Any, arguments: Arguments, tensors: Arguments, results: tuple[Any, ...]) -> None:
+    """A tensor that is kept in any other way escapes checkpointing and the check for changes."""
+    ctx.save_for_backward(*tensors.values(), *results)
+    ctx.tensor_names, ctx.others = tuple(tensors), arguments | dict.fromkeys(tensors)
+    ctx.set_materialize_grads(False)
 
 
 def _for_schema(kind: str, name: str, value: Any) -> Any:
@@ -97,7 +114,7 @@ def _for_schema(kind: str, name: str, value: Any) -> Any:
     return int(value) if kind in ("SymInt", "SymInt?") else value
 
 
-def _with_table(arguments: dict[str, Any]) -> dict[str, Any]:
+def _with_table(arguments: Arguments) -> Arguments:
     name = arguments.get("table")
     if name and name.startswith(_TABLE_PREFIX):
         table = _pinned.get(name) or live_tables.get(name.removeprefix(_TABLE_PREFIX))

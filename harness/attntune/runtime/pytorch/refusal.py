@@ -1,6 +1,6 @@
 """Results without a backward pass. Making one is no error, as inference often forgets no_grad."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
@@ -16,7 +16,7 @@ def detached(arguments: dict[str, Any]) -> dict[str, Any]:
     }
 
 
-def without_gradient(results: Sequence[Any], sources: Sequence[Any], why: str) -> tuple[Any, ...]:
+def without_gradient(results: Sequence[Any], sources: Iterable[Any], why: str) -> tuple[Any, ...]:
     """The results, but such that a backward pass through them to any of the sources raises."""
     sources = tracked(torch, sources)
     if not sources:

@@ -18,6 +18,7 @@ from attntune.runtime.probs import attention_probs
 from attntune.runtime.pytorch.operators import Operator
 from attntune.runtime.pytorch.refusal import detached, without_gradient
 from attntune.runtime.pytorch.shapes import SCORING, empty_results
+from attntune.runtime.pytorch.watching import tracked
 
 _RAGGED = "Tensor? cu_seqlens_q, Tensor? cu_seqlens_k, SymInt? max_seqlen_q, SymInt? max_seqlen_k"
 _WEIGHTS = f"{SCORING}, {_RAGGED}, float? dropout, Tensor? seed, SymInt? seed_number"
@@ -56,17 +57,22 @@ def attend(**arguments: Any) -> tuple[Any, ...]:
     """The output and LSE, of which rows outside every sequence are 0 and -inf."""
     arguments = {"causal": False, "deterministic": False, "accumulate": "fp32", **arguments}
     fixed = {name: arguments.get(name) for name in ("alibi_slopes", "scale", "softcap")}
-    results = _ATTENTION(**{**arguments, **detached(fixed)})
+    if not tracked(torch, fixed.values()):
+        return tuple(_ATTENTION(**arguments))
     why = "alibi_slopes, scale and softcap have no gradient. Detach the one that requires it."
-    return without_gradient(results, list(fixed.values()), why)
+    return without_gradient(_ATTENTION(**{**arguments, **detached(fixed)}), fixed.values(), why)
 
 
-def _as_keywords(seed: Any, seed_number: Any, dropout: Any, **options: Any) -> dict[str, Any]:
-    return {**options, "dropout": dropout or 0.0, "seed": seed_number if seed is None else seed}
+def _as_keywords(options: dict[str, Any]) -> dict[str, Any]:
+    """Changes an operator's arguments for dropout into those of the functions."""
+    if (number := options.pop("seed_number")) is not None:
+        options["seed"] = number
+    options["dropout"] = options["dropout"] or 0.0
+    return options
 
 
 def _forward(q: Any, k: Any, v: Any, **options: Any) -> tuple[Any, Any]:
-    out, lse = attention(*unpacked(q, k, v), return_lse=True, **_as_keywords(**options))
+    out, lse = attention(*unpacked(q, k, v), return_lse=True, **_as_keywords(options))
     if options["cu_seqlens_q"] is not None:
         clear_margins(out, lse, options["cu_seqlens_q"].contiguous(), options["table"])
     return out, lse
@@ -78,16 +84,18 @@ def _fake_forward(q: Any, k: Any, v: Any, **_: Any) -> tuple[Any, Any]:
 
 
 def _differentiate(
-    d_results: tuple[Any, ...], results: tuple[Any, ...], accumulate: str, **arguments: Any
+    d_results: tuple[Any, ...], results: tuple[Any, ...], arguments: dict[str, Any]
 ) -> dict[str, Any]:
     (d_out, d_lse), (out, lse) = d_results, results
     d_out = torch.zeros_like(out) if d_out is None else d_out
     arguments |= {"d_out": d_out, "d_lse": d_lse, "out": out, "lse": lse}
-    sources = list(arguments.values())
-    with torch.no_grad():
+    del arguments["accumulate"]
+    if sources := tracked(torch, arguments.values()):  # under create_graph=True
+        why = "attention() has no second derivative. Use plain PyTorch where one is needed."
+        gradients = without_gradient(_BACKWARD(**detached(arguments)), sources, why)
+    else:
         gradients = _BACKWARD(**arguments)
-    why = "attention() has no second derivative. Use plain PyTorch operations where one is needed."
-    pairs = zip(_LEARNED, without_gradient(gradients, sources, why), strict=True)
+    pairs = zip(_LEARNED, gradients, strict=True)
     return {name: gradient for name, gradient in pairs if arguments[name] is not None}
 
 
@@ -96,28 +104,19 @@ def _empty_gradients(q: Any, k: Any, v: Any, sinks: Any, **_: Any) -> tuple[Any,
     return tuple(q.new_empty(0) if x is None else x.new_empty(x.shape) for x in (q, k, v, sinks))
 
 
-def _backward(
-    d_out: Any, out: Any, lse: Any, q: Any, k: Any, v: Any, deterministic: bool, **options: Any
-) -> tuple[Any, ...]:
-    wholes = [None if x is None else x.new_empty(x.shape) for x in (q, k, v)]
-    dq, dk, dv = unpacked(*wholes)
+def _backward(d_out: Any, out: Any, lse: Any, q: Any, k: Any, v: Any, **options: Any) -> Any:
+    gradients = _empty_gradients(q, k, v, None)
+    dq, dk, dv = unpacked(*(x if x.dim() > 1 else None for x in gradients[:3]))
+    if torch.are_deterministic_algorithms_enabled():
+        options["deterministic"] = True
     d_sinks = backward(
-        d_out,
-        *unpacked(q, k, v),
-        out,
-        lse,
-        dq=dq,
-        dk=dk,
-        dv=dv,
-        deterministic=deterministic or torch.are_deterministic_algorithms_enabled(),
-        **_as_keywords(**options),
+        d_out, *unpacked(q, k, v), out, lse, dq=dq, dk=dk, dv=dv, **_as_keywords(options)
     ).d_sinks
-    d_sinks = None if d_sinks is None else d_sinks.to(options["sinks"].dtype)
-    return tuple(q.new_empty(0) if x is None else x for x in (*wholes, d_sinks))
+    return gradients if d_sinks is None else (*gradients[:3], d_sinks.to(options["sinks"].dtype))
 
 
 def _probs(q: Any, k: Any, lse: Any, **options: Any) -> Any:
-    return attention_probs(q, k, lse, **_as_keywords(**options))
+    return attention_probs(q, k, lse, **_as_keywords(options))
 
 
 def _fake_probs(

@@ -1,8 +1,10 @@
 """Whether PyTorch must know of a call. Every call asks, so this is part of the warm path."""
 
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
+
+from attntune.errors import InputError
 
 
 def is_watched(q: Any, k: Any, v: Any, sinks: Any, cached: bool = False) -> bool:
@@ -12,6 +14,8 @@ def is_watched(q: Any, k: Any, v: Any, sinks: Any, cached: bool = False) -> bool
         return False
     if is_traced(torch, q):
         return True
+    if torch.autograd.forward_ad._current_level >= 0:
+        _refuse_tangents(torch, (q, k, v, sinks))
     if torch.is_grad_enabled() and (
         q.requires_grad
         or getattr(k, "requires_grad", False)
@@ -27,7 +31,17 @@ def is_any_watched(tensors: Sequence[Any]) -> bool:
     torch = sys.modules.get("torch")
     if torch is None or not isinstance(tensors[0], torch.Tensor):
         return False
-    return is_traced(torch, tensors[0]) or bool(tracked(torch, tensors))
+    if is_traced(torch, tensors[0]):
+        return True
+    if torch.autograd.forward_ad._current_level >= 0:
+        _refuse_tangents(torch, tensors)
+    return bool(tracked(torch, tensors))
+
+
+def _refuse_tangents(torch: Any, values: Iterable[Any]) -> None:
+    unpack = torch.autograd.forward_ad.unpack_dual
+    if any(isinstance(x, torch.Tensor) and unpack(x).tangent is not None for x in values):
+        raise InputError("attntune has no forward-mode derivative. Pass tensors without tangents.")
 
 
 def is_traced(torch: Any, tensor: Any) -> bool:
@@ -35,15 +49,18 @@ def is_traced(torch: Any, tensor: Any) -> bool:
     return bool(
         torch.compiler.is_dynamo_compiling()
         or torch._C._len_torch_dispatch_stack()
-        or tensor.__class__.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
+        or (
+            tensor.__class__ is not torch.Tensor
+            and tensor.__class__.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
+        )
     )
 
 
-def tracked(torch: Any, values: Sequence[Any]) -> list[Any]:
+def tracked(torch: Any, values: Iterable[Any]) -> list[Any]:
     """Those for which autograd would expect a gradient."""
     if not torch.is_grad_enabled():
         return []
-    return [x for x in values if isinstance(x, torch.Tensor) and x.requires_grad]
+    return [x for x in values if x is not None and isinstance(x, torch.Tensor) and x.requires_grad]
 
 
 def autocast_type(q: Any, k: Any, v: Any, cached: bool = False) -> Any:
@@ -52,6 +69,8 @@ def autocast_type(q: Any, k: Any, v: Any, cached: bool = False) -> Any:
     Tensors that the kernels can take as they are keep their type, whichever autocast prefers.
     """
     torch = sys.modules["torch"]
+    if not torch._C._is_any_autocast_enabled():
+        return None
     if not (isinstance(k, torch.Tensor) and isinstance(v, torch.Tensor)):
         return None
     narrow = (torch.float16, torch.bfloat16)
