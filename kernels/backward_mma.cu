@@ -150,7 +150,7 @@ class WarpRows {
         if constexpr (kPass.gives_first) d_scores[s][i] = gradients[s].template fragment<kDtype>(i);
       }
     }
-    share([&](int s, int i) { return d_scores[s][i]; });
+    if constexpr (kPass.sums_dq) share([&](int s, int i) { return d_scores[s][i]; });
     if constexpr (kPass.gives_dv) accumulate(dv_, weights, streamed.second);
     if constexpr (kPass.gives_first) accumulate(first_, d_scores, streamed.first);
   }
@@ -297,7 +297,8 @@ DEVICE void run_pass(const BackwardParams& params) {
   static_assert(sizeof(Storage<kPass>) == kSmemBytes,
                 "Python's shared-memory figure is out of date");
   auto& smem = ptx::dynamic_shared<Storage<kPass>>();
-  const PassTile tile = PassScheduler<kPass>(params).current();
+  PassTile tile;
+  PassScheduler<kPass>(params).find(tile);
   if (!tile.exists) return;
   const int warp = ptx::uniform(threadIdx.x / kWarpSize);
   Loader<kPass> loader(params, smem, tile);

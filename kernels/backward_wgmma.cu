@@ -1,7 +1,7 @@
 // The backward pass on Hopper: persistent and warp-specialized, with TMA and wgmma.
 //
-// Warpgroup 0 produces: one warp schedules, one loads the resident operands, and each streamed
-// operand has its own. Each further warpgroup consumes 64 resident rows.
+// Warpgroup 0 produces: one warp schedules, one loads the resident operands, and one the streamed
+// ones. Each further warpgroup consumes 64 resident rows.
 //
 // The capitalized constants come from attntune/families/backward_wgmma.py.
 #include "attention/hopper_tile.cuh"
@@ -56,7 +56,7 @@ struct alignas(512) Control {
   PassTile tiles[kTileSlots];
   Pipeline<kTileSlots> tile_pipe;
   Pipeline<1> resident_pipe[2];
-  Pipeline<kStages> streamed_pipe[2];
+  Pipeline<kStages> streamed_pipe;
   Pipeline<kScoreStages> score_pipe;
   ptx::Mbarrier tile_wanted;
 };
@@ -97,10 +97,10 @@ DEVICE void schedule(const Params& params, Control& control) {
   PassScheduler<kPass> scheduler(params);
   Cursor<kTileSlots> at;
   for (u32 parity = 0;; scheduler.claim()) {
-    const PassTile tile = scheduler.current();
-    if (!tile.exists && !scheduler.done()) continue;
     ptx::Mbarrier& published = control.tile_pipe.acquire(at);
-    control.tiles[at.stage] = tile;
+    PassTile& tile = control.tiles[at.stage];
+    scheduler.find(tile);
+    if (!tile.exists && !scheduler.done()) continue;
     published.arrive_if(true);
     if (!tile.exists) return;
     at.advance();
@@ -109,26 +109,28 @@ DEVICE void schedule(const Params& params, Control& control) {
   }
 }
 
-template <Pass kPass, int kOperand>
+template <Pass kPass>
 DEVICE void stream(const BackwardParams& params, Storage<kPass>& smem) {
-  constexpr bool kWithStats = kPass.by_keys && kOperand == 0;
-  constexpr int kStatsBytes = kWithStats * kStatsPerSlot * sizeof(QueryStats);
-  const StridedTensor& tensor = Side<!kPass.by_keys>::tensor(params, kOperand);
+  constexpr int kStatsBytes = kPass.by_keys * kStatsPerSlot * sizeof(QueryStats);
   Cursor<kStages> at;
   for (TileFeed feed = feed_of(smem.control); feed.wait().exists; feed.pop()) {
     const PassTile& tile = feed.front();
     Walk<kPass> walk = Walk<kPass>::of(params, tile);
-    smem.control.tile_wanted.arrive_if(kOperand == 0 && walk.left == 0);
+    smem.control.tile_wanted.arrive_if(walk.left == 0);
 #pragma unroll 1
     for (; walk.left > 0; walk.advance(tile), at.advance()) {
-      smem.control.tile_wanted.arrive_if(kOperand == 0 && walk.left == 1);
-      auto& buffer = smem.streamed.template get<kOperand>(at.stage);
-      const ptx::BoxOrigin origin =
-          origin_in<!kPass.by_keys>(params, tensor, tile, walk.head, walk.column());
-      ptx::Mbarrier& full = smem.control.streamed_pipe[kOperand].acquire(at);
-      full.arrive_expecting(buffer.kBytes + kStatsBytes);
-      buffer.load(0, maps_of<kPass>(params).streamed[kOperand], origin, full);
-      if constexpr (kWithStats) {
+      smem.control.tile_wanted.arrive_if(walk.left == 1);
+      ptx::Mbarrier& full = smem.control.streamed_pipe.acquire(at);
+      auto load = [&](auto& buffer, int operand) {
+        const StridedTensor& tensor = Side<!kPass.by_keys>::tensor(params, operand);
+        buffer.load(0, maps_of<kPass>(params).streamed[operand],
+                    origin_in<!kPass.by_keys>(params, tensor, tile, walk.head, walk.column()),
+                    full);
+      };
+      full.arrive_expecting(sizeof(smem.streamed) / kStages + kStatsBytes);
+      load(smem.streamed.first[at.stage], 0);
+      load(smem.streamed.second[at.stage], 1);
+      if constexpr (kPass.by_keys) {
         const QuerySlot slot = QuerySlot::of(params, tile, walk.head, walk.block);
         ptx::bulk_load(smem.stats[at.stage], slot.stats(params), kStatsBytes, full);
       }
@@ -176,17 +178,17 @@ class Consumer {
   using Softmax = SoftmaxGradient<kPass>;
   using Block = typename Softmax::Block;
   static constexpr int kSteps = Block::kFragments;
-  static constexpr int kLastOperand = kPass.gives_dv;  // the streamed one of a block's last product
+  static constexpr u32 kNothingOwed = ~0u;
 
  public:
-  DEVICE Consumer(const BackwardParams& params, Storage<kPass>& smem, int warp)
+  DEVICE Consumer(const BackwardParams& params, Storage<kPass>& smem, u32 warp)
       : params_(params),
         smem_(smem),
         control_(smem.control),
         warp_(warp),
         group_(warp / kWarpsPerGroup),
         lane_(threadIdx.x % kWarpSize),
-        turn_{group_},
+        turn_{static_cast<int>(group_)},
         feed_(feed_of(smem.control)),
         share_(group_) {}
 
@@ -221,41 +223,28 @@ class Consumer {
     dv_.clear();
   }
 
-  // A turn on the tensor cores runs from one block's gradients to the next block's dP. dQ needs all
-  // consumers' dS, so it follows a block behind, and they need not keep in step.
+  // A block takes two turns on the tensor cores: scores and dP, and then the gradients. dQ needs
+  // all consumers' dS, so it follows a block behind, and nobody waits for that.
   DEVICE void add_blocks() {
     take_resident<0>(held_first_);
     if constexpr (kPass.gives_first) take_resident<1>(held_second_);
-    turn_.take();
-    bool first = true;
+    owed_ = {kNothingOwed};
 #pragma unroll 1
     do {
+      control_.streamed_pipe.wait(at_);
+      turn_.take();
       meet<0>(scores_, held_first_);
-      ptx::wgmma_wait<1>();
-      release_last_operand(!first);
       if constexpr (kPass.gives_first) meet<1>(gradients_, held_second_);
       turn_.pass();
       differentiate();
-      turn_.take();
-      if (kPass.sums_dq && !first && has_share()) {
+      if (kPass.sums_dq && owed_.index != kNothingOwed && has_share()) {
         add_gradients<kPass.sums_dq>();
       } else {
         add_gradients<false>();
       }
-      if constexpr (kPass.sums_dq) {
-        if (!first) move_shares_on();
-        score_at_.advance();
-        owed_.index = ptx::uniform(QuerySlot::of(params_, tile(), walk_.head, walk_.block).index);
-      }
-      walk_.advance(tile());
-      at_.advance();
-      first = false;
     } while (walk_.left > 0);
-    turn_.pass();
 
     if constexpr (kPass.gives_first && kPass.held < 2) release_resident(1);
-    ptx::wgmma_wait<0>();
-    release_last_operand(true);
     if constexpr (kPass.sums_dq) {
       if (has_share()) add_share();
       move_shares_on();
@@ -289,10 +278,7 @@ class Consumer {
     using Mma = ptx::Wgmma<kDtype, kPass.step>;
     constexpr ptx::WgmmaOptions kOptions{.accumulate = kStep > 0,
                                          .negate = kNegativeScale && kOperand == 0};
-    if constexpr (kStep == 0) {
-      control_.streamed_pipe[kOperand].wait(at_);
-      ptx::wgmma_fence();
-    }
+    if constexpr (kStep == 0) ptx::wgmma_fence();
     const auto streamed = smem_.streamed.template get<kOperand>(at_.stage).column_slice(kStep);
     if constexpr (kOperand < kPass.held) {
       Mma::template run<kOptions>(block.values, held[kStep], streamed);
@@ -310,45 +296,59 @@ class Consumer {
   // Expects the scores in flight, and dP behind them.
   DEVICE void differentiate() {
     const typename Softmax::Place at = {Band::of<kPass.by_keys>(params_, sequence_), row_,
-                                        walk_.column(), lane_, smem_.stats[at_.stage]};
+                                        walk_.column(), lane_anew(), smem_.stats[at_.stage]};
     softmax_.begin_block(params_, tile(), walk_);
     ptx::wgmma_wait<kPass.gives_first>();
     ptx::pin(scores_.values);
     softmax_.start(params_, at, scores_);
     if constexpr (kPass.gives_first) {
       ptx::pin(scores_.values);
+      // This passes at once. Without it, ptxas moves the next wait ahead of the exponentials.
+      control_.streamed_pipe.wait(at_);
       ptx::wgmma_wait<0>();
       ptx::pin(gradients_.values);
     }
     softmax_.finish(params_, at, scores_, gradients_);
-#pragma unroll
-    for (int i = 0; i < kSteps; ++i) {
-      if constexpr (kPass.gives_dv) weights_[i] = scores_.template fragment<kDtype>(i);
-      if constexpr (kPass.gives_first) d_scores_[i] = gradients_.template fragment<kDtype>(i);
-    }
-    if constexpr (kPass.gives_dv) ptx::pin(weights_);
-    if constexpr (kPass.gives_first) ptx::pin(d_scores_);
+    if constexpr (kPass.gives_first) pack(gradients_, d_scores_);
+    if constexpr (kPass.gives_dv) pack(scores_, weights_);
   }
 
-  // Leaves the last product in flight. The others hide the way out of dQ's share.
+  static DEVICE void pack(Block& block, ptx::Fragment (&packed)[kSteps]) {
+#pragma unroll
+    for (int i = 0; i < kSteps; ++i) packed[i] = block.template fragment<kDtype>(i);
+    ptx::pin(packed);
+  }
+
+  // The share of dQ goes first, and leaves while the others run.
   template <bool kWithShare>
   DEVICE void add_gradients() {
     Block share;
+    if constexpr (kWithShare) control_.score_pipe.wait(score_at_.previous());
+    turn_.take();
     if constexpr (kWithShare) issue_share(share);
+    ptx::wgmma_fence();
     if constexpr (kPass.gives_first) accumulate<0>(first_, d_scores_);
-    if constexpr (!kPass.gives_first) control_.streamed_pipe[1].wait(at_);
     if constexpr (kPass.gives_dv) accumulate<1>(dv_, weights_);
+    ptx::wgmma_commit();
+    turn_.pass();
+
     if constexpr (kPass.sums_dq) publish_d_scores();
     if constexpr (kWithShare) {
-      ptx::wgmma_wait<1 + kPass.gives_dv>();
+      ptx::wgmma_wait<1>();
       send_share(share);
     }
-    if constexpr (kPass.gives_first && kPass.gives_dv) {
-      ptx::wgmma_wait<1>();
-      ptx::pin(first_.values);
-      ptx::pin(d_scores_);
+    if constexpr (kPass.sums_dq) {
+      if (owed_.index != kNothingOwed) move_shares_on();
+      score_at_.advance();
+      owed_ = QuerySlot::of(params_, tile(), walk_.head, walk_.block);
     }
-    control_.streamed_pipe[1 - kLastOperand].release(at_, lane_ == 0);
+    walk_.advance(tile());
+
+    ptx::wgmma_wait<0>();
+    if constexpr (kPass.gives_first) ptx::pin(first_.values), ptx::pin(d_scores_);
+    if constexpr (kPass.gives_dv) ptx::pin(dv_.values), ptx::pin(weights_);
+    control_.streamed_pipe.release(at_, lane_ == 0);
+    at_.advance();
   }
 
   // Starts the block times the streamed operand, summed over the columns.
@@ -356,36 +356,23 @@ class Consumer {
   DEVICE void accumulate(Gradient<kOperand>& sums, const ptx::Fragment (&block)[kSteps]) {
     using Mma = ptx::Wgmma<kDtype, fragments_of(kOperand) * kFragmentColumns>;
     const auto& streamed = smem_.streamed.template get<kOperand>(at_.stage);
-    ptx::wgmma_fence();
 #pragma unroll
     for (int step = 0; step < kSteps; ++step) {
       Mma::template run<ptx::WgmmaOptions{.transpose_b = true}>(sums.values, block[step],
                                                                 streamed.row_slice(step));
     }
-    ptx::wgmma_commit();
-  }
-
-  // For the previous block's last product, once that has been awaited.
-  DEVICE void release_last_operand(bool any) {
-    if constexpr (kPass.gives_dv) {
-      ptx::pin(dv_.values);
-      ptx::pin(weights_);
-    } else {
-      ptx::pin(first_.values);
-      ptx::pin(d_scores_);
-    }
-    control_.streamed_pipe[kLastOperand].release(at_.previous(), any && lane_ == 0);
   }
 
   // ---- dQ, for the block whose dS was published last ----
 
   DEVICE void publish_d_scores() {
     if constexpr (kPass.sums_dq) {
+      const int lane = lane_anew();
       ptx::Mbarrier& full = control_.score_pipe.acquire(score_at_);
 #pragma unroll
       for (int i = 0; i < kSteps; ++i) {
         ptx::store_matrix<true>(
-            smem_.d_scores[score_at_.stage].operand_address(i * kFragmentColumns, warp_, lane_),
+            smem_.d_scores[score_at_.stage].operand_address(i * kFragmentColumns, warp_, lane),
             d_scores_[i]);
       }
       ptx::fence_async_proxy();
@@ -409,6 +396,7 @@ class Consumer {
 
   DEVICE void add_share() {
     Block share;
+    control_.score_pipe.wait(score_at_.previous());
     issue_share(share);
     ptx::wgmma_wait<0>();
     send_share(share);
@@ -419,10 +407,7 @@ class Consumer {
   DEVICE void issue_share(Block& share) {
     constexpr int kStepsPerGroup = kGroupRows / kFragmentColumns;
     const Cursor<kScoreStages> owed = score_at_.previous();
-    if constexpr (kStep == 0) {
-      control_.score_pipe.wait(owed);
-      ptx::wgmma_fence();
-    }
+    if constexpr (kStep == 0) ptx::wgmma_fence();
     const auto& keys = smem_.resident.first[kStep / kStepsPerGroup];
     ptx::Wgmma<kDtype, kPass.step>::template run<ptx::WgmmaOptions{.accumulate = (kStep > 0),
                                                                    .transpose_a = true}>(
@@ -440,6 +425,7 @@ class Consumer {
     control_.score_pipe.release(score_at_.previous(), lane_ == 0);
     const int piece = share_ * kWarpsPerGroup + warp_ % kWarpsPerGroup;
     if (kPiecesPerSlot % kWarpsPerGroup && piece >= kPiecesPerSlot) return;
+    const int lane = lane_anew();
     float* sums = owed_.sums(params_, piece);
     if constexpr (kBulkAdds) {
       float* staged = smem_.staging[warp_].sums;
@@ -448,13 +434,13 @@ class Consumer {
 #pragma unroll
       for (int i = 0; i < share.kCount; i += ptx::kWidestAdd) {
         const float* v = share.values + i;
-        *reinterpret_cast<float4*>(staged + place_in_piece(i, lane_)) = {v[0], v[1], v[2], v[3]};
+        *reinterpret_cast<float4*>(staged + place_in_piece(i, lane)) = {v[0], v[1], v[2], v[3]};
       }
       ptx::fence_async_proxy();
       ptx::sync_warp();
       ptx::bulk_add_if(lane_ == 0, sums, staged, kSumsPerPiece * sizeof(float));
     } else {
-      add_to_sums(sums, share, lane_);
+      add_to_sums(sums, share, lane);
     }
   }
 
@@ -466,16 +452,18 @@ class Consumer {
     ptx::tma_wait_for_store_reads<0>();
     store_by_panels<ceil_div(dim_of(kOperand), kPanelColumns), dim_of(kOperand)>(
         sums, smem_.staging[warp_].panels, map,
-        origin_in<kPass.by_keys>(params_, tensor, tile(), tile().head, row_),
-        ptx::thread_anew() % kWarpSize);
+        origin_in<kPass.by_keys>(params_, tensor, tile(), tile().head, row_), lane_anew());
   }
 
+  // Addresses made from this hold no registers from one block to the next.
+  static DEVICE int lane_anew() { return ptx::thread_anew() % kWarpSize; }
   DEVICE const PassTile& tile() const { return feed_.front(); }
 
   const BackwardParams& params_;
   Storage<kPass>& smem_;
   Control& control_;
-  const int warp_, group_, lane_;
+  const u32 warp_, group_;
+  const int lane_;
   const Turn<kConsumers, kPingPong> turn_;
 
   TileFeed feed_;
@@ -498,9 +486,9 @@ class Consumer {
 };
 
 DEVICE void init_barriers(Control& control) {
-  control.tile_pipe.init(kConsumerWarps + 3);  // the loaders read tiles too
+  control.tile_pipe.init(kConsumerWarps + 2);  // the loaders read tiles too
   for (auto& pipe : control.resident_pipe) pipe.init(kConsumerWarps);
-  for (auto& pipe : control.streamed_pipe) pipe.init(kConsumerWarps);
+  control.streamed_pipe.init(kConsumerWarps);
   control.score_pipe.init(kShares * kWarpsPerGroup, kConsumerWarps);
   control.tile_wanted.init(1);
   ptx::fence_async_proxy();
@@ -521,9 +509,8 @@ DEVICE void run_pass(const BackwardParams& params) {
     ptx::shrink_registers<kProducerRegisters>();
     if (ptx::elect_one()) {
       if (warp == 0) schedule<kPass>(params, smem.control);
-      if (warp == 1) stream<kPass, 0>(params, smem);
-      if (warp == 2) stream<kPass, 1>(params, smem);
-      if (warp == 3) load_resident(params, smem);
+      if (warp == 1) stream(params, smem);
+      if (warp == 2) load_resident(params, smem);
     }
   } else {
     ptx::grow_registers<kConsumerRegisters>();

@@ -6,6 +6,7 @@
 
 constexpr bool kAligned = ALIGNED;
 constexpr int kEdgeThreads = EDGE_THREADS, kEdgeWarps = kEdgeThreads / kWarpSize;
+constexpr int kEdgeBlocksPerSm = 4;  // at least; left to itself, ptxas spills to fit more
 
 // A block's slot of queries. Neighbouring blocks take neighbouring heads, which lie together in the
 // usual layout.
@@ -81,7 +82,7 @@ DEVICE void clear_strays(const Params& params, const StridedTensor& gradient) {
 }
 
 // Works out a slot's stats, and clears its sums.
-extern "C" __global__ void __launch_bounds__(kEdgeThreads)
+extern "C" __global__ void __launch_bounds__(kEdgeThreads, kEdgeBlocksPerSm)
     prepare_queries(const __grid_constant__ BackwardParams params) {
   const BlockSlot own = BlockSlot::own(params);
   const int query = threadIdx.x / kLanesPerQuery;
@@ -116,8 +117,8 @@ extern "C" __global__ void __launch_bounds__(kEdgeThreads)
         delta = 0.f;  // whatever came back from an LSE of minus infinity
     }
     QueryStats& stats = own.slot.stats(params)[part];
-    stats.values[QueryStats::kLse][QueryStats::place_of(query)] = lse;
-    stats.values[QueryStats::kDelta][QueryStats::place_of(query)] =
+    stats.values[QueryStats::kLse][query] = lse;
+    stats.values[QueryStats::kDelta][query] =
         kDropout ? delta * ptx::reciprocal(params.dropout_gain) : delta;
   }
 
@@ -132,7 +133,7 @@ using QueryGradients = PaddedTile<kQueryStep, kHeadDim>;
 static_assert(sizeof(QueryGradients) == EDGE_SMEM_BYTES, "Python's figure is out of date");
 
 // Turns a slot's sums into rows of dQ.
-extern "C" __global__ void __launch_bounds__(kEdgeThreads)
+extern "C" __global__ void __launch_bounds__(kEdgeThreads, kEdgeBlocksPerSm)
     finish_dq(const __grid_constant__ BackwardParams params) {
   if constexpr (kSumsDq) {
     const BlockSlot own = BlockSlot::own(params);
@@ -167,7 +168,7 @@ extern "C" __global__ void __launch_bounds__(kEdgeThreads)
 }
 
 // A sink is one more key, whose value is zero. A block sums a head's rows, always in one order.
-extern "C" __global__ void __launch_bounds__(kEdgeThreads)
+extern "C" __global__ void __launch_bounds__(kEdgeThreads, kEdgeBlocksPerSm)
     sum_d_sinks(const __grid_constant__ BackwardParams params) {
   if constexpr (kSinks) {
     const float sink = sink_of(params, blockIdx.x) * kLog2e;

@@ -56,6 +56,21 @@ struct Band {
   DEVICE bool hides(int row, int height, int column, int width) const {
     return row >= rows || column + width <= row + trail || column >= row + height - 1 + reach;
   }
+
+  // Rows past the end are masked too. A key of zeros scores 0, which a very low LSE turns into an
+  // infinite weight, and that times the key would be NaN in dQ.
+  template <class Scores, class RowOf>
+  DEVICE void apply(Scores& scores, RowOf row_of, int first_column, int lane) const {
+    u32 begins[kLaneRows], widths[kLaneRows];
+#pragma unroll
+    for (int r = 0; r < kLaneRows; ++r) {
+      widths[r] = max(end(row_of(r)) - begin(row_of(r)), 0);
+      begins[r] = begin(row_of(r)) - first_column - scores.first_column(lane);
+    }
+    scores.for_each([&](float& score, int r, int column) {
+      if (column - begins[r] >= widths[r]) score = minus_infinity();
+    });
+  }
 };
 
 struct alignas(16) PassTile {
@@ -104,15 +119,16 @@ class PassScheduler {
 
   DEVICE bool done() const { return index_ >= slot_count(); }
 
-  // A tile that does not exist for a spare slot, or past the end.
-  DEVICE PassTile current() const {
-    if (done()) return {};
+  // The tile does not exist for a spare slot, or past the end. It is filled in where it lies, since
+  // a producer has no registers for a copy.
+  DEVICE void find(PassTile& tile) const {
+    tile.exists = false;
+    if (done()) return;
     auto [flat_head, slot] =
         SlotPlace::of(slot_count() - 1 - index_, all_heads(), slots_per_head(), group_heads_);
     if constexpr (kPass.by_keys)
       slot = slots_per_head() - 1 - slot;  // the first keys meet the most
 
-    PassTile tile;
     tile.batch = flat_head / Rows::heads(params_);
     tile.head = flat_head % Rows::heads(params_);
     if (Rows::offsets(params_)) {
@@ -127,7 +143,6 @@ class PassScheduler {
     const int end = band.end(min(tile.first_row + kTileRows, band.rows) - 1);
     tile.first_block = begin / kPass.step;
     tile.end_block = end > begin ? (end + kPass.step - 1) / kPass.step : tile.first_block;
-    return tile;
   }
 
   // For persistent kernels. There are as many claims as slots, so the last wraps the counter to 0.

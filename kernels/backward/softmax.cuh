@@ -25,7 +25,7 @@ class SoftmaxGradient {
       const QueryStats* stats = QuerySlot::of(params, tile, tile.head, 0).stats(params);
 #pragma unroll
       for (int i = 0; i < 2 * kLaneRows; ++i) {
-        const int place = QueryStats::place_of(row_in_warp(lane, i % 2));
+        const int place = row_in_warp(lane, i % 2);
         own_[i / 2][i % 2] = inside ? stats[row / kWarpRows].values[i / 2][place] : 0.f;
       }
     }
@@ -78,25 +78,14 @@ class SoftmaxGradient {
 
   DEVICE bool keeps(int i) const { return !kDropout || kept_[i / 32] >> i % 32 & 1; }
 
-  // Rows past the end are masked too. A key of zeros scores 0, which a very low LSE turns into an
-  // infinite weight, and that times the key would be NaN in dQ.
   DEVICE void weigh(const Params& params, const Place& at, Block& scores) const {
     auto row_of = [&](int r) { return at.row + row_in_warp(at.lane, r); };
     scoring_.slope(scores, row_of, at.band.shift, at.column, at.lane);
+    if (at.band.cuts(at.row, kWarpRows, at.column, kPass.step)) {
+      at.band.apply(scores, row_of, at.column, at.lane);
+    }
     with_stats<QueryStats::kLse>(at, [&](int i, float lse) {
       scores.values[i] = ptx::exp2(fmaf(scores.values[i], params.scale_log2, -lse));
-    });
-    ptx::pin(scores.values);
-    if (!at.band.cuts(at.row, kWarpRows, at.column, kPass.step)) return;
-    u32 begins[kLaneRows], widths[kLaneRows];
-#pragma unroll
-    for (int r = 0; r < kLaneRows; ++r) {
-      const int begin = at.band.begin(row_of(r));
-      widths[r] = max(at.band.end(row_of(r)) - begin, 0);
-      begins[r] = begin - at.column - scores.first_column(at.lane);
-    }
-    scores.for_each([&](float& weight, int r, int column) {
-      if (column - begins[r] >= widths[r]) weight = 0.f;
     });
   }
 
@@ -104,16 +93,15 @@ class SoftmaxGradient {
   template <QueryStats::Kind kKind, class Visit>
   DEVICE void with_stats(const Place& at, Visit visit) const {
 #pragma unroll
-    for (int first = 0; first < Block::kCount; first += 8) {
-      if constexpr (kPass.by_keys) {
-        const float4 four = reinterpret_cast<const float4*>(
-            at.stats[first / 8].values[kKind])[at.lane % kLanesPerRow];
-        const float stats[] = {four.x, four.y, four.z, four.w};
+    for (int first = 0; first < Block::kCount; first += 4) {
+      const int column = RowLanes::column_of(first);
+      const float* of_columns = at.stats[column / kFragmentColumns].values[kKind] +
+                                column % kFragmentColumns + RowLanes::first_column(at.lane);
+      const float2 pair = kPass.by_keys ? *reinterpret_cast<const float2*>(of_columns) : float2{};
 #pragma unroll
-        for (int i = 0; i < 8; ++i) visit(first + i, stats[i / 4 * 2 + i % 2]);
-      } else {
-#pragma unroll
-        for (int i = 0; i < 8; ++i) visit(first + i, own_[kKind][RowLanes::row_of(i)]);
+      for (int i = 0; i < 4; ++i) {
+        visit(first + i,
+              kPass.by_keys ? (i % 2 ? pair.y : pair.x) : own_[kKind][RowLanes::row_of(i)]);
       }
     }
   }

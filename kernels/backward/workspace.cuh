@@ -10,11 +10,6 @@ struct alignas(16) QueryStats {
   enum Kind { kLse, kDelta };
 
   float values[2][kFragmentColumns];
-
-  // The four that a lane needs as columns lie together.
-  static constexpr int place_of(int query) {
-    return query % 8 / 2 * 4 + query / 8 % 2 * 2 + query % 2;
-  }
 };
 
 constexpr int kStatsPerSlot = kQueryStep / kFragmentColumns;

@@ -13,6 +13,7 @@ from tests.support.eight_bit import EIGHT_BIT, EightBit, real
 from tests.support.pinned import Pinned
 from tests.support.served import Served
 from tests.support.spread import SERVED
+from tests.support.training import TRAINED, Training
 
 WRONG = (AssertionError, None)
 
@@ -118,6 +119,21 @@ BUGS = {
         "wgmma_wait<2>",
         WRONG,
     ),
+    "dS not awaited": (
+        "wgmma-d128",
+        "backward_wgmma.cu",
+        "control_.score_pipe.wait(score_at_.previous());\n    issue_share",
+        "issue_share",
+        WRONG,
+    ),
+    "dQ's last share overwritten": (
+        "wgmma-d128",
+        "backward_wgmma.cu",
+        "ptx::tma_wait_for_store_reads<0>();\n      ptx::sync_warp();",
+        "",
+        WRONG,
+    ),
+    "padded keys not masked": ("mma-d64", "backward/pass.cuh", "row < rows ?", "true ?", WRONG),
 }
 
 
@@ -129,6 +145,9 @@ def test_a_planted_bug_is_caught(emulator, monkeypatch, tmp_path, bug):
     source.write_text(source.read_text().replace(right, wrong))
     if name in SERVED:
         cases = [Served(emulator, monkeypatch, name, [(1, 900)], heads=1, kv_heads=1)]
+    elif name in TRAINED:
+        cases = [case := Training(emulator, monkeypatch, name, [(170, 75)], heads=2)]
+        case.sequences[0]["q"][..., 0], case.sequences[0]["k"][..., 0] = 40, -40
     elif name in EIGHT_BIT:
         cases = [case := EightBit(emulator, monkeypatch, name, seqlen=16, kv_len=8192, heads=1)]
         case.v[...], case.k[...] = real(case.v) + 1, real(case.k) + (name == "int8")
@@ -139,7 +158,8 @@ def test_a_planted_bug_is_caught(emulator, monkeypatch, tmp_path, bug):
     monkeypatch.setattr(loader, "shipped_tree", lambda: KernelTree(tmp_path / "kernels"))
     with pytest.raises(error, match=words):
         for case in cases:
-            case.assert_right(*case.run())
+            found = case.run()
+            case.assert_right(*[found] if name in TRAINED else found)
 
 
 def test_every_ptx_header_has_a_twin():

@@ -1,6 +1,7 @@
 """Real NVRTC, and no GPU."""
 
 import dataclasses
+import itertools
 import os
 import random
 import re
@@ -10,6 +11,7 @@ import pytest
 from attntune.errors import CompileError
 from attntune.families import registry
 from attntune.families.helpers import copy_spec, merge_spec
+from attntune.families.probs import probs_kernel
 from attntune.families.space import space_of
 from attntune.gpu import cache
 from attntune.gpu.archs import ARCHS
@@ -102,6 +104,37 @@ def test_the_eight_bit_standards_compile_cleanly(arch, shape):
     assert_standards_compile(registry.preferred_family(problem, arch).name, problem, arch)
 
 
+@pytest.mark.parametrize(
+    ("arch", "shape"),
+    all_or_one(
+        ("sm_90", {"op": "backward", "head_dim": 128}),
+        ("sm_90", {"op": "backward", "head_dim": 64}),
+        ("sm_90", {"op": "backward", "head_dim": 128, "batch": 4, "tokens": 999, "dropout": 0.1}),
+        ("sm_90", {"op": "backward", "head_dim": 256, "deterministic": True}),
+        ("sm_90", {"head_dim": 128, "dropout": 0.1}),
+        ("sm_80", {"op": "backward", "head_dim": 128}),
+        ("sm_89", {"op": "backward", "head_dim": 256, "deterministic": True}),
+        ("sm_120", {"op": "backward", "head_dim": 64, "softcap": 30.0, "window": (99, 0)}),
+    ),
+)
+def test_the_training_standards_compile_cleanly(arch, shape):
+    problem = samples.problem(**shape)
+    assert_standards_compile(registry.preferred_family(problem, arch).name, problem, arch)
+
+
+@pytest.mark.parametrize("arch", registry.FAMILIES["backward_mma"].archs)
+def test_every_head_dim_has_a_backward_config(arch):
+    features = {"dropout": 0.1, "softcap": 9.0, "alibi": True, "window": (9, 9)}
+    for head_dim, deterministic, extra in itertools.product(
+        (1, 72, 136, 250, 256), (False, True), ({}, features)
+    ):
+        problem = samples.problem(
+            op="backward", head_dim=head_dim, deterministic=deterministic, **extra
+        )
+        config = registry.preferred_family(problem, arch).default(problem, arch)
+        assert registry.why_illegal(config, problem.variant(arch)) is None
+
+
 @pytest.mark.parametrize("study", all_or_one("varlen", "decode", "serving"))
 def test_the_serving_studies_defaults_compile_cleanly(study):
     for case in load_study(study).cases:
@@ -156,6 +189,11 @@ def test_the_helper_kernels_compile_and_share_nothing_with_the_families():
     for spec in (*specs, copy_spec("sm_90", 2)):
         assert cache.build(tree, spec).cubin.startswith(b"\x7fELF")
         assert not theirs & set(tree.files_of(spec.file))
+
+
+def test_attention_probs_compiles():
+    variant = samples.problem(dtype="fp16", dropout=0.1, window=(9, 9)).variant("sm_75")
+    assert cache.build(shipped_tree(), probs_kernel(variant)[0]).why_rejected() is None
 
 
 def test_merge_states_compiles():

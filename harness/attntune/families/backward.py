@@ -2,6 +2,7 @@
 
 import ctypes
 from abc import ABC, abstractmethod
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Generic, Protocol, TypeVar
 
@@ -60,7 +61,12 @@ class PassLayout(ABC, Generic[Knobs]):
     variant: Variant
 
     @abstractmethod
-    def fits_registers(self, work: Work) -> bool: ...
+    def fits_registers(self, work: Work) -> bool:
+        """Whether it has any chance of compiling without spills."""
+
+    @abstractmethod
+    def has_room(self, work: Work) -> bool:
+        """Whether it is all but sure to."""
 
     @abstractmethod
     def smem_bytes(self, work: Work) -> int: ...
@@ -85,6 +91,11 @@ class PassLayout(ABC, Generic[Knobs]):
         blocks = work.step * (4 if work.gives_first else 3)
         return (2 * sums + blocks + sum(self.dims[: work.held])) // 4
 
+    def feature_registers(self, work: Work) -> int:
+        """For a slab, roughly: ptxas works on all of a block's scores at once."""
+        variant = self.variant
+        return (variant.dropout + variant.alibi + variant.softcap) * max(work.step * 5 // 8 - 24, 8)
+
     def _by_keys(self, *, gives_dv: bool) -> Work:
         held = SOURCES.index(self.knobs.key_source)
         return Work(gives_dv=gives_dv, sums_dq=self.sums_dq, step=self.knobs.query_step, held=held)
@@ -92,7 +103,7 @@ class PassLayout(ABC, Generic[Knobs]):
     @property
     def values_apart(self) -> bool:
         together = self._by_keys(gives_dv=True)
-        return sum(self.dims) > _WIDEST_TOGETHER and not self.fits_registers(together)
+        return sum(self.dims) > _WIDEST_TOGETHER and not self.has_room(together)
 
     @property
     def key_pass(self) -> Work:
@@ -107,7 +118,7 @@ class PassLayout(ABC, Generic[Knobs]):
     def query_pass(self) -> Work:
         """It holds as much in registers as it can."""
         choices = [Work(by_keys=False, step=self.knobs.key_step, held=held) for held in (2, 1, 0)]
-        return next(filter(self.fits_registers, choices), choices[-1])
+        return next(filter(self.has_room, choices), choices[-1])
 
     def passes(self, family: str) -> dict[str, Work]:
         """By entry point."""
@@ -141,6 +152,17 @@ class BackwardFamily(Family[Knobs]):
             if (size := layout.smem_bytes(work)) > smem_limit:
                 return f"needs {size} bytes of shared memory, and a block can have {smem_limit}"
         return None
+
+    def roomy(self, candidates: Iterable[Knobs], variant: Variant) -> list[Knobs]:
+        """The legal ones that will not spill or, failing that, the last legal one."""
+        legal = [knobs for knobs in candidates if not self.why_illegal(knobs, variant)]
+        layouts = (self.layout(knobs, variant) for knobs in legal)
+        found = [
+            layout.knobs
+            for layout in layouts
+            if all(map(layout.has_room, layout.passes(self.name).values()))
+        ]
+        return found or legal[-1:]
 
     def plan_passes(
         self, knobs: Knobs, variant: Variant, threads: int, persistent: bool

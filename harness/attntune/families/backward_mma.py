@@ -14,9 +14,10 @@ from attntune.problem import ELEMENT_BYTES, Variant
 
 _SLAB_ROWS = 16
 _MAX_BLOCKS_PER_SM = 4
+_SHARING_REGISTERS = 24  # a margin, before another block is let onto an SM
 # Registers beside the matrices: the fewest that ever suffice, and enough that ptxas has room.
-_FEWEST_SPARE_REGISTERS, _AMPLE_SPARE_REGISTERS = 56, 80
-_FEATURE_REGISTERS, _STAGING_REGISTERS = 16, 24
+_FEWEST_SPARE_REGISTERS, _AMPLE_SPARE_REGISTERS = 48, 64
+_VARIABLE_LENGTH_REGISTERS, _STAGING_REGISTERS = 8, 24
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -34,10 +35,16 @@ class Knobs:
 @dataclass(frozen=True)
 class _Layout(PassLayout[Knobs]):
     def _registers(self, work: Work, spare: int) -> int:
-        variant, slabs = self.variant, self.knobs.tile // self.knobs.warps // _SLAB_ROWS
-        features = _FEATURE_REGISTERS * (variant.dropout or variant.alibi or variant.softcap)
-        staging = 0 if self.aligned else _STAGING_REGISTERS
-        return slabs * self.slab_registers(work) + spare + features + staging
+        return self.knobs.tile // self.knobs.warps // _SLAB_ROWS * self.slab_registers(work) + spare
+
+    def _wanted_registers(self, work: Work) -> int:
+        variant = self.variant
+        spare = _AMPLE_SPARE_REGISTERS + 3 * self.feature_registers(work) // 2 + (not work.sums_dq)
+        spare += _STAGING_REGISTERS * (not self.aligned)
+        return self._registers(work, spare + _VARIABLE_LENGTH_REGISTERS * variant.variable_lengths)
+
+    def has_room(self, work: Work) -> bool:
+        return self._wanted_registers(work) <= MAX_REGISTERS_PER_THREAD + 1
 
     def fits_registers(self, work: Work) -> bool:
         return self._registers(work, _FEWEST_SPARE_REGISTERS) <= MAX_REGISTERS_PER_THREAD
@@ -50,7 +57,7 @@ class _Layout(PassLayout[Knobs]):
         return (knobs.tile + knobs.stages * work.step) * row_bytes + d_scores + stats
 
     def blocks_per_sm(self, work: Work) -> int:
-        registers = self._registers(work, _AMPLE_SPARE_REGISTERS)
+        registers = self._wanted_registers(work) + _SHARING_REGISTERS
         return ARCHS[self.variant.arch].resident_blocks(
             self.knobs.warps, registers, self.smem_bytes(work), _MAX_BLOCKS_PER_SM
         )
@@ -85,7 +92,7 @@ class BackwardMma(BackwardFamily[Knobs]):
                 ("atomic", "pass"), (128, 64), (2, 1), (64, 48, 32, 16), (64, 32, 16)
             )
         )
-        return [next(knobs for knobs in candidates if not self.why_illegal(knobs, variant))]
+        return self.roomy(candidates, variant)[:1]
 
     def spec(self, knobs: Knobs, variant: Variant) -> KernelSpec:
         layout = _Layout(knobs, variant)

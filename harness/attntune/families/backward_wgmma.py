@@ -20,9 +20,9 @@ _SMEM_LIMIT_BYTES = ARCHS["sm_90"].smem_per_block()
 # (producer, consumer) registers by the tile. They must add up to no more than the block was
 # launched with, or setmaxnreg waits for ever.
 _REGISTER_SPLIT = {128: (24, 240), 192: (32, 160)}
-_VARIABLE_REGISTER_SPLIT = _REGISTER_SPLIT | {128: (40, 232)}
-_BOOKKEEPING_REGISTERS, _WGMMA_SPARE_REGISTERS = 24, 30
-_FEATURE_REGISTERS = 16  # that a standard config leaves for each of them
+# Registers beside the matrices: the fewest that ever suffice, and enough that ptxas has room.
+_FEWEST_SPARE_REGISTERS, _AMPLE_SPARE_REGISTERS = 28, 32
+_WGMMA_SPARE_REGISTERS = 30
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -45,14 +45,14 @@ class _Layout(PassLayout[Knobs]):
 
     @property
     def register_split(self) -> tuple[int, int]:
-        splits = _VARIABLE_REGISTER_SPLIT if self.variant.variable_lengths else _REGISTER_SPLIT
-        return splits[self.knobs.tile]
+        return _REGISTER_SPLIT[self.knobs.tile]
 
     def fits_registers(self, work: Work) -> bool:
-        variant = self.variant
-        features = _FEATURE_REGISTERS * (variant.dropout or variant.alibi or variant.softcap)
-        needed = self.slab_registers(work) + _BOOKKEEPING_REGISTERS + features
-        return needed <= self.register_split[1]
+        return self.slab_registers(work) + _FEWEST_SPARE_REGISTERS <= self.register_split[1]
+
+    def has_room(self, work: Work) -> bool:
+        spare = _AMPLE_SPARE_REGISTERS + self.feature_registers(work) + (not work.sums_dq)
+        return self.slab_registers(work) + spare <= self.register_split[1]
 
     @property
     def staging_bytes(self) -> int:
@@ -117,8 +117,8 @@ class BackwardWgmma(BackwardFamily[Knobs]):
                 (128, 96, 80, 64, 48, 32), ("bulk", "atomic", "pass"), (96, 64, 32), (3, 2)
             )
         )
-        legal = [knobs for knobs in candidates if not self.why_illegal(knobs, variant)]
-        return [min(legal, key=lambda knobs: len(_Layout(knobs, variant).passes(self.name)))]
+        roomy = self.roomy(candidates, variant)
+        return [min(roomy, key=lambda knobs: len(_Layout(knobs, variant).passes(self.name)))]
 
     def spec(self, knobs: Knobs, variant: Variant) -> KernelSpec:
         layout = _Layout(knobs, variant)
