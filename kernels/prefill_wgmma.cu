@@ -10,6 +10,7 @@
 #include "attention/dropout.cuh"
 #include "attention/hopper_loader.cuh"
 #include "attention/scoring.cuh"
+#include "ptx/mma.cuh"
 
 constexpr int kConsumers = CONSUMERS;
 constexpr int kKeyTile = KEY_TILE;
@@ -25,6 +26,7 @@ constexpr int kPanelColumns = PANEL_COLUMNS;
 constexpr int kOutPanelColumns = OUT_PANEL_COLUMNS;
 constexpr int kOutBuffers = OUT_BUFFERS;
 constexpr int kFlushBlocks = FLUSH_BLOCKS;
+constexpr bool kWeighsFirst = WEIGH_FIRST;
 constexpr int kBlocksPerSm = BLOCKS_PER_SM;
 constexpr int kProducerRegisters = PRODUCER_REGISTERS;
 constexpr int kConsumerRegisters = CONSUMER_REGISTERS;
@@ -42,6 +44,7 @@ constexpr TileShape kShape = {kConsumerWarps, kWarpRows, kKeyTile, kPackHeads,
                               kPageSize > 0 || k8BitScores ? kKeyBoxRows : Dropout::kAlignment};
 
 static_assert(kKeyTile % kKeysPerStep == 0 && kKeyTile <= 256, "not a wgmma or TMA shape");
+static_assert(!(kWeighsFirst && kQueryInRegisters), "score_again() reads Q from shared memory");
 static_assert(kOutPanels % kOutBuffers == 0, "every tile must start on the first output buffer");
 
 // TMA fills the columns past a head dim with zeros.
@@ -231,8 +234,21 @@ class Consumer {
     turn_.pass();
 
     ptx::wgmma_wait<1>();
-    release_keys();
-    if constexpr (kPlain) {
+    if constexpr (!(kPlain && kWeighsFirst)) release_keys();
+    if constexpr (kPlain && kWeighsFirst) {
+      ptx::pin(scores_.values);
+      const bool tried = !(kQuantizes && ptx::any_lane(block_.value != earlier_value_scale));
+      if (tried && units_.try_raw(softmax_, scores_, block_)) {
+        release_keys<false>();
+        return take_weights<kPlain>();
+      }
+      if (!tried || !softmax_.mend(scores_, params_.scale_log2)) {
+        if (tried) score_again();
+        units_.make_true(scores_, block_);
+        softmax_.absorb<false>(scores_, params_.scale_log2);
+      }
+      release_keys<false>();
+    } else if constexpr (kPlain) {
       if (units_.may_stay_raw(softmax_, scores_, block_) &&
           !(kQuantizes && ptx::any_lane(block_.value != earlier_value_scale))) {
         units_.absorb_raw(softmax_, scores_, block_);
@@ -337,6 +353,22 @@ class Consumer {
     ptx::wgmma_commit();
   }
 
+  // By this warp alone, since the others need not know. It is rare, so it is kept short.
+  DEVICE void score_again() {
+    const int lane = ptx::thread_anew() % kWarpSize;
+    scores_.clear();
+#pragma unroll 1
+    for (int step = 0; step < kDimSteps; ++step) {
+      const ptx::Fragment queries = ptx::load_matrix(smem_.q[group_][q_at_.stage].fragment_address(
+          warp_ % kWarpsPerGroup * kWarpRows, step, lane));
+#pragma unroll
+      for (int n = 0; n < scores_.kFragments; ++n) {
+        char* keys = smem_.k[k_at_.stage].operand_address(n * kFragmentColumns, step, lane);
+        ptx::mma<kScoreType>(scores_.values + 8 * n, queries, ptx::load_matrix(keys));
+      }
+    }
+  }
+
   template <bool kAwaited = false>
   DEVICE void issue_values() {
     if constexpr (!kAwaited) smem_.v_pipe.wait(v_at_);
@@ -357,8 +389,9 @@ class Consumer {
     if (done) q_at_.advance();
   }
 
+  template <bool kJustArrived = true>
   DEVICE void release_keys() {
-    ptx::pin(scores_.values);
+    if constexpr (kJustArrived) ptx::pin(scores_.values);
     smem_.k_pipe.release(k_at_, lane_ == 0);
     k_at_.advance();
   }

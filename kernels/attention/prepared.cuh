@@ -103,6 +103,11 @@ class RowUnits {
     softmax.absorb_raw(scores, widen, {factors_[0] * block.key, factors_[1] * block.key});
   }
 
+  template <class Softmax, class Scores>
+  DEVICE bool try_raw(Softmax& softmax, Scores& scores, BlockScales block) const {
+    return softmax.try_raw(scores, widen, {factors_[0] * block.key, factors_[1] * block.key});
+  }
+
   // A shift moves a whole row alike, so only a softcap needs it before the end.
   template <class Scores>
   DEVICE void make_true(Scores& scores, BlockScales block) const {

@@ -72,6 +72,62 @@ class OnlineSoftmax {
           [&](float score, int r) { return fmaf(widen(score), factors[r], raw_offset_[r]); });
   }
 
+  // In place of those two, for e4m3 weights: weighs first, and tells from the sums whether all fit.
+  // If not, nothing has been counted, and mend() is next.
+  template <int kKeys, class Widen>
+  DEVICE bool try_raw(Accumulator<kKeys, Lanes>& scores, Widen widen,
+                      const float (&factors)[kLaneRows]) {
+    // Each half of a sum takes few enough weights that it fits if none is above the reference's.
+    constexpr int kParts = (kKeys + 95) / 96;
+    u32 sums[kParts][kLaneRows], excess = 0;
+    keep_pairs(scores, sums, [&](const float* v, int r) {
+      auto weight = [&](float raw) {
+        return ptx::exp2(fmaf(widen(raw), factors[r], raw_offset_[r]));
+      };
+      return ptx::pack<Dtype::kFp16>(weight(v[0]), weight(v[1]));
+    });
+    ptx::pin(scores.values);  // or the moves sink to where the next product waits for them
+#pragma unroll
+    for (int i = 0; i < kParts * kLaneRows; ++i) {
+      excess |= sums[i / kLaneRows][i % kLaneRows] + (0x8000 - kFirstUnfit) * kBothHalves;
+    }
+    if (ptx::any_lane(excess & 0x8000 * kBothHalves)) return false;
+    count_pairs(sums);
+    return true;
+  }
+
+  // Raises the reference to a row's largest weight, and scales the block's weights down to match.
+  // False if they went past what fp16 can restore. The scores are then lost.
+  template <int kKeys>
+  DEVICE bool mend(Accumulator<kKeys, Lanes>& scores, float scale_log2) {
+    u32 tops[kLaneRows] = {};
+#pragma unroll
+    for (int i = 0; i < scores.kCount; i += 2) {
+      u32& top = tops[Lanes::row_of(i)];
+      top = __vmaxu2(top, pair_in(scores.values[i]));  // as integers, so that NaN wins
+    }
+    for (u32& top : tops) top = max(top >> 16, top & 0xffff);
+    if (ptx::any_lane(max(tops[0], tops[1]) > kLargestMended)) return false;
+
+    constexpr float kOwnWeight = 1.f / (1 << -kWeightLog2);
+    u32 gains[kLaneRows], sums[1][kLaneRows];
+#pragma unroll
+    for (int r = 0; r < kLaneRows; ++r) {
+      const float top = Lanes::max(ptx::unpack<Dtype::kFp16>(tops[r], 0));
+      const float gain = top > kOwnWeight ? kOwnWeight * ptx::reciprocal(top) : 1.f;
+      gains[r] = ptx::pack<Dtype::kFp16>(gain, gain);
+      rescale[r] = ptx::unpack<Dtype::kFp16>(gains[r], 0);
+      sum_[r] *= rescale[r];
+      reference_[r] = fmaf(-ptx::log2(rescale[r]), ptx::reciprocal(scale_log2), reference_[r]);
+      raw_offset_[r] = offset_for(reference_[r], scale_log2);
+    }
+    must_rescale = true;
+    keep_pairs(scores, sums,
+               [&](const float* v, int r) { return ptx::fma_fp16(pair_in(v[0]), gains[r], 0); });
+    count_pairs(sums);
+    return true;
+  }
+
   // What absorbing has left in `scores`, as an A operand. Cleared scores give zeros.
   template <int kKeys>
   static DEVICE ptx::Fragment weights(const Accumulator<kKeys, Lanes>& scores, int step) {
@@ -116,27 +172,50 @@ class OnlineSoftmax {
   static constexpr float kLargestFusedOffset = 1024.f;
   static constexpr int kNoCeiling = -0x7fffffff - 1;
 
+  // The bits of fp16 weights: one just past the headroom, and 1024, whose gain is still normal.
+  static constexpr u32 kFirstUnfit = 0x3ec0, kLargestMended = 0x6400, kBothHalves = 0x00010001;
+
   static DEVICE float offset_for(float reference, float scale_log2) {
     return kWeightLog2 ? fmaf(-reference, scale_log2, kWeightLog2) : -reference * scale_log2;
+  }
+
+  // Leaves pair_of(two neighbours, their row) in the first of them, moved so that the upper byte of
+  // each half is its e4m3, rounded.
+  template <int kKeys, int kParts, class PairOf>
+  static DEVICE void keep_pairs(Accumulator<kKeys, Lanes>& scores, u32 (&sums)[kParts][kLaneRows],
+                                PairOf pair_of) {
+#pragma unroll
+    for (int i = 0; i < scores.kCount; i += 2) {
+      float* v = scores.values + i;
+      const int r = Lanes::row_of(i), turn = i / (2 * kLaneRows);
+      const u32 pair = pair_of(v, r);
+      u32& sum = sums[turn % kParts][r];
+      sum = turn < kParts ? pair : ptx::add_fp16(sum, pair);
+      v[0] = __uint_as_float(2 * pair + 0x80 * kBothHalves);
+    }
+  }
+
+  static DEVICE u32 pair_in(float kept) { return (__float_as_uint(kept) - 0x80 * kBothHalves) / 2; }
+
+  template <int kParts>
+  DEVICE void count_pairs(const u32 (&sums)[kParts][kLaneRows]) {
+#pragma unroll
+    for (int r = 0; r < kLaneRows; ++r) {
+      u32 sum = sums[0][r];
+#pragma unroll
+      for (int part = 1; part < kParts; ++part) sum = ptx::add_fp16(sum, sums[part][r]);
+      sum_[r] += ptx::unpack<Dtype::kFp16>(sum, 0) + ptx::unpack<Dtype::kFp16>(sum, 1);
+    }
   }
 
   template <int kKeys, class Exponent>
   DEVICE void weigh(Accumulator<kKeys, Lanes>& scores, Exponent exponent) {
     if constexpr (kThroughFp16) {
-      u32 sums[kLaneRows];
-#pragma unroll
-      for (int i = 0; i < scores.kCount; i += 2) {
-        float* v = scores.values + i;
-        const int r = Lanes::row_of(i);
-        const u32 pair =
-            ptx::pack<Dtype::kFp16>(ptx::exp2(exponent(v[0], r)), ptx::exp2(exponent(v[1], r)));
-        sums[r] = i < 2 * kLaneRows ? pair : ptx::add_fp16(sums[r], pair);
-        v[0] = __uint_as_float(2 * pair + 0x00800080u);  // rounded, in the upper byte of each half
-      }
-#pragma unroll
-      for (int r = 0; r < kLaneRows; ++r) {
-        sum_[r] += ptx::unpack<Dtype::kFp16>(sums[r], 0) + ptx::unpack<Dtype::kFp16>(sums[r], 1);
-      }
+      u32 sums[1][kLaneRows];
+      keep_pairs(scores, sums, [&](const float* v, int r) {
+        return ptx::pack<Dtype::kFp16>(ptx::exp2(exponent(v[0], r)), ptx::exp2(exponent(v[1], r)));
+      });
+      count_pairs(sums);
     } else {
       scores.for_each([&](float& score, int r, int) {
         score = ptx::exp2(exponent(score, r));

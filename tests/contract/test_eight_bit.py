@@ -115,8 +115,8 @@ def test_scales_as_numbers_and_for_each_head(narrow, name):
     case.assert_right(*case.run())
 
 
-@configs("e4m3", "ada-e4m3", where=takes_e4m3)
-@pytest.mark.parametrize("scale", [0.25, 1e7])
+@configs("e4m3", "e4m3-first", "ada-e4m3", where=takes_e4m3)
+@pytest.mark.parametrize("scale", [0.25, 1, 1e7])
 def test_logits_that_climb_across_the_keys_never_overflow_a_weight(narrow, name, scale):
     """Keys are taken from the last. Whole numbers make every score exact."""
     case = narrow(name, seqlen=48, kv_len=900, scale=scale)
@@ -127,7 +127,19 @@ def test_logits_that_climb_across_the_keys_never_overflow_a_weight(narrow, name,
     case.assert_right(*case.run())
 
 
-@configs("int8", "fp8", "turing-int8", where=quantizes)
+@configs("e4m3", "e4m3-first")
+def test_flat_rows_with_one_key_that_stands_out_by_any_amount(narrow, name):
+    """A warp's rows share a height. They run from none to past the range of an fp16 weight."""
+    heights = np.float64([0, 1, 2.5, 3, 6, 8, 10, 12, 16]).repeat(16)
+    case = narrow(name, seqlen=len(heights), kv_len=900, heads=1, scale=1.0)
+    case.q[...], case.k[...] = 0, 0
+    case.q[0, :, 0, 0], case.k[0, 300, 0, 0] = heights, 1
+    case.assert_right(*case.run())
+
+
+@configs(
+    "int8", "fp8", "turing-int8", where=lambda e: quantizes(e) and "weigh_first" not in e.knobs
+)
 @pytest.mark.parametrize("softcap", [None, on_gpu(30.0)])
 def test_the_mean_of_the_keys_costs_no_accuracy_and_is_in_the_lse(narrow, name, softcap):
     case = narrow(name, causal=True, batch=2, seqlen=40, kv_len=500, softcap=softcap)

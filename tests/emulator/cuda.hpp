@@ -63,6 +63,10 @@ inline unsigned __byte_perm(unsigned low, unsigned high, unsigned selector) {
   return word;
 }
 
+inline unsigned __vmaxu2(unsigned a, unsigned b) {
+  return max(a >> 16, b >> 16) << 16 | max(a & 0xffff, b & 0xffff);
+}
+
 inline float __shfl_xor_sync(unsigned, float value, int lane_mask) {
   return __uint_as_float(emu::shuffle(__float_as_uint(value), threadIdx.x % 32 ^ lane_mask));
 }

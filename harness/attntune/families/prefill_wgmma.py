@@ -229,11 +229,11 @@ class WgmmaFamily(Family[SomeKnobs]):
             KEY_BOX_ROWS=layout.boxes.kv.rows,
             PANEL_COLUMNS=layout.panel_columns,
             OUT_PANEL_COLUMNS=layout.out_panel_columns,
-            FLUSH_BLOCKS=self.flush_blocks(knobs),
             OUT_BUFFERS=layout.out_buffers,
             BLOCKS_PER_SM=layout.blocks_per_sm,
             PRODUCER_REGISTERS=producer_registers,
             CONSUMER_REGISTERS=consumer_registers,
+            **self.eight_bit_defines(knobs),
         )
         operands = layout.operands
         shapes = wgmma_header(
@@ -241,9 +241,9 @@ class WgmmaFamily(Family[SomeKnobs]):
         )
         return KernelSpec(self.file, "sm_90a", defines, ((HEADER, shapes),))
 
-    def flush_blocks(self, knobs: SomeKnobs) -> int:
-        """Only FP8 sums in two levels, and the 16-bit kernel never reads this."""
-        return 1
+    def eight_bit_defines(self, knobs: SomeKnobs) -> dict[str, int]:
+        """They make no difference to the 16-bit kernel."""
+        return {"FLUSH_BLOCKS": 1, "WEIGH_FIRST": False}
 
     def plan(self, knobs: SomeKnobs, variant: Variant) -> LaunchPlan:
         layout = _Layout(knobs, variant)
