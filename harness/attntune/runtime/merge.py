@@ -50,9 +50,9 @@ def merge_states(outs: Iterable[Any], lses: Iterable[Any]) -> tuple[Any, Any]:
     if not outs or len(outs) != len(lses):
         raise InputError(f"There are {len(outs)} outs and {len(lses)} lses. Pass one LSE for each.")
     if is_any_watched(outs + lses):
-        from attntune.runtime.pytorch import merging
+        from attntune.runtime.pytorch.merging import merge_states as merge_watched
 
-        return merging.merge_states(outs, lses)
+        return merge_watched(outs, lses)
     resolve_table(None)  # if ATTNTUNE_TABLE names an exported folder, that has the cubins
     library = library_of(outs[0].__class__)
     shape, _, dtype, device = library.describe(outs[0], "outs[0]", 0)[1]
