@@ -53,8 +53,9 @@ class Loader {
   DEVICE Loader(const BackwardParams& params, Storage<kPass>& smem, const PassTile& tile)
       : params_(params), smem_(smem), tile_(tile), ahead_(Walk<kPass>::of(params, tile)) {
     if (ahead_.left == 0) return;
-    load<true, 0>(smem.resident, tile.head, tile.first_row);
-    if constexpr (kPass.gives_first) load<true, 1>(smem.resident, tile.head, tile.first_row);
+    const int head = Side<kPass.by_keys>::source_of(params, tile.head);
+    load<true, 0>(smem.resident, head, tile.first_row);
+    if constexpr (kPass.gives_first) load<true, 1>(smem.resident, head, tile.first_row);
 #pragma unroll 1
     for (int stage = 0; stage < kStages - 1; ++stage) load_block(stage);
   }

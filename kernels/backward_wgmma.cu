@@ -93,7 +93,7 @@ DEVICE ptx::BoxOrigin origin_in(const Params& params, const StridedTensor& tenso
 
 // A tile is claimed as late as possible: otherwise it may wait here while other blocks are idle.
 template <Pass kPass>
-DEVICE void schedule(const Params& params, Control& control) {
+DEVICE void schedule(const BackwardParams& params, Control& control) {
   PassScheduler<kPass> scheduler(params);
   Cursor<kTileSlots> at;
   for (u32 parity = 0;; scheduler.claim()) {
@@ -145,7 +145,8 @@ DEVICE void fetch_resident(const BackwardParams& params, Storage<kPass>& smem, c
   using Buffer = OperandTile<kGroupRows, kOperand>;
   const ptx::TensorMap& map = maps_of<kPass>(params).resident[kOperand];
   const StridedTensor& tensor = Side<kPass.by_keys>::tensor(params, kOperand);
-  ptx::BoxOrigin origin = origin_in<kPass.by_keys>(params, tensor, tile, tile.head, tile.first_row);
+  const int head = Side<kPass.by_keys>::source_of(params, tile.head);
+  ptx::BoxOrigin origin = origin_in<kPass.by_keys>(params, tensor, tile, head, tile.first_row);
   if (full) full->arrive_expecting(kConsumers * Buffer::kBytes);
 #pragma unroll 1
   for (int c = 0; c < kConsumers; ++c, origin.row += kGroupRows) {

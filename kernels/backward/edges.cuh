@@ -65,7 +65,7 @@ DEVICE float dot_share(const u16* a, const u16* b, bool inside) {
 
 // A ragged tensor may have rows that belong to no sequence, such as padding. No pass writes those.
 template <bool kKeys, int kDim>
-DEVICE void clear_strays(const Params& params, const StridedTensor& gradient) {
+DEVICE void clear_strays(const BackwardParams& params, const StridedTensor& gradient) {
   const int* offsets = Side<kKeys>::offsets(params);
   if (!offsets) return;
   const int rows = Side<kKeys>::rows(params), first = min(max(offsets[0], 0), rows);
@@ -165,6 +165,41 @@ extern "C" __global__ void __launch_bounds__(kEdgeThreads, kEdgeBlocksPerSm)
       rows.store<kOctetRows>(tile, row, own.first_row + row, lane);
     }
   }
+}
+
+template <int kDim>
+DEVICE void add_up(const BackwardParams& params, const StridedTensor& parts,
+                   const StridedTensor& whole) {
+  constexpr int kWidth = kAligned ? kChunkColumns : 1, kChunks = kDim / kWidth;
+  struct alignas(kWidth * sizeof(u16)) Chunk {
+    u16 values[kWidth];
+  };
+  // The parts are dense, and only a launch of few tiles has any, so 32 bits are enough.
+  const u32 rows = (Side<true>::offsets(params) ? 1 : params.batch) * params.kv_len;
+  for (u32 i = blockIdx.x * kEdgeThreads + threadIdx.x; i < rows * params.kv_heads * kChunks;
+       i += gridDim.x * kEdgeThreads) {
+    const u32 chunk = i % kChunks, flat_head = i / kChunks, row = flat_head / params.kv_heads;
+    float sums[kWidth] = {};
+    for (u32 part = 0; part < params.group_parts.value; ++part) {
+      const u64 index = static_cast<u64>(flat_head) * params.group_parts.value + part;
+      const Chunk own = reinterpret_cast<const Chunk*>(parts.values)[index * kChunks + chunk];
+#pragma unroll
+      for (int j = 0; j < kWidth; ++j) sums[j] += ptx::unpack<kDtype>(own.values[j], 0);
+    }
+    Chunk total;
+#pragma unroll
+    for (int j = 0; j < kWidth; ++j) total.values[j] = ptx::pack<kDtype>(sums[j], 0.f);
+    u16* target = whole.values + row / params.kv_len * whole.batch_stride +
+                  row % params.kv_len * whole.row_stride +
+                  flat_head % params.kv_heads * whole.head_stride;
+    reinterpret_cast<Chunk*>(target)[chunk] = total;
+  }
+}
+
+extern "C" __global__ void __launch_bounds__(kEdgeThreads, kEdgeBlocksPerSm)
+    sum_parts(const __grid_constant__ BackwardParams params) {
+  add_up<kHeadDim>(params, params.dk, params.whole_dk);
+  add_up<kValueDim>(params, params.dv, params.whole_dv);
 }
 
 // A sink is one more key, whose value is zero. A block sums a head's rows, always in one order.

@@ -19,7 +19,13 @@ struct BackwardParams : Params {
   // See backward/workspace.cuh.
   QueryStats* stats;
   float* dq_sums;
-  u32 slots_per_head;
+  u32 slots_per_head, padding;
+
+  // With too few tiles of keys to fill the GPU, each group of heads is cut into parts. dk and dv
+  // are then in the workspace, with a head for each part, and these two get their sums.
+  StridedTensor whole_dk, whole_dv;
+  Divisor group_parts;
+  int heads_per_part;
 
   float gradient_gain;  // of dQ and dK: the scale with its sign, times dropout's gain
 };
@@ -39,7 +45,14 @@ struct Side {
   }
 
   static DEVICE int rows(const Params& params) { return kKeys ? params.kv_len : params.q_len; }
-  static DEVICE int heads(const Params& params) { return kKeys ? params.kv_heads : params.heads; }
+
+  // Of the side's tiles and gradients, and which head of its operands one of those reads.
+  static DEVICE int heads(const BackwardParams& params) {
+    return kKeys ? params.kv_heads * params.group_parts.value : params.heads;
+  }
+  static DEVICE int source_of(const BackwardParams& params, int head) {
+    return kKeys ? params.group_parts.quotient(head) : head;
+  }
 
   // Null unless the batch is ragged.
   static DEVICE const int* offsets(const Params& params) {

@@ -74,21 +74,21 @@ struct Band {
 };
 
 struct alignas(16) PassTile {
-  int batch, head;  // by keys, that is a KV head
+  int batch, head;  // by keys, that is a part of a KV head's group
   int first_row;
   int first_block, end_block;  // of columns; equal if the mask hides them all
   bool exists;
   Sequence sequence;
 };
 
-// A tile's blocks in turn. By keys, each query head of the group brings them all again.
+// A tile's blocks in turn. By keys, each query head of the part brings them all again.
 template <Pass kPass>
 struct Walk {
   int head, block, left;
 
-  static DEVICE Walk of(const Params& params, const PassTile& tile) {
-    const int group = params.group.value, blocks = tile.end_block - tile.first_block;
-    if constexpr (kPass.by_keys) return {tile.head * group, tile.first_block, blocks * group};
+  static DEVICE Walk of(const BackwardParams& params, const PassTile& tile) {
+    const int heads = params.heads_per_part, blocks = tile.end_block - tile.first_block;
+    if constexpr (kPass.by_keys) return {tile.head * heads, tile.first_block, blocks * heads};
     return {static_cast<int>(params.group.quotient(tile.head)), tile.first_block, blocks};
   }
 
@@ -107,14 +107,15 @@ class PassScheduler {
   using Rows = Side<kPass.by_keys>;
 
  public:
-  DEVICE explicit PassScheduler(const Params& params) : params_(params), index_(blockIdx.x) {
+  DEVICE explicit PassScheduler(const BackwardParams& params)
+      : params_(params), index_(blockIdx.x) {
     constexpr int kBytesPerColumn =
         (kHeadDim + kValueDim) * sizeof(u16) + kPass.sums_dq * kHeadDim * sizeof(float);
     const u32 columns = kPass.by_keys ? params.max_q_len : params.max_kv_len;
     u32 fitting = params.l2_group_bytes / kBytesPerColumn / max(columns, 1u);
     if constexpr (kPass.by_keys) fitting = params.group.quotient(fitting);
     group_heads_ = min(max(fitting, 1u), sequences() * params.kv_heads);
-    if constexpr (!kPass.by_keys) group_heads_ *= params.group.value;
+    group_heads_ *= kPass.by_keys ? params.group_parts.value : params.group.value;
   }
 
   DEVICE bool done() const { return index_ >= slot_count(); }
@@ -162,7 +163,7 @@ class PassScheduler {
   }
   DEVICE u32 slot_count() const { return all_heads() * slots_per_head(); }
 
-  const Params& params_;
+  const BackwardParams& params_;
   u32 index_;
   u32 group_heads_;
 };

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 from attntune.errors import InputError
+from attntune.families import passes
 from attntune.gpu.memory import Array, Buffer, View
 from attntune.runtime.backward import backward
 from attntune.runtime.helpers import copy_tensor
@@ -86,10 +87,13 @@ def test_each_edge_of_a_window_counts(train, name, window):
     case.assert_right(case.run())
 
 
-@both_families
-@pytest.mark.parametrize("ratio", [5, on_gpu(7), on_gpu(71)])
-def test_any_whole_ratio_of_heads(train, name, ratio):
-    case = train(name, [(30, 50)], causal=True, heads=2 * ratio)
+@pytest.mark.parametrize("name", ["wgmma-d64", "wgmma-everything", "mma-d64", "mma-everything"])
+@pytest.mark.parametrize(
+    ("ratio", "parts"), [(5, 1), (6, 2), (6, 6), on_gpu(7, 7), on_gpu(71, 1), on_gpu(16, 4)]
+)
+def test_any_whole_ratio_of_heads_in_any_number_of_parts(train, monkeypatch, name, ratio, parts):
+    monkeypatch.setattr(passes, "_group_parts", lambda *_: parts)
+    case = train(name, [(30, 50)] * 2, causal=True, heads=2 * ratio)
     case.assert_right(case.run())
 
 

@@ -60,7 +60,8 @@ def build_for_cpu(tree, spec):
         if "attention/prepare.cuh" in tree.files_of(spec.file):
             kernels += ["preparing::average_keys", "preparing::prepare"]
         if "backward/edges.cuh" in tree.files_of(spec.file):
-            kernels += ["prepare_queries", "value_pass", "query_pass", "finish_dq", "sum_d_sinks"]
+            kernels += ["prepare_queries", "value_pass", "query_pass"]
+            kernels += ["finish_dq", "sum_parts", "sum_d_sinks"]
         lines = ['#include "cuda.hpp"', f'#include "{spec.file}"']
         lines += [f"EMU_ENTRY({kernel.rpartition(':')[2]}, {kernel})" for kernel in kernels]
         # An `extern __shared__` array becomes an ordinary one, which the blocks use in turn.

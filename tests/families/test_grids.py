@@ -68,3 +68,20 @@ def test_every_head_dim_has_legal_defaults():
             for arch in ("sm_86", "sm_90"):
                 config = registry.preferred_family(problem, arch).default(problem, arch)
                 assert registry.why_illegal(config, problem.variant(arch)) is None, problem.label
+
+
+@pytest.mark.parametrize(
+    ("shape", "parts"),
+    [
+        ({"heads": 32, "kv_heads": 8, "causal": True}, 1),
+        ({"heads": 32, "kv_heads": 8, "batch": 16}, 1),
+        ({"heads": 8, "kv_heads": 1}, 4),
+        ({"heads": 8, "kv_heads": 1, "causal": True}, 8),
+        ({"heads": 2, "kv_heads": 2}, 1),
+    ],
+)
+def test_a_backward_pass_cuts_its_groups_only_to_fill_the_gpu(shape, parts):
+    problem = samples.problem(op="backward", seqlen=4096, **shape)
+    config = samples.config(problem, "backward_wgmma")
+    passes = registry.recipe(config, problem.variant("sm_90")).plan.passes
+    assert passes.for_call(problem, problem.kv_len, 132).group_parts == parts

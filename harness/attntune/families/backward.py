@@ -194,7 +194,9 @@ class BackwardFamily(Family[Knobs]):
                 tile_order="dynamic" if persistent else "static",
             ),
             alignment_bytes=ALIGNMENT_BYTES if layout.aligned else ELEMENT_BYTES,
-            passes=Passes(each=each, tile_rows=knobs.tile, sums_dq=layout.sums_dq),
+            passes=Passes(
+                each=each, tile_rows=knobs.tile, sums_dq=layout.sums_dq, persistent=persistent
+            ),
         )
 
     def defines(self, knobs: Knobs, variant: Variant, **own: int) -> tuple[tuple[str, str], ...]:

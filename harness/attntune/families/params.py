@@ -85,9 +85,12 @@ class BackwardParams(Params):
         *_fields(_TensorMap, "queries_streamed0 queries_streamed1 dq_map dk_map dv_map"),
         *_fields(StridedTensor, "d_out dq dk dv"),
         *_fields(ctypes.c_uint64, "d_lse d_sinks stats dq_sums"),
-        *_fields(ctypes.c_uint32, "slots_per_head"),
+        *_fields(ctypes.c_uint32, "slots_per_head padding_after_slots"),
+        *_fields(StridedTensor, "whole_dk whole_dv"),
+        *_fields(Divisor, "group_parts"),
+        *_fields(ctypes.c_int, "heads_per_part"),
         *_fields(ctypes.c_float, "gradient_gain"),
-        *_fields(ctypes.c_byte * 24, "last_padding"),
+        *_fields(ctypes.c_byte * 4, "last_padding"),
     )
 
 

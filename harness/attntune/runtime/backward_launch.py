@@ -5,11 +5,11 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 
 from attntune.families.params import BackwardParams, LaunchPlan
-from attntune.families.passes import EDGE_THREADS, Pass, edge_smem_bytes
+from attntune.families.passes import EDGE_THREADS, Layout, Pass, Passes, edge_smem_bytes
 from attntune.gpu import tensor_map
 from attntune.gpu.device import Device
 from attntune.gpu.kernel import Arguments, Kernel
-from attntune.gpu.memory import View
+from attntune.gpu.memory import View, dense_strides
 from attntune.gpu.tensor_map import Box
 from attntune.problem import Problem
 from attntune.runtime.launch import Scales, for_every_sequence, set_sizes, set_strides
@@ -18,13 +18,14 @@ GRADIENTS = ("dq", "dk", "dv")
 TENSORS = ("q", "k", "v", "out", "d_out", *GRADIENTS)
 _SIDES = {True: ("k", "v"), False: ("q", "d_out")}
 _GROUP_ROWS, _WARP_ROWS, _PANEL_COLUMNS = 64, 16, 64
+_SUMMING_BLOCKS_PER_SM = 8
 
 
 def _word(field: str) -> int:
     return int(getattr(BackwardParams, field).offset // 8)
 
 
-_COUNTER, _STATS, _SUMS, _SEED = map(_word, ("counter", "stats", "dq_sums", "seed_number"))
+_COUNTER, _SEED = map(_word, ("counter", "seed_number"))
 
 
 def _boxes(passes: Sequence[Pass]) -> dict[str, tuple[str, Box]]:
@@ -43,6 +44,35 @@ def _boxes(passes: Sequence[Pass]) -> dict[str, tuple[str, Box]]:
     return maps
 
 
+def _launches(
+    kernel: Kernel,
+    plan: LaunchPlan,
+    passes: Passes,
+    layout: Layout,
+    problem: Problem,
+    sm_count: int,
+) -> list[tuple[Kernel, int]]:
+    """The kernels in their order, and the blocks of each."""
+
+    def edge(entry: str, blocks: int) -> tuple[Kernel, int]:
+        smem_bytes = edge_smem_bytes(passes.query_step, problem.head_dim)
+        return kernel.sibling(entry, EDGE_THREADS, smem_bytes), blocks
+
+    query_slots = problem.heads * layout.slots_per_head
+    launches = [edge("prepare_queries", query_slots)]
+    for each in passes.each:
+        if tiles := layout.key_tiles if each.by_keys else layout.query_tiles:
+            blocks = min(tiles, sm_count) if passes.persistent else tiles
+            launches.append((kernel.sibling(each.entry, plan.threads, each.smem_bytes), blocks))
+    if passes.sums_dq:
+        launches.append(edge("finish_dq", query_slots))
+    if layout.group_parts > 1:
+        launches.append(edge("sum_parts", _SUMMING_BLOCKS_PER_SM * sm_count))
+    if problem.sinks:
+        launches.append(edge("sum_d_sinks", problem.heads))
+    return launches
+
+
 class BackwardLaunch:
     """`views` are named as in BackwardParams: TENSORS with four axes each, lse, and any extras.
 
@@ -57,51 +87,52 @@ class BackwardLaunch:
         problem: Problem,
         views: Mapping[str, View],
     ) -> None:
-        passes = plan.passes
+        passes, sm_count = plan.passes, device.kind.sm_count
         assert passes is not None
-        grid, workspace = plan.rule.grid(problem, device.kind.sm_count), passes.workspace(problem)
-        self.counters, self.workspace_bytes = grid.counters, workspace.size_bytes
-        self._sums_at = workspace.sums_at
+        grid = plan.rule.grid(problem, sm_count)
+        layout = passes.for_call(problem, views["k"].shape[1], sm_count)
+        self.counters, self.workspace_bytes = grid.counters, layout.workspace_bytes
+        self._launches = _launches(kernel, plan, passes, layout, problem, sm_count)
         self._lock = threading.Lock()
         self._arguments = Arguments(BackwardParams)
-        fields = self._arguments.fields
+        fields, parts = self._arguments.fields, layout.group_parts
         set_sizes(fields, problem, views, Scales())
-        fields.set(slots_per_head=workspace.slots_per_head, **grid.params)
-        fields.gradient_gain = problem.softmax_scale * fields.dropout_gain
+        fields.set(
+            slots_per_head=layout.slots_per_head,
+            group_parts=parts,
+            heads_per_part=problem.group // parts,
+            gradient_gain=problem.softmax_scale * fields.dropout_gain,
+            **grid.params,
+        )
         self._words = memoryview(fields).cast("B").cast("Q")
 
-        def edge(entry: str, blocks: int) -> tuple[Kernel, int]:
-            smem_bytes = edge_smem_bytes(passes.query_step, problem.head_dim)
-            return kernel.sibling(entry, EDGE_THREADS, smem_bytes), blocks
-
-        persistent, query_slots = bool(grid.counters), problem.heads * workspace.slots_per_head
-        self._launches = [edge("prepare_queries", query_slots)]
-        for each in passes.each:
-            if slots := passes.tile_slots(each.by_keys, problem, views["k"].shape[1]):
-                blocks = min(slots, device.kind.sm_count) if persistent else slots
-                own = kernel.sibling(each.entry, plan.threads, each.smem_bytes)
-                self._launches.append((own, blocks))
-        if passes.sums_dq:
-            self._launches.append(edge("finish_dq", query_slots))
-        if "d_sinks" in views:
-            self._launches.append(edge("sum_d_sinks", problem.heads))
-
         tensors = {name: views[name] for name in TENSORS}
+        moved = {name: f"whole_{name}" for name in layout.offsets.keys() & tensors}
+        for name, whole in moved.items():
+            batch, rows, heads, dim = tensors[name].shape
+            shape, tensors[whole] = (batch, rows, heads * parts, dim), tensors[name]
+            tensors[name] = tensors[name]._replace(shape=shape, strides=dense_strides(shape))
         if problem.ragged:
             tensors = {name: for_every_sequence(v, problem.batch) for name, v in tensors.items()}
         for name, view in tensors.items():
             set_strides(self._words, _word(name), view)
+
         map_words = defaultdict(list)
         clipped = problem.variant(device.kind.arch).variable_lengths
-        for field, (name, box) in _boxes(passes.each if persistent else ()).items():
+        for field, (name, box) in _boxes(passes.each if passes.persistent else ()).items():
             if 0 not in tensors[name].shape:  # a map cannot be empty, and no tile would use it
                 address = self._arguments.address + 8 * _word(field)
                 tensor_map.encode(address, tensors[name], box, clipped)
                 map_words[name].append(_word(field))
-        self._patches = [
-            (word, index)
-            for index, name in enumerate(views)
-            for word in (_word(name), *map_words[name])
+
+        def words_of(name: str) -> list[int]:
+            return [_word(name), *map_words[name]]
+
+        self._given = [
+            (w, i) for i, name in enumerate(views) for w in words_of(moved.get(name, name))
+        ]
+        self._in_workspace = [
+            (w, at) for name, at in layout.offsets.items() for w in words_of(name)
         ]
 
     def __call__(
@@ -110,9 +141,10 @@ class BackwardLaunch:
         """`addresses` are in the order of the views."""
         words = self._words
         with self._lock:  # a launch releases the GIL before the driver has copied the struct
-            for word, index in self._patches:
+            for word, index in self._given:
                 words[word] = addresses[index]
             words[_COUNTER], words[_SEED] = counter, seed
-            words[_STATS], words[_SUMS] = workspace, workspace + self._sums_at
+            for word, offset in self._in_workspace:
+                words[word] = workspace + offset
             for kernel, blocks in self._launches:
                 kernel.launch(blocks, self._arguments, stream)
