@@ -32,6 +32,7 @@ def test_a_version_1_study():
 def test_version_1_runs(caplog):
     runs, trials, winners = attntune.load_results(V1)
     assert list(runs.kind) == ["tune", "bench"]
+    assert {*runs.regime, *trials.regime, *winners.regime} == {"burst"}
     assert list(trials.outcome) == ["ok"] * 4 + ["rejected"]
     assert list(winners.fa3_us.dropna().round()) == [185, 106]
     assert len(read_runs(V1)[0][0].finalists()) >= 8
@@ -42,6 +43,7 @@ def test_a_version_1_table():
     table = attntune.DispatchTable.load(V1 / "dispatch.json")
     choice = choose(table, samples.problem(batch=64, seqlen=257, heads=16), samples.H100)
     assert (choice.match, choice.listing.table) == ("exact", V1 / "dispatch.json")
+    assert choice.listing.entry.evidence.regime == "burst"
     assert (choice.config.knobs["query_tile"], choice.config.knobs["key_tile"]) == (192, 96)
 
 

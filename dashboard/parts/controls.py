@@ -114,9 +114,12 @@ def filtered(catalog: Catalog) -> Selection:
     with st.sidebar:
         gpus = any_of("GPU", "gpu", sorted({head.gpu for head in catalog.heads}), labels.gpu)
         studies = any_of("Study", "study", sorted({head.info.study for head in catalog.heads}))
-        everything = select(catalog, Filters(gpus, studies))
+        regimes = any_of("Regime", "regime", sorted({head.info.regime for head in catalog.heads}))
+        everything = select(catalog, Filters(gpus, studies, regimes=regimes))
         facets = {
             name: any_of(_FACET_LABELS[name], name, everything.facet_values(name))
             for name in PROBLEM_FACETS
         }
-    return select(catalog, Filters(gpus, studies, facets)) if any(facets.values()) else everything
+    if not any(facets.values()):
+        return everything
+    return select(catalog, Filters(gpus, studies, facets, regimes))

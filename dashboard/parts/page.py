@@ -16,7 +16,7 @@ from parts import controls
 
 PAGES = ("overview", "performance", "search", "history", "dispatch")
 _FILTERED_PAGES = PAGES[:2]
-_FILTERS = ("gpu", "study", "op", "dtype", "head_dim", "mask")
+_FILTERS = ("gpu", "study", "regime", "op", "dtype", "head_dim", "mask")
 _LIVE_POLL_S, _IDLE_POLL_S, _MAX_TROUBLES = 2, 6, 10
 _STYLE = """<style>
 [data-testid=stMainBlockContainer] { padding: 3rem 3rem 4rem }

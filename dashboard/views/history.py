@@ -21,14 +21,21 @@ def choose_suite(heads: list[RunHead]) -> list[RunHead]:
     below = ["problem", "before", "after"]
     with st.sidebar:
         gpus = list(dict.fromkeys(head.gpu for head in heads))
-        gpu = controls.name_of("GPU", "gpu", gpus, labels.gpu, ["study", *below])
+        gpu = controls.name_of("GPU", "gpu", gpus, labels.gpu, ["study", "regime", *below])
         studies = list(dict.fromkeys(head.info.study for head in heads if head.gpu == gpu))
-        study = controls.name_of("Study", "study", studies, resets=below)
-    return [head for head in heads if (head.gpu, head.info.study) == (gpu, study)]
+        study = controls.name_of("Study", "study", studies, resets=["regime", *below])
+        own = [head for head in heads if (head.gpu, head.info.study) == (gpu, study)]
+        regimes: list[str] = sorted({head.info.regime for head in own})
+        regime = controls.name_of("Regime", "regime", regimes, resets=below)
+    return [head for head in own if head.info.regime == regime]
 
 
 def draw_timeline(catalog: Catalog, suite: list[RunHead]) -> None:
-    caption = "Every measured run of this shape on this GPU, in any study. Replays are left out."
+    regime = suite[0].info.regime
+    caption = (
+        f"Every measured run of this shape on this GPU in the {regime} regime, in any study. "
+        "Replays are left out."
+    )
     draw([Heading("One problem over the runs", caption)])
     problems = {f.result.name: f.result.problem for f in newest_findings(catalog, suite)}
     if not problems:
@@ -40,13 +47,13 @@ def draw_timeline(catalog: Catalog, suite: list[RunHead]) -> None:
         st.text(f"In 8 bits: {labels.precision(problem)}.")
     elif words := labels.training(problem):
         st.text(f"For training: {', '.join(words)}.")
-    draw(history.over_time(timeline(catalog, suite[0].gpu, problem)))
+    draw(history.over_time(timeline(catalog, suite[0].gpu, problem, regime)))
 
 
 def draw_comparison(catalog: Catalog, heads: list[RunHead], newest: RunHead) -> None:
     draw([Heading("Two runs compared", history.COMPARISON_RULE)])
     if len(heads) < 2:
-        st.text("There is only one measured run.")
+        st.text(f"There is only one measured run in the {newest.info.regime} regime.")
         return
     left, right = st.columns(2)
     with right:
@@ -61,6 +68,7 @@ with page("history", "what changed?") as catalog:
     if heads := measured_runs(catalog):
         suite = choose_suite(heads)
         draw_timeline(catalog, suite)
-        draw_comparison(catalog, heads, newest_finished(suite))
+        alike = [head for head in heads if head.info.regime == suite[0].info.regime]
+        draw_comparison(catalog, alike, newest_finished(suite))
     else:
         st.text("There is no measured run. Replays do not enter the history.")

@@ -4,6 +4,7 @@ import shutil
 import pytest
 
 from attntune import load_results, paths
+from attntune.store.folder import read_runs
 from tests.support.cli import invoke
 
 ONE = ("bench", "models", "--only", "llama8b-b1-s512")
@@ -37,6 +38,12 @@ class TestOnGpu:
         assert all(bool(peer["timing"]) != bool(peer["reason"]) for peer in result["peers"])
         stored = load_results(tmp_path).winners
         assert list(stored.time_us) == [result["winner"]["timing"]["time_us"]]
+
+    def test_the_sustained_regime(self, capsys, tmp_path):
+        assert invoke(capsys, *ONE, "--regime", "sustained", "--results", tmp_path)[0] == 0
+        ((_, run),) = read_runs(tmp_path)
+        assert (run.regime, len(run.problems[0].winner.timing.samples_us)) == ("sustained", 6)
+        assert run.problems[0].clock.sm_mhz > 0
 
     def test_one_config(self, capsys, tmp_path):
         knobs = "key_tile=96,stages=2"

@@ -223,3 +223,11 @@ def test_training_problems_are_shown_and_can_be_looked_up(open_page, tmp_path):
     assert set(timings["Problem"]) == {"backward", "repeatable"}
     assert "backward, deterministic" in texts(open_page("history", problem="repeatable"))
     assert "Runs: backward_wgmma" in texts(open_page("dispatch", op="backward"))
+
+
+def test_the_history_page_shows_one_regime_at_a_time(open_page, tmp_path):
+    for day, (regime, time_us) in enumerate([("burst", 10), ("sustained", 16)] * 2):
+        folders.write(tmp_path, [folders.tuned(SHORT, time_us)], day, regime=regime)
+    app = open_page("history", regime="sustained")
+    assert list(table(app, "Regime")["Time (µs)"]) == [16, 16]
+    assert all("sustained" in option for option in app.selectbox(key="before").options)

@@ -7,7 +7,7 @@ import pytest
 from attntune.errors import AttntuneError, CudaError, OutOfMemoryError
 from attntune.gpu import driver
 from attntune.gpu.sources import shipped_tree
-from attntune.measure import live
+from attntune.measure import live, sustained
 from attntune.measure.bounds import Verdict
 from attntune.measure.station import Evaluation, Station
 from attntune.measure.timer import Race
@@ -29,7 +29,7 @@ class ScriptedWorker:
             if self.setup_fault:
                 raise self.setup_fault
             return None
-        programs = arguments[1]
+        programs, self.protocol = arguments[1:]
         if any(program.plan.rule.l2_group_bytes for program in programs):
             if isinstance(self.fault, Verdict):
                 return Evaluation([self.fault] * len(programs), None)
@@ -84,3 +84,13 @@ def test_only_what_fits_is_worked_on_at_once(rig):
     assert rig.make_room([big] * 5).count == 2
     assert rig.make_room([PROBLEM, huge]).count == 1
     assert "GiB are free" in rig.make_room([huge, PROBLEM]).reason
+
+
+def test_the_regime_sets_both_stages_and_the_time_set_aside(rig):
+    burst_s = rig.confirm_cost_s(100)
+    rig.time_in("sustained")
+    rig.screen(PROBLEM, GOOD)
+    assert rig._worker.protocol == sustained.SUSTAINED_SCREEN
+    rig.confirm(PROBLEM, [GOOD], allowance_s=1)
+    assert rig._worker.protocol == sustained.SUSTAINED_CONFIRM
+    assert rig.confirm_cost_s(100) > 4 * burst_s

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from attntune.problem import Problem
 from attntune.store.catalog import Catalog, RunHead
 from attntune.store.records import PeerResult, Trial
+from attntune.workloads.values import Regime
 
 _LOOK_BACK_BENCHES = 30
 
@@ -29,9 +30,15 @@ class BenchedPeers:
     peers: tuple[PeerResult, ...]  # each has a time and an error
 
 
-def benched_peers(catalog: Catalog, gpu: str, problem: Problem) -> BenchedPeers | None:
-    """From the newest bench run that recorded their errors on this very problem and GPU."""
-    benches = [h for h in reversed(catalog.heads) if h.info.kind == "bench" and h.gpu == gpu]
+def benched_peers(
+    catalog: Catalog, gpu: str, problem: Problem, regime: Regime
+) -> BenchedPeers | None:
+    """From the newest bench run that recorded their errors on this very problem, GPU and regime."""
+    benches = [
+        h
+        for h in reversed(catalog.heads)
+        if (h.info.kind, h.gpu, h.info.regime) == ("bench", gpu, regime)
+    ]
     for head in benches[:_LOOK_BACK_BENCHES]:
         result = catalog.result_for(head, problem)
         listed = result.peers if result else ()

@@ -7,9 +7,11 @@ from dataclasses import dataclass
 from attntune.analysis import labels
 from attntune.analysis.compare import Comparison, compare
 from attntune.analysis.suites import Finding
+from attntune.errors import InputError
 from attntune.problem import Problem
 from attntune.store.catalog import Catalog, RunHead
-from attntune.store.records import Timing
+from attntune.store.records import Run, Timing
+from attntune.workloads.values import Regime
 
 RUN_MARGIN = 0.03  # separate runs of one kernel differ by 2-3%
 MARKED = ("config", "kernel source", "driver", "NVRTC", "card")
@@ -18,6 +20,14 @@ MARKED = ("config", "kernel source", "driver", "NVRTC", "card")
 def measured_runs(catalog: Catalog) -> list[RunHead]:
     """Newest first."""
     return [head for head in reversed(catalog.heads) if head.origin != "replayed"]
+
+
+def require_one_regime(before: Run, after: Run) -> None:
+    if before.regime != after.regime:
+        raise InputError(
+            f"{before.id} is in the {before.regime} regime and {after.id} in the {after.regime} "
+            "one, so their times do not compare. Name two runs of one regime."
+        )
 
 
 @dataclass(frozen=True)
@@ -61,11 +71,12 @@ class Step:
     changes: tuple[Change, ...]  # since the last step that has a time
 
 
-def timeline(catalog: Catalog, gpu: str, problem: Problem) -> list[Step]:
+def timeline(catalog: Catalog, gpu: str, problem: Problem, regime: Regime = "burst") -> list[Step]:
     """Oldest first, from every study that has this shape."""
     steps, previous = [], None
     for head in reversed(measured_runs(catalog)):
-        result = catalog.result_for(head, problem) if head.gpu == gpu else None
+        alike = (head.gpu, head.info.regime) == (gpu, regime)
+        result = catalog.result_for(head, problem) if alike else None
         if result is None or result.status == "pending":
             continue
         finding = Finding(head, result)
@@ -103,6 +114,7 @@ class RunPair:
 
 
 def compare_runs(catalog: Catalog, before: RunHead, after: RunHead) -> RunPair:
+    require_one_regime(before.info, after.info)
     old, new = (_by_shape(catalog, head) for head in (before, after))
     shifts, lost = [], []
     for problem, finding in new.items():
@@ -126,12 +138,12 @@ def newest_finished(newest_first: Sequence[RunHead]) -> RunHead:
 
 
 def predecessor(newest_first: Sequence[RunHead], after: RunHead) -> RunHead | None:
-    """The last finished run of its study and GPU before it; one of its kind, if there is one."""
+    """The last finished run of its study, GPU and regime before it; of its kind, if possible."""
     earlier = [
         head
         for head in newest_first
-        if (head.gpu, head.info.study, head.info.status)
-        == (after.gpu, after.info.study, "complete")
+        if (head.gpu, head.info.study, head.info.regime, head.info.status)
+        == (after.gpu, after.info.study, after.info.regime, "complete")
         and head.info.started_at < after.info.started_at
     ]
     return min(earlier, key=lambda head: head.info.kind != after.info.kind, default=None)

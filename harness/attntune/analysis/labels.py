@@ -1,12 +1,14 @@
 """Short names that a person would use."""
 
 import re
+from collections.abc import Iterable
 from datetime import UTC, datetime
 
 from attntune.families import registry
 from attntune.families.base import Config
 from attntune.problem import Problem, Variant
 from attntune.store.catalog import RunHead
+from attntune.store.records import ProblemResult
 
 OURS = "attntune"
 _PEERS = {"fa3": "FA3", "fa2": "FA2", "cudnn": "cuDNN", "flashinfer": "FlashInfer", "xqa": "XQA"}
@@ -125,14 +127,29 @@ def age(when: datetime, now: datetime) -> str:
 
 
 def marked(text: str, head: RunHead) -> str:
-    return f"{text} (replayed)" if head.origin == "replayed" else text
+    """What is not marked was measured, in the burst regime."""
+    marks = [word for word in (head.origin, head.info.regime) if word in ("replayed", "sustained")]
+    return f"{text} ({', '.join(marks)})" if marks else text
+
+
+def load(results: Iterable[ProblemResult]) -> str | None:
+    """What a sustained load did to the card."""
+    clocks = [result.clock for result in results if result.clock]
+    if not clocks:
+        return None
+    speeds = [clock.sm_mhz for clock in clocks]
+    span = " to ".join(dict.fromkeys(f"{mhz:,}" for mhz in (min(speeds), max(speeds))))
+    capped = sum("power cap" in clock.throttle_reasons for clock in clocks)
+    races = counted(len(clocks), "race")
+    return f"Under our kernels the clock was {span} MHz, at the power limit in {capped} of {races}."
 
 
 def run(head: RunHead) -> str:
     """Ends with the id's random part, which tells apart runs that began in the same minute."""
     info = head.info
     origin = "" if head.origin == "measured" else f" ({head.origin})"
-    words = (f"{info.study} {info.kind}{origin}", moment(info.started_at), gpu(head.gpu))
+    regime = ", sustained" if info.regime == "sustained" else ""
+    words = (f"{info.study} {info.kind}{regime}{origin}", moment(info.started_at), gpu(head.gpu))
     return " · ".join((*words, info.id.rpartition("-")[2]))
 
 

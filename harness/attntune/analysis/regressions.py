@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 from attntune.analysis import labels
 from attntune.analysis.compare import compare
-from attntune.analysis.history import RUN_MARGIN
+from attntune.analysis.history import RUN_MARGIN, require_one_regime
 from attntune.families.base import Config
 from attntune.problem import Problem
 from attntune.store.records import (
@@ -177,6 +177,7 @@ def judge_pair(
     before: Run, after: Run, failures: Mapping[tuple[str, Config], Measurement]
 ) -> Judged:
     """`before` is the baseline. `failures` are those of `after`, by problem name and config."""
+    require_one_regime(before, after)
     old: dict[Problem, ProblemResult] = {r.problem: r for r in before.problems if r.winner}
     results = []
     for result in after.problems:

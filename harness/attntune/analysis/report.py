@@ -110,18 +110,20 @@ def _accuracy(catalog: Catalog, selection: Selection) -> Iterator[Block]:
 
 def _changes(catalog: Catalog) -> Iterator[Block]:
     """For each suite, its newest run against the one before, and the worst problem's history."""
-    suites = grouped(measured_runs(catalog), lambda head: (head.info.study, head.gpu))
-    for (study, gpu), heads in sorted(list(suites.items())[:MAX_SUITES]):
+    suites = grouped(measured_runs(catalog), lambda h: (h.info.study, h.gpu, h.info.regime))
+    for (study, gpu, regime), heads in sorted(list(suites.items())[:MAX_SUITES]):
         after = newest_finished(heads)
         if before := predecessor(heads, after):
             pair = compare_runs(catalog, before, after)
-            yield Heading(f"{study} on {labels.gpu(gpu)}", history.COMPARISON_RULE)
+            yield Heading(
+                labels.marked(f"{study} on {labels.gpu(gpu)}", after), history.COMPARISON_RULE
+            )
             yield Note(f"Before: {labels.run(before)}\nAfter: {labels.run(after)}")
             yield from history.comparison(pair)
             if pair.shifts:
                 worst = pair.shifts[0].after.result
                 yield Note(f"{worst.name}, which fared worst, over all runs:")
-                steps = timeline(catalog, gpu, worst.problem)
+                steps = timeline(catalog, gpu, worst.problem, regime)
                 yield Chart("timeline", history.timeline_figure(steps))
 
 

@@ -1,4 +1,7 @@
-"""The newest results of each suite: one study on one GPU, with 8 bits and training apart."""
+"""The newest results of each suite: one study on one GPU, in one regime.
+
+Problems in 8 bits and those for training stand apart.
+"""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -9,6 +12,7 @@ from attntune.analysis import labels
 from attntune.problem import Problem
 from attntune.store.catalog import Catalog, Origin, RunHead
 from attntune.store.records import ProblemResult, Timing
+from attntune.workloads.values import Regime
 
 MAX_SUITES = 16  # each costs the reading of whole runs
 _LOOK_BACK_RUNS = 10
@@ -49,6 +53,7 @@ class Finding:
 class Suite:
     label: str
     origin: Origin
+    regime: Regime
     benched: tuple[Finding, ...]  # raced against the peers
     tuned: tuple[Finding, ...]  # raced against the default
 
@@ -72,9 +77,15 @@ class Filters:
     gpus: Sequence[str] = ()
     studies: Sequence[str] = ()
     facets: Mapping[str, Sequence[str]] = field(default_factory=dict)
+    regimes: Sequence[str] = ()
 
     def admits_run(self, head: RunHead) -> bool:
-        return _among(head.gpu, self.gpus) and _among(head.info.study, self.studies)
+        info = head.info
+        return (
+            _among(head.gpu, self.gpus)
+            and _among(info.study, self.studies)
+            and _among(info.regime, self.regimes)
+        )
 
     def admits(self, finding: Finding) -> bool:
         return all(_among(finding.facet(name), chosen) for name, chosen in self.facets.items())
@@ -96,17 +107,19 @@ class Selection:
 
 def select(catalog: Catalog, filters: Filters) -> Selection:
     newest_first = filter(filters.admits_run, reversed(catalog.heads))
-    groups = grouped(newest_first, lambda head: (head.info.study, head.gpu, head.origin))
+    groups = grouped(newest_first, lambda h: (h.info.study, h.gpu, h.origin, h.info.regime))
     shown = sorted(list(groups)[:MAX_SUITES])
-    several_gpus = len({gpu for _, gpu, _ in shown}) > 1
-    mixed = any(origin == "measured" for _, _, origin in groups)
+    several_gpus = len({gpu for _, gpu, _, _ in shown}) > 1
+    mixed = any(origin == "measured" for _, _, origin, _ in groups)
 
     suites = []
-    for study, gpu, origin in shown:
+    for study, gpu, origin, regime in shown:
         label = f"{study} on {labels.gpu(gpu)}" if several_gpus else study
         if origin == "replayed" or (origin == "shipped" and mixed):
             label += f" ({origin})"
-        heads = groups[study, gpu, origin]
+        if regime == "sustained":
+            label += " (sustained)"
+        heads = groups[study, gpu, origin, regime]
         benched, tuned = (
             tuple(filter(filters.admits, newest_findings(catalog, of_kind(heads, kind))))
             for kind in ("bench", "tune")
@@ -117,7 +130,7 @@ def select(catalog: Catalog, filters: Filters) -> Selection:
             benched, tuned = (tuple(found.get(category, ())) for found in (benches, tunes))
             named_already = not category or categories == [study]
             name = label if named_already else f"{label} [{category}]"
-            suites.append(Suite(name, origin, benched, tuned))
+            suites.append(Suite(name, origin, regime, benched, tuned))
     return Selection(tuple(suites), len(groups) - len(shown))
 
 

@@ -89,7 +89,7 @@ def _remarks(result: ProblemResult, watch: Watch, run_id: str) -> Iterator[str]:
 def _section(judged: Judged) -> Section:
     run, watched = judged.run, _watched(judged)
     environment, tally = run.environment, Counter(watch.verdict for _, watch in watched)
-    source = "REPLAYED and not measured" if run.replayed else f"{run.regime} regime"
+    source = f"{'REPLAYED and not measured, ' if run.replayed else ''}{run.regime} regime"
     counts = ", ".join(f"{count} {_words(verdict)}" for verdict, count in tally.items())
     lines = [
         f"Run {run.id} ({source}, driver {environment.driver or 'unknown'}, NVRTC "

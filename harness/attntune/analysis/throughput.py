@@ -75,13 +75,16 @@ def share_of_roof(point: Point) -> float | None:
 
 
 def points_of(selection: Selection) -> list[Point]:
-    """For each GPU, shape and cap, one race: the newest with peers, else the newest tune's."""
+    """For each GPU, regime, shape and cap, one race: the newest with peers, else the newest."""
     best: dict[tuple[object, ...], tuple[str, Finding]] = {}
     timed = [(s.label, f) for s in selection.suites for f in s.findings if f.timing]
     timed.sort(key=lambda item: (item[1].head.info.kind == "bench", item[1].head.info.started_at))
     for suite, finding in timed:
         head, result = finding.head, finding.result
-        best[head.gpu, head.origin, result.problem, result.max_error] = (suite, finding)
+        best[head.gpu, head.origin, head.info.regime, result.problem, result.max_error] = (
+            suite,
+            finding,
+        )
     mixed = any(suite.origin == "measured" for suite in selection.suites)
     return [point for suite, finding in best.values() for point in _race(suite, finding, mixed)]
 

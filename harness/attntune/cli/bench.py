@@ -8,7 +8,14 @@ import typer
 
 from attntune import paths
 from attntune.analysis.compare import TREE_MARGIN, compare, speedup, suite_speedup
-from attntune.cli.options import JsonOption, ResultsOption, StudyArgument, TableOption, open_table
+from attntune.cli.options import (
+    JsonOption,
+    RegimeOption,
+    ResultsOption,
+    StudyArgument,
+    TableOption,
+    open_table,
+)
 from attntune.cli.output import microseconds, say, show, show_json, show_table
 from attntune.cli.run_text import (
     breaches,
@@ -49,13 +56,14 @@ def bench(
             metavar="PATTERN", help="Leave out a way to call a peer, such as flashinfer-fa3."
         ),
     ] = None,
+    regime: RegimeOption = None,
     device: Annotated[int | None, typer.Option(metavar="N", help="Which GPU.")] = None,
     table: TableOption = None,
     results: ResultsOption = paths.DEFAULT_RESULTS,
     as_json: JsonOption = False,
 ) -> None:
     """Time the table's choices through the public calls, beside the installed peers."""
-    loaded = load_checked_study(study)
+    loaded = load_checked_study(study).in_regime(regime)
     if only is not None:
         loaded = loaded.only(only)
     knobs = None if config is None else _parse_knobs(config)
@@ -66,6 +74,7 @@ def bench(
         _read_tree(against) if against else None,
         family,
         tuple(without or ()),
+        loaded.regime,
     )
     gpu = open_device(best_ordinal(registry.ARCHS) if device is None else device)
     environment, started_at, began = environment_of(gpu, shipped_tree()), now(), time.monotonic()
@@ -83,6 +92,7 @@ def bench(
         started_at=started_at,
         finished_at=now(),
         elapsed_s=round(time.monotonic() - began, 3),
+        regime=plan.regime,
         bandwidth_gbs=runner.bandwidth_gbs() if plan.is_plain else None,
         environment=environment,
         problems=tuple(problems),
@@ -142,7 +152,7 @@ def _show_run(run: Run, against: Path | None) -> None:
         row += _floor_cells(result)[: len(floors)] + _rival_cells(result, peers)
     errors = (f">{name} error" for name in rivals)
     show_table(("Problem", "Config", *headers, *errors, *floors, *extra), rows)
-    show_troubles(run.problems)
+    show_troubles(run)
     _show_notes(run)
     if suite := suite_speedup(run.problems):
         show(

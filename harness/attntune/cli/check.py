@@ -63,6 +63,7 @@ def _as_json(study: Study, spaces: list[tuple[Case, Space]]) -> dict[str, Any]:
     return {
         "name": study.name,
         "budget_s": study.budget_s,
+        "regime": study.regime,
         "problems": [
             {"name": case.name, "weight": case.weight}
             | ({"max_error": case.max_error} if case.max_error else {})
@@ -77,7 +78,8 @@ def _as_json(study: Study, spaces: list[tuple[Case, Space]]) -> dict[str, Any]:
 
 
 def _show_study(study: Study, arch: str, spaces: list[tuple[Case, Space]]) -> None:
-    show(f"{study.name}: {len(study.cases):,} problems, budget {study.budget_s:g} s")
+    limits = f"budget {study.budget_s:g} s, {study.regime} regime"
+    show(f"{study.name}: {len(study.cases):,} problems, {limits}")
     headers = ["Problem", "Shape", ">Weight", ">GFLOP", f">Legal on {arch}"]
     rows = [
         [c.name, c.problem.label, f"{c.weight:g}", f"{c.problem.flops / 1e9:,.1f}", f"{n:,}"]

@@ -49,7 +49,8 @@ def compare(
     if as_json:
         problems = list(map(_as_json, judged.run.problems))
         replayed = old.replayed or new.replayed
-        show_json({"before": old.id, "after": new.id, "replayed": replayed, "problems": problems})
+        runs = {"before": old.id, "after": new.id, "replayed": replayed, "regime": new.regime}
+        show_json(runs | {"problems": problems})
     else:
         show(text)
     if out:

@@ -132,12 +132,18 @@ def _finished(table: TableFile, runs: Runs, max_kernels: int | None, last: Run |
     if max_kernels:
         from attntune.export.fewer import with_fewer_configs
 
+        if len({entry.evidence.regime for entry in table.entries}) > 1:
+            raise InputError(
+                "--max-kernels adds up times, and these entries are from both the burst and the "
+                "sustained regime. Choose those of one with --study or --gpu, or tune all in one."
+            )
         cuts = [with_fewer_configs(part, runs, max_kernels) for part in table.gpus]
         for cut in cuts:
             show(
                 f"{cut.part.gpu.name}: {cut.configs} of its configs are kept, for a loss of "
                 f"{percent(cut.kept_us / cut.best_us - 1)} by weight; the worst is "
-                f"{percent(cut.worst)}, on {cut.worst_problem.label}."
+                f"{percent(cut.worst)}, on {cut.worst_problem.label} "
+                f"({table.entries[0].evidence.regime} regime)."
             )
             if cut.left_out:
                 say(

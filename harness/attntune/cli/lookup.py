@@ -65,7 +65,7 @@ def lookup(
         problems = [_as_json(*answer) for answer in answers]
         show_json({"table": str(opened.path), "gpu": asdict(kind), "problems": problems})
     else:
-        headers = ("Problem", "Family", "Config", ">Time (us)", "Why")
+        headers = ("Problem", "Family", "Config", ">Time (us)", "Regime", "Why")
         show_table(headers, (_row(*answer) for answer in answers))
     raise typer.Exit(int(len(choices) < len(cases)))
 
@@ -86,11 +86,13 @@ def _gpu_named(name: str, table: DispatchTable) -> GpuKind:
 
 def _row(case: Case, answer: Choice | InputError) -> tuple[str, ...]:
     if isinstance(answer, InputError):
-        return (case.name, "", "", "", str(answer))
+        return (case.name, "", "", "", "", str(answer))
     # Another problem's time, or another GPU's, would say nothing about this one.
     own = answer.listing if answer.match == "exact" and not answer.borrowed else None
     time = microseconds(own.entry.evidence.time_us) if own else ""
-    return (case.name, answer.config.family, registry.summary(answer.config), time, answer.reason)
+    regime = answer.listing.entry.evidence.regime if answer.listing else ""
+    config = answer.config
+    return (case.name, config.family, registry.summary(config), time, regime, answer.reason)
 
 
 def _as_json(case: Case, answer: Choice | InputError) -> dict[str, Any]:

@@ -17,6 +17,7 @@ from attntune.cli.run_text import INTERRUPTED, exit_status
 from attntune.errors import InputError, NoGpuError
 from attntune.families.space import load_checked_study
 from attntune.files import write_atomically
+from attntune.workloads.study import common_regime
 from attntune.workloads.values import duration_s
 
 
@@ -56,6 +57,7 @@ def nightly(
     names = [study.name for study in loaded]
     if twice := next((name for name in names if names.count(name) > 1), None):
         raise InputError(f"Two of the studies are named {twice!r}. Give each its own `name`.")
+    common_regime(loaded)  # refuses a mixture before any GPU is opened
     if device.lower() == "replay":
         raise InputError("A nightly measures, and never replays. Drop --device replay.")
 

@@ -28,6 +28,12 @@ SchedulerOption = Annotated[
     str | None,
     typer.Option("--scheduler", metavar="ADDRESS", help="Use the GPUs of this Dask scheduler."),
 ]
+RegimeOption = Annotated[
+    str | None,
+    typer.Option(
+        metavar="burst|sustained", help="Rest the GPU between samples, or never; else the study's."
+    ),
+]
 JsonOption = Annotated[bool, typer.Option("--json", help="Print JSON in place of a table.")]
 
 

@@ -49,6 +49,7 @@ class LiveProgress(Progress):
         self.run, self._candidates = run, self._candidates + candidates  # a run for each GPU kind
         self._caps |= {result.name: result.max_error for result in run.problems}
         limit = f"budget {run.budget_s:g} s" if run.budget_s else "exhaustive"
+        limit += f", {run.regime} regime"
         limit += f", on {run.cards} x {run.environment.gpu.name}" if run.cards > 1 else ""
         say(
             f"Tuning {run.study}: {len(run.problems)} problems, {candidates:,} candidates, {limit}."

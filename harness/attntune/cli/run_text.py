@@ -1,6 +1,6 @@
 """The parts that the reports of `tune` and `bench` have in common."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 
 from attntune.analysis import labels
 from attntune.cli.output import microseconds, percent, show
@@ -54,13 +54,15 @@ def _winner_cells(result: ProblemResult) -> list[str]:
     ]
 
 
-def show_troubles(results: Iterable[ProblemResult]) -> None:
-    for result in results:
+def show_troubles(run: Run) -> None:
+    for result in run.problems:
         if result.status != "done":
             show(f"{result.name} {result.status}: {result.reason}")
-        elif result.clock and result.clock.throttle_reasons:
-            reasons = ", ".join(result.clock.throttle_reasons)
-            show(f"{result.name}: the GPU was throttled ({reasons}) at {result.clock.sm_mhz} MHz")
+        elif (clock := run.unexpected(result.clock)) and clock.throttle_reasons:
+            reasons = ", ".join(clock.throttle_reasons)
+            show(f"{result.name}: the GPU was throttled ({reasons}) at {clock.sm_mhz} MHz")
+    if run.regime == "sustained" and (load := labels.load(run.problems)):
+        show(load)
 
 
 def breaches(run: Run) -> Iterator[str]:

@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 from attntune import paths
-from attntune.cli.options import ResultsOption, SchedulerOption, StudyArgument
+from attntune.cli.options import RegimeOption, ResultsOption, SchedulerOption, StudyArgument
 from attntune.cli.output import percent, say, show, show_table
 from attntune.cli.run_text import (
     INTERRUPTED,
@@ -33,6 +33,7 @@ def tune(
         str,
         typer.Option(metavar="auto|N|all|replay", help="auto replays if there is no NVIDIA GPU."),
     ] = "auto",
+    regime: RegimeOption = None,
     scheduler: SchedulerOption = None,
     resume: Annotated[
         bool, typer.Option("--resume", help="Continue the study's unfinished run.")
@@ -50,7 +51,7 @@ def tune(
     if exhaustive and budget is not None:
         raise InputError("--exhaustive times every config, however long it takes. Drop --budget.")
     options = Options(results, None if budget is None else duration_s(budget), exhaustive, resume)
-    loaded, device = load_checked_study(study), device.lower()
+    loaded, device = load_checked_study(study).in_regime(regime), device.lower()
     several, stranded = device == "all" or scheduler is not None, False
     try:
         with LiveProgress() as progress:
@@ -80,7 +81,7 @@ def _show_run(run: Run, tried: Iterable[Trial]) -> None:
         ("Problem", "Winner", *headers, ">Gain", ">Tried"),
         ([*row, _gain(r), f"{r.candidates:,}"] for r, row in zip(run.problems, rows, strict=True)),
     )
-    show_troubles(run.problems)
+    show_troubles(run)
     caps = {result.name: result.max_error for result in run.problems}
     failures = Counter(
         "over max_error" if t.timing else t.outcome.replace("_", " ")

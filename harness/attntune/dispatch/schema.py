@@ -9,6 +9,7 @@ from attntune.families.base import Config
 from attntune.files import read_versioned
 from attntune.gpu.device import GpuKind
 from attntune.problem import Problem
+from attntune.workloads.values import Regime
 
 SCHEMA_VERSION = 1
 
@@ -39,7 +40,7 @@ class Evidence(_Part):
     study: str
     measured_at: AwareDatetime = Field(description="When the run ended.")
     replayed: bool = Field(description="True if it comes from a recording and not from a GPU.")
-    time_us: float = Field(gt=0, description="Median of the confirming samples, burst regime.")
+    time_us: float = Field(gt=0, description="Median of the confirming samples, in its regime.")
     noise: float = Field(ge=0, description="Standard error of time_us, as a fraction of it.")
     default_time_us: float | None = Field(description="The untuned default in the same race.")
     relative_error: float = Field(description="Of the worst block of rows, against the reference.")
@@ -50,6 +51,9 @@ class Evidence(_Part):
     screened: bool = Field(
         default=False,
         description="True if --max-kernels chose it on a screening time, which is rougher.",
+    )
+    regime: Regime = Field(
+        default="burst", description="Of its times. Those of different regimes do not compare."
     )
 
 

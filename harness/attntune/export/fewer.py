@@ -95,7 +95,7 @@ def _fields(part: GpuEntries, runs: Sequence[tuple[RunFolder, Run]]) -> list[_Fi
         names = {result.problem: result.name for result in run.problems}
         screened, raced = (_by_problem(log) for log in (folder.tried(), folder.finalists()))
         for source, (all_screened, all_raced) in zip(sources, trials, strict=True):
-            if source and source.problem in names and run.replayed == source.run.replayed:
+            if source and source.problem in names and _timed_alike(run, source.run):
                 name = names[source.problem]
                 same = (
                     run.environment.source_hashes.items()
@@ -110,6 +110,10 @@ def _fields(part: GpuEntries, runs: Sequence[tuple[RunFolder, Run]]) -> list[_Fi
         _field(entry, source, *own)
         for entry, source, own in zip(part.entries, sources, trials, strict=True)
     ]
+
+
+def _timed_alike(run: Run, other: Run) -> bool:
+    return (run.replayed, run.regime) == (other.replayed, other.regime)
 
 
 class _Source(NamedTuple):

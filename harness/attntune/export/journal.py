@@ -46,6 +46,7 @@ def write(runs: Sequence[tuple[RunFolder, Run]], out: Path) -> str:
 
 def _study(search: Search) -> Iterator[_Record]:
     mark = "replayed " if search.run.replayed else ""
+    mark += "sustained " if search.run.regime == "sustained" else ""
     name = f"{mark}{search.run.id} {search.result.name}"
     yield _CREATE_STUDY, {"study_name": name, "directions": [StudyDirection.MINIMIZE]}
     metric = f"{mark}screening time (us)"

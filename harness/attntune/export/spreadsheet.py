@@ -10,13 +10,14 @@ from attntune.gpu.device import GpuKind
 from attntune.problem import Problem
 from attntune.store.folder import RunFolder
 from attntune.store.records import Run
+from attntune.workloads.values import Regime
 
 _BOM = "\ufeff"  # without it, Excel reads the system's code page
 _SIGNATURE = f'{_BOM}"run","study","gpu","replayed",'
 _MAX_CELL_CHARS = 32_000  # Excel holds 32,767, and spills the rest into new rows
 _MAX_SHEET_ROWS = 1 << 20
 
-_Peers = dict[tuple[GpuKind, Problem], dict[str, object]]
+_Peers = dict[tuple[GpuKind, Regime, Problem], dict[str, object]]
 
 
 def write(runs: Sequence[tuple[RunFolder, Run]], out: Path) -> str:
@@ -36,12 +37,15 @@ def _peers(runs: Sequence[tuple[RunFolder, Run]]) -> _Peers:
     for _, run in sorted(runs, key=lambda item: item[1].started_at):
         for result in run.problems:
             if columns := {k: v for peer in result.peers for k, v in peer.columns().items()}:
-                found[run.environment.gpu, result.problem] = {"bench_run": run.id, **columns}
+                key = (run.environment.gpu, run.regime, result.problem)
+                found[key] = {"bench_run": run.id, **columns}
     return found
 
 
 def _rows(searches: list[Search], peers: _Peers) -> Iterator[list[Any]]:
-    benched = [peers.get((s.run.environment.gpu, s.result.problem), {}) for s in searches]
+    benched = [
+        peers.get((s.run.environment.gpu, s.run.regime, s.result.problem), {}) for s in searches
+    ]
     peer_names = list(dict.fromkeys(name for columns in benched for name in columns))
     knobs = list(dict.fromkeys(name for search in searches for name in search.knob_names))
     headed = False

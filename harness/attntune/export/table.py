@@ -1,7 +1,7 @@
 """The table derives from the runs: the newest confirmed winner for each kind of GPU and key."""
 
 import json
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import asdict, astuple
 from datetime import datetime
@@ -67,6 +67,7 @@ def _entry(run: Run, result: ProblemResult) -> Entry | None:
         source_hash=environment.source_hashes[winner.config.family],
         nvrtc=environment.nvrtc,
         driver=environment.driver,
+        regime=run.regime,
     )
     return Entry(problem=result.problem.key, config=winner.config, evidence=evidence)
 
@@ -119,6 +120,8 @@ def _entry_text(entry: Entry) -> str:
     fields = entry.model_dump(mode="json")
     if not entry.evidence.screened:
         del fields["evidence"]["screened"]
+    if entry.evidence.regime == "burst":  # earlier releases refuse a field that they do not know
+        del fields["evidence"]["regime"]
     lines = (f'"{name}":{json.dumps(own, separators=(",", ":"))}' for name, own in fields.items())
     return "{" + ",\n ".join(lines) + "}"
 
@@ -156,13 +159,28 @@ def write_deployed(out: Path, table: TableFile) -> None:
         write_atomically(out.with_name(name), text.encode())
 
 
+def _regime_changes(before: TableFile, after: TableFile) -> Iterator[str]:
+    held = {(part.gpu, e.problem.key): e.evidence for part in before.gpus for e in part.entries}
+    changes = Counter(
+        (old.regime, entry.evidence.regime)
+        for part in after.gpus
+        for entry in part.entries
+        if (old := held.get((part.gpu, entry.problem.key))) and old.regime != entry.evidence.regime
+    )
+    for (was, now), count in changes.items():
+        yield (
+            f"Winners of the {now} regime have replaced {count:,} of the table's {was} entries. "
+            "To keep a table for each regime, give each its own --results."
+        )
+
+
 def update_table(results: Path) -> list[str]:
     """Entries whose runs have been deleted stay. Two processes may do this at once.
 
-    Gives a sentence for each cap that the update lifts.
+    Gives a sentence for each cap that the update lifts, and for entries that change regime.
     """
     with filelock.FileLock(results / "dispatch.lock"):
         before = stored_table(results)
         after = merged(before, (run for _, run in read_runs(results)))
         write_table(paths.table_in(results), after)
-    return list(lifted(before, after, results))
+    return [*lifted(before, after, results), *_regime_changes(before, after)]

@@ -70,6 +70,7 @@ class Search:
             "replay_of": run.replay_of,
             "driver": environment.driver,
             "nvrtc": environment.nvrtc,
+            "regime": run.regime,
             "problem": self.result.name,
             "weight": self.result.weight,
             "max_error": self.result.max_error,

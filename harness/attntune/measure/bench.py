@@ -23,11 +23,12 @@ from attntune.measure.entrants import Entrant
 from attntune.measure.kits import kit_for
 from attntune.measure.peers.base import Peer, Way, first_line
 from attntune.measure.peers.finder import find_peers
-from attntune.measure.timer import CONFIRM, Timer
+from attntune.measure.timer import Timer, confirming
 from attntune.measure.workbench import BaseBench, why_too_big
 from attntune.problem import Problem
 from attntune.store.records import Measurement, PeerResult, ProblemResult, Timing
 from attntune.workloads.study import Case
+from attntune.workloads.values import Regime
 
 _MEMORY_SHARE = 0.6  # of what is free; peers allocate their own outputs
 
@@ -41,6 +42,7 @@ class BenchPlan:
     against: KernelTree | None = None
     family: str | None = None  # in place of the table's
     without: tuple[str, ...] = ()  # patterns of the peers' ways to leave out
+    regime: Regime = "burst"
 
     @property
     def is_plain(self) -> bool:
@@ -105,7 +107,7 @@ class Bench:
         if plan.is_plain and (problem.cached or problem.window or problem.served_as == "decode"):
             reader = Reader(self._device, self._stream, problem.moved_bytes, len(bench.copies))
             captures["floor"] = reader.capture
-        race = self._timer.race(list(captures.values()), len(bench.copies), CONFIRM)
+        race = self._timer.race(list(captures.values()), len(bench.copies), confirming(plan.regime))
         timings = dict(zip(captures, race.timings, strict=True))
         for entrant in entrants.values():
             entrant.release()

@@ -5,7 +5,6 @@ import math
 import time
 from collections.abc import Sequence
 from concurrent.futures import Future
-from dataclasses import replace
 
 from attntune.errors import CudaError, OutOfMemoryError
 from attntune.families import registry
@@ -18,15 +17,16 @@ from attntune.measure.environment import environment_of
 from attntune.measure.gradient_kernels import check_specs
 from attntune.measure.rig import FINALISTS, Confirmation, GpuLostError, Rig, Room
 from attntune.measure.station import Station
-from attntune.measure.timer import CONFIRM, SCREEN, Protocol
+from attntune.measure.timer import AnyProtocol, confirming, screening
 from attntune.measure.workbench import required_bytes, why_too_big
 from attntune.measure.worker import Worker, WorkerCrashedError, WorkerTimeoutError
 from attntune.problem import Problem
 from attntune.store.records import Control, Measurement, Outcome
 from attntune.workloads.study import Case
+from attntune.workloads.values import Regime
 
 _MEMORY_SHARE = 0.9  # of what is free; the rest is for graphs, modules and rounding
-_TYPICAL_ROUNDS = 13
+_RECOVERY_S = 0.2  # for the clock to come back after a sustained load
 _PATIENCE_S = 5.0
 _SETUP_PATIENCE_S = 120.0
 
@@ -37,9 +37,9 @@ def _slowest_call_us(problem: Problem, sm_count: int) -> float:
     return (problem.flops / 3e4 + problem.read_bytes / 500) / sm_count + serial_us
 
 
-def race_cost_s(call_us: float) -> float:
+def race_cost_s(call_us: float, regime: Regime) -> float:
     entrants = FINALISTS + 3  # the default, the incumbent and a twin
-    return entrants * _TYPICAL_ROUNDS * CONFIRM.round_s(call_us)
+    return confirming(regime).typical_s(entrants, call_us)
 
 
 class LiveRig(Rig):
@@ -80,10 +80,10 @@ class LiveRig(Rig):
         return self._pool.start(registry.recipe(config, problem.variant(self._arch)).spec)
 
     def screen(self, problem: Problem, config: Config) -> Measurement:
-        return self._evaluate(problem, [config], SCREEN).measurements[0]
+        return self._evaluate(problem, [config], screening(self.regime)).measurements[0]
 
     def confirm(self, problem: Problem, configs: list[Config], allowance_s: float) -> Confirmation:
-        protocol = replace(CONFIRM, allowance_s=allowance_s)
+        protocol = confirming(self.regime, allowance_s)
         results = {
             config: self._compiled(config, problem.variant(self._arch)).record for config in configs
         }
@@ -103,9 +103,11 @@ class LiveRig(Rig):
         return Confirmation(tuple(results.values()))
 
     def confirm_cost_s(self, call_us: float) -> float:
-        return race_cost_s(call_us)
+        return race_cost_s(call_us, self.regime)
 
     def control(self) -> Control:
+        if self.regime == "sustained":  # or the last kernel's power draw would pass for the machine
+            time.sleep(_RECOVERY_S)
         return self._worker.call(Station.control, timeout_s=_SETUP_PATIENCE_S)
 
     def stop_at(self, elapsed_s: float) -> None:
@@ -116,7 +118,7 @@ class LiveRig(Rig):
         self._pool.close()
 
     def _evaluate(
-        self, problem: Problem, configs: list[Config], protocol: Protocol
+        self, problem: Problem, configs: list[Config], protocol: AnyProtocol
     ) -> Confirmation:
         """One race in the worker. The configs get timings, or all fail together."""
         compiled: list[Compiled] = [
@@ -131,11 +133,8 @@ class LiveRig(Rig):
             return Confirmation(tuple(record.model_copy(update=update) for record in records))
 
         self._prepare(problem)
-        turns = len(configs) * (protocol.max_rounds + 2)
-        timeout_s = math.ceil(
-            _PATIENCE_S
-            + turns * protocol.round_s(_slowest_call_us(problem, self._device.kind.sm_count))
-        )
+        slowest_us = _slowest_call_us(problem, self._device.kind.sm_count)
+        timeout_s = math.ceil(_PATIENCE_S + protocol.longest_s(len(configs), slowest_us))
         programs = [item.program for item in compiled]
         try:
             evaluation = self._worker.call(

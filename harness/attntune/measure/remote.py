@@ -26,6 +26,7 @@ from attntune.measure.rig import Confirmation, GpuLostError, OutOfTimeError, Rig
 from attntune.problem import Problem
 from attntune.store.records import Control, Measurement
 from attntune.workloads.study import Case
+from attntune.workloads.values import Regime
 
 # Given no host, or inproc://, Dask would start a cluster of its own and look for a public route.
 _ADDRESS = re.compile(r"(?:(?:tcp|tls)://)?(?:[\w.-]+|\[[0-9a-fA-F:.]+\]):\d{1,5}")
@@ -115,6 +116,11 @@ class RemoteRig(Rig):
         except (OSError, RuntimeError):  # the scheduler has gone
             return False
 
+    def time_in(self, regime: Regime) -> None:
+        with contextlib.suppress(GpuLostError):  # the next call finds it lost again
+            self._call("time_in", regime)
+        self.regime = regime
+
     def elapsed_s(self) -> float:
         elapsed_s, heard_at = self._heard
         return elapsed_s + (0 if self._recording else time.monotonic() - heard_at)
@@ -144,7 +150,9 @@ class RemoteRig(Rig):
         return race
 
     def confirm_cost_s(self, call_us: float) -> float:
-        return self._recording.confirm_cost_s(call_us) if self._recording else race_cost_s(call_us)
+        if self._recording:
+            return self._recording.confirm_cost_s(call_us)
+        return race_cost_s(call_us, self.regime)
 
     def control(self) -> Control | None:
         control: Control | None = self._call("control")

@@ -14,6 +14,7 @@ from attntune.problem import Problem
 from attntune.store.folder import RunFolder, read_runs
 from attntune.store.records import Measurement, Run, Trial
 from attntune.workloads.study import Case, Study
+from attntune.workloads.values import Regime
 
 
 class ReplayRig(Rig):
@@ -21,7 +22,7 @@ class ReplayRig(Rig):
 
     def __init__(self, recording: Run, trials: list[Trial], finalists: list[Trial]) -> None:
         self.environment = recording.environment
-        self.replay_of = recording.id
+        self.replay_of, self.regime = recording.id, recording.regime
         # Where a study holds a problem twice, the larger of its spaces counts.
         done = sorted((r for r in recording.problems if r.winner), key=lambda r: r.candidates)
         self._results = {result.problem: result for result in done}
@@ -39,6 +40,13 @@ class ReplayRig(Rig):
                 self._races[problems[trial.problem]][trial.config] = trial
         self._bandwidth_gbs = recording.bandwidth_gbs
         self._elapsed_s = 0.0
+
+    def time_in(self, regime: Regime) -> None:
+        if regime != self.regime:
+            raise NoGpuError(
+                f"The recording {self.replay_of} is in the {self.regime} regime, and not the "
+                f"{regime} one. Tune on a GPU, or pass --regime {self.regime}."
+            )
 
     def elapsed_s(self) -> float:
         return self._elapsed_s
@@ -101,7 +109,7 @@ def _measurement(trial: Trial) -> Measurement:
 
 
 def open_recording(study: Study, results: Path) -> ReplayRig:
-    """The newest recording that has all of the study's problems: the user's, else a shipped one."""
+    """The newest recording with the study's regime and problems: the user's, else a shipped one."""
     recordings: list[tuple[RunFolder, Run]] = [
         (folder, run)
         for root in (results, paths.REFERENCE)
@@ -111,11 +119,13 @@ def open_recording(study: Study, results: Path) -> ReplayRig:
     wanted = {case.problem for case in study.cases}
     for folder, run in recordings:
         recorded = {result.problem for result in run.problems if result.status == "done"}
-        if wanted <= recorded and (trials := folder.trials()):
+        if run.regime == study.regime and wanted <= recorded and (trials := folder.trials()):
             return ReplayRig(run, trials, folder.finalists())
-    available = ", ".join(sorted({run.study for _, run in recordings})) or "none"
+    alike = {run.study for _, run in recordings if run.regime == study.regime}
+    available = ", ".join(sorted(alike)) or "none"
     raise NoGpuError(
-        f"There is no recording of the study {study.name!r} to replay (recorded: {available}). "
+        f"There is no recording of the study {study.name!r} to replay (recorded in the "
+        f"{study.regime} regime: {available}). "
         "Tune it on a GPU, or copy a run made there with --exhaustive into "
         f"{results / 'runs'}."
     )

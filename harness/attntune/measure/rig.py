@@ -12,6 +12,7 @@ from attntune.gpu.nvml import Clock
 from attntune.problem import Problem
 from attntune.store.records import Control, Environment, Measurement
 from attntune.workloads.study import Case
+from attntune.workloads.values import Regime
 
 FINALISTS = 4
 
@@ -50,6 +51,11 @@ class Rig(ABC):
     environment: Environment
     replay_of: str | None = None
     lookahead: int = 1  # how many configs are worth compiling at once
+    regime: Regime = "burst"
+
+    def time_in(self, regime: Regime) -> None:
+        """All later screening and confirming is in this regime."""
+        self.regime = regime
 
     @abstractmethod
     def elapsed_s(self) -> float:

@@ -11,7 +11,7 @@ from attntune.measure.bounds import Verdict
 from attntune.measure.control import measure_control
 from attntune.measure.entrants import Program
 from attntune.measure.kits import kit_for
-from attntune.measure.timer import Protocol, Race, Timer
+from attntune.measure.timer import AnyProtocol, Race, Timer
 from attntune.measure.workbench import BaseBench
 from attntune.problem import Problem
 from attntune.store.records import Control
@@ -47,7 +47,9 @@ class Station:
         if problem not in self._benches:
             self._benches[problem] = kit_for(problem).bench(self._device, problem, self._stream)
 
-    def evaluate(self, problem: Problem, programs: list[Program], protocol: Protocol) -> Evaluation:
+    def evaluate(
+        self, problem: Problem, programs: list[Program], protocol: AnyProtocol
+    ) -> Evaluation:
         bench = self._benches[problem]
         entrants = [kit_for(problem).program(bench, program) for program in programs]
         verdicts = [entrant.check() for entrant in entrants]

@@ -1,19 +1,29 @@
-"""The burst timer: CUDA-graph replays between events, interleaved, with rests in between."""
+"""The timer: CUDA-graph replays between events, interleaved. In a burst, rests lie between."""
 
 import math
 import random
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from attntune.gpu.nvml import Clock, Monitor
 from attntune.gpu.stream import Event, Stream
 from attntune.measure.stats import summarize
+from attntune.measure.sustained import (
+    SUSTAINED_CONFIRM,
+    SUSTAINED_SCREEN,
+    Contender,
+    SustainedProtocol,
+    SustainedTimer,
+)
 from attntune.store.records import Timing
+from attntune.workloads.values import Regime
 
 Replay = Callable[[], None]
 # Captures this many launches, rotating through the input copies, and returns their replay.
 Capture = Callable[[int], Replay]
+
+_TYPICAL_ROUNDS = 13
 
 
 @dataclass(frozen=True)
@@ -30,9 +40,25 @@ class Protocol:
         work_s = 2e-6 * max(self.sample_us, call_us)
         return work_s + max(work_s, self.rest_s)
 
+    def typical_s(self, entrants: int, call_us: float) -> float:
+        return entrants * min(_TYPICAL_ROUNDS, self.max_rounds) * self.round_s(call_us)
+
+    def longest_s(self, entrants: int, call_us: float) -> float:
+        return entrants * (self.max_rounds + 2) * self.round_s(call_us)
+
 
 SCREEN = Protocol(sample_us=1000, rest_s=0.002, min_rounds=3, max_rounds=3)
 CONFIRM = Protocol(sample_us=2500, rest_s=0.020, min_rounds=9, max_rounds=25)
+AnyProtocol = Protocol | SustainedProtocol
+
+
+def screening(regime: Regime) -> AnyProtocol:
+    return SCREEN if regime == "burst" else SUSTAINED_SCREEN
+
+
+def confirming(regime: Regime, allowance_s: float = math.inf) -> AnyProtocol:
+    """A sustained race has no extra rounds for an allowance to cut."""
+    return replace(CONFIRM, allowance_s=allowance_s) if regime == "burst" else SUSTAINED_CONFIRM
 
 
 @dataclass(frozen=True)
@@ -46,8 +72,17 @@ class Timer:
         self._stream, self._monitor = stream, monitor
         self._start, self._end = Event(), Event()
         self._random = random.Random()
+        self._sustained = SustainedTimer(stream, monitor, self._random)
 
-    def race(self, captures: Sequence[Capture], copies: int, protocol: Protocol) -> Race:
+    def race(self, captures: Sequence[Capture], copies: int, protocol: AnyProtocol) -> Race:
+        if isinstance(protocol, Protocol):
+            return self._burst_race(captures, copies, protocol)
+        graphs = [self._sized_graph(capture, copies, CONFIRM) for capture in captures]
+        contenders = [Contender(*graph, self._sample_us(graph[0], 0)) for graph in graphs]
+        samples, clock = self._sustained.race(contenders, protocol)
+        return Race([summarize(own) for own in samples], clock)
+
+    def _burst_race(self, captures: Sequence[Capture], copies: int, protocol: Protocol) -> Race:
         began = time.monotonic()
         graphs = [self._sized_graph(capture, copies, protocol) for capture in captures]
         samples: list[list[float]] = [[] for _ in graphs]

@@ -74,7 +74,7 @@ class Challenge:
             race = card.rig.confirm(self.task.problem, entrants, allowance_s)
         control = card.rig.control()
         control = control and control.model_copy(update={"bandwidth_gbs": card.bandwidth_gbs})
-        clocks = (control.clock if control else None, race.clock)
+        clocks = map(card.ledger.run.unexpected, (control.clock if control else None, race.clock))
         disturbed = next((c.disturbance for c in clocks if c and c.disturbance), None)
         raced = [m.model_copy(update={"disturbed": disturbed}) for m in race.measurements]
         for measurement in raced:

@@ -20,7 +20,7 @@ from attntune.measure.worker import WorkerCrashedError, WorkerTimeoutError
 from attntune.search.ledger import Ledger, Order, open_ledger
 from attntune.search.tuner import MAX_WAVE, Options, Progress
 from attntune.store.folder import RunFolder, now
-from attntune.workloads.study import Study
+from attntune.workloads.study import Study, common_regime
 
 _LOSSES = (GpuLostError, NoGpuError, CudaError, WorkerCrashedError, WorkerTimeoutError)
 
@@ -177,6 +177,9 @@ def assemble(
     spent_s: float = 0.0,
 ) -> Iterator[Crew]:
     """`spent_s` of the budget went on getting this far."""
+    regime = common_regime(studies)
+    for rig in rigs:
+        rig.time_in(regime)
     crew, table = Crew(progress), table_in_results(options.results)
     budget_s = options.budget_s or sum(study.budget_s for study in studies)
     with contextlib.ExitStack() as stack:

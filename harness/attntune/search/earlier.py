@@ -22,14 +22,15 @@ def unchanged_families(then: Environment, now: Environment) -> set[str]:
     return {name for name, _ in then.source_hashes.items() & now.source_hashes.items()}
 
 
-def _measured_tunes(catalog: Catalog) -> list[RunHead]:
-    return [h for h in catalog.heads if h.info.kind == "tune" and not h.info.replayed]
+def _measured_tunes(catalog: Catalog, ledger: Ledger) -> list[RunHead]:
+    alike = (head for head in catalog.heads if head.info.regime == ledger.run.regime)
+    return [head for head in alike if head.info.kind == "tune" and not head.info.replayed]
 
 
 def recall_watches(ledger: Ledger, catalog: Catalog) -> None:
     """Gives each order the watch of the newest finished night that had its problem."""
     wanting = grouped(ledger.orders, lambda order: order.case.problem)
-    for head in reversed(_measured_tunes(catalog)):
+    for head in reversed(_measured_tunes(catalog, ledger)):
         info = head.info
         same_kind = info.environment.gpu == ledger.run.environment.gpu
         if wanting and info.nightly and info.status == "complete" and same_kind:
@@ -57,7 +58,7 @@ def recall_trials(ledger: Ledger, catalog: Catalog, in_time: Callable[[], bool])
             if own and not unknown and order.times_us.get(own) != math.inf:
                 order.recall(own, trial)
 
-    for head in _measured_tunes(catalog):
+    for head in _measured_tunes(catalog, ledger):
         families = unchanged_families(head.info.environment, ledger.run.environment)
         folder = RunFolder(head.folder)
         if not families or not folder.has_tried or not (run := catalog.run(head)):
@@ -74,9 +75,9 @@ def recall_trials(ledger: Ledger, catalog: Catalog, in_time: Callable[[], bool])
 
 
 def prune(results: Path, keep: int) -> None:
-    """Leaves the logs of each GPU kind's newest `keep` nights, and of every other kind of run."""
+    """Leaves the logs of the newest `keep` nights of each GPU kind and regime, and other runs'."""
     nights = [head for head in Catalog(results, shipped=False).heads if head.info.nightly]
-    for heads in grouped(nights, lambda head: head.info.environment.gpu).values():
+    for heads in grouped(nights, lambda h: (h.info.environment.gpu, h.info.regime)).values():
         for head in heads[: max(len(heads) - keep, 0)]:
             holds = unchanged_families(head.info.environment, heads[-1].info.environment)
             try:

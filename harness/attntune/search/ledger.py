@@ -150,6 +150,7 @@ def open_ledger(
         nightly=nightly,
         cards=len(rigs),
         replay_of=rigs[0].replay_of,
+        regime=rigs[0].regime,
         environment=rigs[0].environment,
         problems=tuple(order.result for order in orders),
     )

@@ -16,7 +16,7 @@ from attntune.search.priority import RationedScreening, priority
 from attntune.search.task import Task
 from attntune.search.tuner import Options, Progress
 from attntune.store.catalog import Catalog
-from attntune.store.records import Measurement
+from attntune.store.records import Measurement, Run
 from attntune.workloads.study import Study
 
 _WRAP_UP_S = 5.0  # for the table, the summary and the report
@@ -114,7 +114,7 @@ def _races_s(card: Card, orders: list[Order]) -> float:
 
 
 def _search_wave(card: Card, wave: list[Order], seconds: float, end_s: float) -> None:
-    rig, lookout = card.rig, _Lookout(card.rig)
+    rig, lookout = card.rig, _Lookout(card.rig, card.ledger.run)
     spare_s = rig.confirm_cost_s(0)  # for the trial that crosses the line, and a repeated race
     deadline_s = rig.elapsed_s() + seconds - spare_s
     challenges = {order: Challenge(card, order, end_s) for order in wave}
@@ -143,14 +143,15 @@ def _search_wave(card: Card, wave: list[Order], seconds: float, end_s: float) ->
 class _Lookout:
     """Runs the control every few seconds, to learn whether the trials are being disturbed."""
 
-    def __init__(self, rig: Rig) -> None:
-        self._rig, self._looked_s = rig, -math.inf
+    def __init__(self, rig: Rig, run: Run) -> None:
+        self._rig, self._run, self._looked_s = rig, run, -math.inf
         self._found: str | None = None
 
     def disturbance(self) -> str | None:
         if self._rig.elapsed_s() - self._looked_s >= _LOOK_EVERY_S:
             control = self._rig.control()
-            self._found = control.clock.disturbance if control and control.clock else None
+            clock = self._run.unexpected(control.clock if control else None)
+            self._found = clock.disturbance if clock else None
             self._looked_s = self._rig.elapsed_s()
         return self._found
 

@@ -31,6 +31,8 @@ def _is_tune(run: Run) -> bool:
 
 def _difference(run: Run, wanted: Run) -> str | None:
     then, now = run.environment, wanted.environment
+    if run.regime != wanted.regime:
+        return f"it ran in the {run.regime} regime, and needs --regime {run.regime} to go on"
     if run.replay_of != wanted.replay_of:
         return "it was a replay of another recording" if run.replayed else "it ran on a real GPU"
     if run.cards > 1:

@@ -62,6 +62,7 @@ class Tuner:
 
     def __init__(self, study: Study, rig: Rig, options: Options, progress: Progress) -> None:
         self._study, self._rig, self._options, self._progress = study, rig, options, progress
+        rig.time_in(study.regime)
         self._table = table_in_results(options.results)
         self._spaces: dict[str, Space] = {case.name: rig.space(case) for case in study.cases}
         self._run = self._new_run()
@@ -102,6 +103,7 @@ class Tuner:
             budget_s=None if options.exhaustive else options.budget_s or study.budget_s,
             exhaustive=options.exhaustive,
             replay_of=self._rig.replay_of,
+            regime=self._rig.regime,
             environment=self._rig.environment,
             problems=tuple(map(self._pending, study.cases)),
         )

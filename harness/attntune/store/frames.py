@@ -14,7 +14,7 @@ from attntune.problem import Problem
 from attntune.store.folder import read_runs
 from attntune.store.records import Measurement, ProblemResult, Run
 
-_RUN_COLUMNS = ("run", "study", "kind", "gpu", "replayed")
+_RUN_COLUMNS = ("run", "study", "kind", "gpu", "replayed", "regime")
 _PROBLEM_COLUMNS = ("problem", "weight", "max_error", *(field.name for field in fields(Problem)))
 _MEASUREMENT_COLUMNS = (
     "family",
@@ -74,7 +74,7 @@ def _frame(rows: list[dict[str, Any]], leading: tuple[str, ...]) -> pd.DataFrame
 
 
 def _run_keys(run: Run) -> dict[str, Any]:
-    row = (run.id, run.study, run.kind, run.environment.gpu.name, run.replayed)
+    row = (run.id, run.study, run.kind, run.environment.gpu.name, run.replayed, run.regime)
     return dict(zip(_RUN_COLUMNS, row, strict=True))
 
 

@@ -11,7 +11,10 @@ _FROM_THE_END = {"latest": -1, "previous": -2}
 
 
 def find_run(name: str, results: Path) -> RunFolder:
-    """By its folder, by a part of its id that no other has, or as `latest` or `previous`."""
+    """By its folder, by a part of its id that no other has, or as `latest` or `previous`.
+
+    The previous run is the one before the latest in the same regime.
+    """
     path = Path(name).parent if Path(name).name == "run.json" else Path(name)
     for folder in (path, results / "runs" / name):
         if (folder / "run.json").is_file():
@@ -20,11 +23,14 @@ def find_run(name: str, results: Path) -> RunFolder:
     own = Catalog(results, shipped=False).heads
     if name in _FROM_THE_END:
         done = [h for h in own if h.info.kind == "tune" and h.info.status == "complete"]
-        if len(done) < -_FROM_THE_END[name]:
+        alike = [h for h in done if h.info.regime == done[-1].info.regime]
+        if len(alike) < -_FROM_THE_END[name]:
+            regime = f" in the {alike[0].info.regime} regime" if alike != done else ""
             raise InputError(
-                f"There is no {name} run: {results} holds {len(done)} finished. Check --results."
+                f"There is no {name} run: {results} holds {len(alike)} finished{regime}. "
+                "Check --results."
             )
-        return RunFolder(done[_FROM_THE_END[name]].folder)
+        return RunFolder(alike[_FROM_THE_END[name]].folder)
 
     shipped = Catalog(paths.REFERENCE, shipped=False).heads
     for heads in (own, shipped):

@@ -1,5 +1,6 @@
 """What a run folder holds. docs/results.md describes the format."""
 
+from dataclasses import replace
 from typing import Literal
 
 from pydantic import AwareDatetime, BaseModel, ConfigDict
@@ -9,6 +10,7 @@ from attntune.families.base import Config
 from attntune.families.space import KnobLists
 from attntune.gpu.device import GpuKind
 from attntune.gpu.nvml import Clock
+from attntune.workloads.values import Regime
 
 SCHEMA_VERSION = 1
 
@@ -181,7 +183,7 @@ class Run(Record):
     nightly: bool = False
     cards: int = 1  # how many of this kind shared the work
     replay_of: str | None = None  # the recording that all its timings come from
-    regime: Literal["burst"] = "burst"
+    regime: Regime = "burst"
     bandwidth_gbs: float | None = None  # of a kernel that only reads, measured in this run
     environment: Environment
     problems: tuple[ProblemResult, ...]
@@ -192,3 +194,10 @@ class Run(Record):
 
     def environment_of(self, result: ProblemResult) -> Environment:
         return self.environment.model_copy(update={"card": result.card or self.environment.card})
+
+    def unexpected(self, clock: Clock | None) -> Clock | None:
+        """The clock without the throttling that the run's regime brings about on purpose."""
+        if clock is None or self.regime == "burst":
+            return clock
+        reasons = tuple(reason for reason in clock.throttle_reasons if reason != "power cap")
+        return replace(clock, throttle_reasons=reasons)

@@ -6,7 +6,7 @@ import logging
 import math
 import os
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, get_args
@@ -52,7 +52,16 @@ _AXES: dict[str, Callable[[object], Any]] = {
 _LIST_VALUED = ("window", "seqlens", "kv_lens")
 _REQUIRED = ("dtype", "heads", "head_dim")
 _WORKLOAD_KEYS = ("name", "weight", "max_error", *_AXES, "families", "space")
-_STUDY_KEYS = ("schema_version", "name", "budget", "max_error", "workload", "families", "space")
+_STUDY_KEYS = (
+    "schema_version",
+    "name",
+    "budget",
+    "regime",
+    "max_error",
+    "workload",
+    "families",
+    "space",
+)
 
 
 @dataclass(frozen=True, eq=False)
@@ -80,6 +89,14 @@ class Study:
     budget_s: float
     cases: tuple[Case, ...]
     shipped: bool = False
+    regime: values.Regime = "burst"
+
+    def in_regime(self, flag: str | None) -> "Study":
+        """`--regime` overrides the study's own."""
+        try:
+            return self if flag is None else replace(self, regime=values.regime(flag))
+        except InputError as error:
+            raise InputError(f"--regime: {error}") from None
 
     def for_gpu(self, gpu: GpuKind) -> "Study":
         """The shipped studies are in bf16, and run in fp16 where the GPU lacks that."""
@@ -142,7 +159,19 @@ def load_study(file_or_name: str | os.PathLike[str]) -> Study:
         budget_s=keys["budget"].parse(values.duration_s) if "budget" in keys else DEFAULT_BUDGET_S,
         cases=tuple(_with_unique_names(cases)),
         shipped=root.path.parent == paths.STUDIES,
+        regime=keys["regime"].parse(values.regime) if "regime" in keys else "burst",
     )
+
+
+def common_regime(studies: Sequence[Study]) -> values.Regime:
+    """Of studies that are to share a run."""
+    first = studies[0]
+    if other := next((study for study in studies if study.regime != first.regime), None):
+        raise InputError(
+            f"{first.name} is in the {first.regime} regime and {other.name} in the {other.regime} "
+            "one, and a run has one regime. Run them apart, each with its own --results."
+        )
+    return first.regime
 
 
 def study_keys(problem: Problem) -> dict[str, Any]:
@@ -172,6 +201,8 @@ def _max_error(keys: dict[str, Node], inherited: float | None) -> float | None:
 class _Workload:
     def __init__(self, node: Node) -> None:
         self._node = node
+        if misplaced := node.table().get("regime"):
+            raise misplaced.error("a study has one regime. Move it above the first [[workload]].")
         self._keys = keys = node.table(_WORKLOAD_KEYS)
         self._axes = {
             key: keys[key].parse_each(parser, of_lists=key in _LIST_VALUED)

@@ -5,12 +5,14 @@ import re
 import unicodedata
 from collections.abc import Mapping
 from decimal import Decimal
-from typing import TypeVar
+from typing import Literal, TypeVar, get_args
 
 from attntune.errors import InputError, suggestion
 from attntune.problem import Accumulate, Dtype, KvDtype, Op, Quantize, TensorDtype, Window
 
 T = TypeVar("T")
+# Whether the card rests between samples, or is held at its power limit.
+Regime = Literal["burst", "sustained"]
 
 _LARGEST_COUNT = 1 << 62
 _OFF = ("none", "false", "off", "no")
@@ -31,6 +33,7 @@ _QUANTIZED: dict[str, Quantize | None] = {
     **dict.fromkeys(_OFF, None),
 }
 _OPS: dict[str, Op] = {"prefill": "prefill", "decode": "decode", "backward": "backward"}
+_REGIMES: dict[str, Regime] = {name: name for name in get_args(Regime)}
 SWITCHES = {
     **dict.fromkeys(("true", "yes", "on", "1"), True),
     **dict.fromkeys(("false", "no", "off", "0"), False),
@@ -74,6 +77,10 @@ def accumulate(value: object) -> Accumulate:
 
 def op(value: object) -> Op:
     return _one_of(value, _OPS, "a supported operation")
+
+
+def regime(value: object) -> Regime:
+    return _one_of(value, _REGIMES, "a regime")
 
 
 def switch(value: object) -> bool:

@@ -62,7 +62,8 @@ def lookup(opened: OpenTable, gpu: GpuKind, problem: Problem) -> list[Block]:
         classed = problem.cached or problem.ragged or problem.served_as == "decode"
         rate = "at the tuned lengths" if classed else labels.rate(problem, evidence.time_us)
         detail = (
-            f"{rate}, noise {evidence.noise:.2%}, error {labels.error(evidence.relative_error)}"
+            f"{rate}, noise {evidence.noise:.2%}, error {labels.error(evidence.relative_error)}, "
+            f"{evidence.regime} regime"
         )
         time = Stat(label, f"{evidence.time_us:,.2f} µs", detail)
     match = Stat("Match", _MATCHES[choice.match][0], problem.label)
@@ -167,12 +168,12 @@ def entry_table(name: str, fates: Sequence[tuple[Listing, str | None]]) -> Table
         rows.append(
             (
                 *(entry.problem.label, labels.config(entry.config), evidence.time_us),
-                *(100 * evidence.noise, 100 * evidence.relative_error),
+                *(100 * evidence.noise, 100 * evidence.relative_error, evidence.regime),
                 *(source, f"stale, {fate}" if fate else "current"),
                 *(evidence.study, labels.moment(evidence.measured_at)),
             )
         )
     columns = {"Shape": TEXT, "Config": TEXT, "Time (µs)": TIME, "Noise (%)": PERCENT}
     columns |= {"Error (%)": "%.3f"}
-    columns |= dict.fromkeys(("Source", "State", "Study", "Run (UTC)"), TEXT)
+    columns |= dict.fromkeys(("Regime", "Source", "State", "Study", "Run (UTC)"), TEXT)
     return Table.of(name, columns, rows)

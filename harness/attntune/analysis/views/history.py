@@ -61,11 +61,11 @@ def over_time(steps: Sequence[Step]) -> list[Block]:
                 *(timing and timing.time_us, timing and 100 * timing.noise),
                 labels.config(result.winner.config) if result.winner else result.status,
                 ", ".join(change.what for change in step.changes),
-                *(environment.driver, environment.nvrtc, head.origin),
+                *(environment.driver, environment.nvrtc, head.origin, head.info.regime),
             )
         )
     columns = {"Started (UTC)": TEXT, "Run": TEXT, "Time (µs)": TIME, "Noise (%)": PERCENT}
-    columns |= dict.fromkeys(("Config", "Changed", "Driver", "NVRTC", "Source"), TEXT)
+    columns |= dict.fromkeys(("Config", "Changed", "Driver", "NVRTC", "Source", "Regime"), TEXT)
     table = Table.of("history", columns, rows, downloadable=True)
     return [Chart("timeline", timeline_figure(steps)), table]
 
@@ -132,6 +132,7 @@ def timeline_figure(steps: Sequence[Step]) -> go.Figure:
             "hoverinfo": "text",
         }
     )
+    regime = f", {findings[0].head.info.regime}" if findings else ""
     strip = named_ticks(rows, domain=[0, 0.25], range=[len(rows) - 0.5, -0.5])
     spike = {"showspikes": True, "spikemode": "across", "spikethickness": 1, "spikecolor": GREY}
     return figure(
@@ -140,7 +141,7 @@ def timeline_figure(steps: Sequence[Step]) -> go.Figure:
         margin=margins(rows, b=72),
         showlegend=True,
         xaxis=axis("Start of the run (UTC)", type="date", anchor="y2", showgrid=True, **spike),
-        yaxis=axis("Time (µs)", domain=[0.32, 1]),
+        yaxis=axis(f"Time (µs){regime}", domain=[0.32, 1]),
         yaxis2=strip | {"showgrid": True, "fixedrange": True},
     )
 

@@ -71,12 +71,15 @@ def _headline(suites: tuple[Suite, ...], now: datetime) -> Stats:
     """Of the user's own measurements if there are any. Replays never mix with measurements.
 
     Nor do 8-bit results mix with 16-bit ones, since they buy their speed with accuracy, nor
-    backward passes with forward ones.
+    backward passes with forward ones, nor the sustained regime with the burst one.
     """
     by_origin = grouped(suites, lambda suite: suite.origin)
     origin = min(by_origin, key=("measured", "shipped", "replayed").index)
     counted = by_origin[origin]
     mark = f" ({origin})" if len(by_origin) > 1 or origin == "replayed" else ""
+    if any(suite.regime == "sustained" for suite in counted):
+        counted = [suite for suite in counted if suite.regime == "burst"] or counted
+        mark = f", {counted[0].regime}{mark}"
     if any(suite.eight_bit for suite in counted):
         plain = [suite for suite in counted if not suite.eight_bit]
         counted, mark = plain or counted, f", in {16 if plain else 8} bits{mark}"
@@ -137,9 +140,8 @@ def _caveats(suites: tuple[Suite, ...]) -> list[Note]:
         if stale := sum(map(is_stale, findings)):
             results = labels.counted(stale, "result")
             notes.append(f"{suite.label}: {results} of other kernel sources than those installed.")
-        if slowed := sum(
-            bool(f.result.clock and f.result.clock.throttle_reasons) for f in findings
-        ):
+        clocks = (finding.head.info.unexpected(finding.result.clock) for finding in findings)
+        if slowed := sum(bool(clock and clock.throttle_reasons) for clock in clocks):
             notes.append(
                 f"{suite.label}: the GPU was throttled in {labels.counted(slowed, 'race')}."
             )
@@ -169,12 +171,14 @@ def _ranking(rival: str, standing: Standing, when_empty: str) -> list[Block]:
 
 
 def speedup_figure(duels: tuple[Duel, ...], rival: str) -> go.Figure:
-    namesakes = grouped(duels, lambda duel: duel.finding.result.name)
+    namesakes = grouped(
+        duels, lambda duel: (duel.finding.result.name, duel.finding.head.info.regime)
+    )
     bars = []
     for duel in duels:
         name, head = duel.finding.result.name, duel.finding.head
         label = labels.clipped(name, 32)
-        ambiguous = len(namesakes[name]) > 1 and head.origin != "replayed"
+        ambiguous = len(namesakes[name, head.info.regime]) > 1 and head.origin != "replayed"
         label += f" · {labels.clipped(duel.suite, 26)}" if ambiguous else ""
         if (category := labels.category(duel.finding.result.problem)) and not ambiguous:
             label += f" [{category}]"

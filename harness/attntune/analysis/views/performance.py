@@ -97,7 +97,8 @@ def roofline_figure(points: list[Point]) -> go.Figure:
 
 
 def _roof_name(point: Point) -> str:
-    return f"{point.gpu}, 8-bit" if point.problem.eight_bit else point.gpu
+    name = f"{point.gpu}, 8-bit" if point.problem.eight_bit else point.gpu
+    return f"{name}, sustained" if point.finding.head.info.regime == "sustained" else name
 
 
 def _span(values: list[float]) -> str:

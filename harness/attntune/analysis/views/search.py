@@ -53,9 +53,8 @@ class Search:
         for log in logs:
             for sentence in filter(None, (*log.troubles, None if writing else log.torn)):
                 catalog.complain(sentence)
-        return Search(
-            head, result, logs[0], logs[1], benched_peers(catalog, head.gpu, result.problem)
-        )
+        peers = benched_peers(catalog, head.gpu, result.problem, head.info.regime)
+        return Search(head, result, logs[0], logs[1], peers)
 
     @property
     def timed(self) -> list[Trial]:

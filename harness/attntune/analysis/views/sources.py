@@ -7,9 +7,14 @@ from attntune.store.activity import Activity
 from attntune.store.catalog import Catalog
 
 REPLAYED = "Replayed: these timings come from a recording, and nothing was measured in this run."
+REGIMES = "Figures are from the burst regime, unless they are marked as sustained."
 
 
 def provenance(catalog: Catalog) -> str:
+    return f"{_runs_shown(catalog)} {REGIMES}" if catalog.heads else _runs_shown(catalog)
+
+
+def _runs_shown(catalog: Catalog) -> str:
     own = sum(head.origin != "shipped" for head in catalog.heads)
     replays = sum(head.origin == "replayed" for head in catalog.heads)
     if not catalog.has_own:
