@@ -5,6 +5,7 @@ import ctypes
 from typing import Any, Generic, TypeVar
 
 from attntune.gpu.driver import api, checked
+from attntune.gpu.stream import outside_capture
 
 Struct = TypeVar("Struct", bound=ctypes.Structure)
 
@@ -63,9 +64,10 @@ class Kernel:
     def sibling(self, entry: str, threads: int, smem_bytes: int) -> "Kernel":
         """Another entry point of the same cubin."""
         cuda, other = api(), copy.copy(self)
-        other._function = checked(cuda.cuModuleGetFunction(self._module, entry.encode()))
         other._threads, other._smem_bytes, other._launch = threads, smem_bytes, cuda.cuLaunchKernel
-        other._allow_smem()
+        with outside_capture():  # the driver loads each entry point at its first use
+            other._function = checked(cuda.cuModuleGetFunction(self._module, entry.encode()))
+            other._allow_smem()
         return other
 
     def launch(self, blocks: int, arguments: Arguments[Struct], stream: int) -> None:
