@@ -1,17 +1,18 @@
-"""The shipped results, and the figures that the docs quote from them."""
+"""The shipped results, and the parts of the docs that are generated from them."""
 
-import statistics
 from pathlib import Path
 
 import pytest
 
 from attntune import paths
-from attntune.analysis.compare import speedup, suite_speedup
 from attntune.dispatch.schema import TableFile, read_table_file
 from attntune.dispatch.table import choose, shipped_table
+from attntune.errors import InputError
 from attntune.export.table import merged
 from attntune.store.folder import read_runs
 from attntune.workloads.study import load_study
+from benchmarks.write_docs import rewritten
+from tests.support import folders, samples
 from tests.support.samples import H100
 
 ROOT = Path(__file__).parents[1]
@@ -32,27 +33,67 @@ def test_every_shipped_problem_is_tuned(study):
     assert {choice.match for choice in choices} == {"exact"}
 
 
-def test_the_docs_quote_the_mma_run():
-    problems = read_runs(paths.REFERENCE / "mma")[-1][1].problems
-    assert {result.winner.config.family for result in problems} == {"prefill_mma"}
-    ratios = [
-        p.timing.time_us / r.winner.time_us for r in problems for p in r.peers if p.name == "fa2"
-    ]
-    claim = (
-        f"{statistics.geometric_mean(ratios):.2f} in the geometric mean, and {min(ratios):.2f} at"
-    )
-    assert claim in (ROOT / "docs" / "performance.md").read_text()
+def test_the_mma_runs_are_of_that_family_alone():
+    runs = [run for _, run in read_runs(paths.REFERENCE / "mma")]
+    assert {r.winner.config.family for run in runs for r in run.problems} == {"prefill_mma"}
 
 
-@pytest.mark.parametrize("study", ["grid", "models", "varlen", "decode", "serving"])
-def test_the_docs_quote_the_newest_bench_run(study):
-    run = [run for run in RUNS if (run.kind, run.study) == ("bench", study)][-1]
-    suite = suite_speedup(run.problems)
-    performance = (ROOT / "docs" / "performance.md").read_text()
-    readme = (ROOT / "README.md").read_text()
-    for text in (performance, readme)[: 1 if study == "serving" else 2]:
-        assert f"| {suite.geometric_mean:.2f} | {suite.worst:.2f} |" in text
-    rows = {line.split("|")[1].strip(): line for line in performance.splitlines() if "|" in line}
-    for result in run.problems:
-        assert f"| {result.winner.time_us:.1f} |" in rows[result.name]
-        assert rows[result.name].endswith(f"| {speedup(result):.2f} |")
+@pytest.mark.parametrize(
+    ("page", "blocks"),
+    [
+        ("README.md", ["headline"]),
+        (
+            "docs/performance.md",
+            ["hardware", "summary", "other benches", "prefill_mma", "self gaps"],
+        ),
+    ],
+)
+def test_the_docs_are_what_the_shipped_runs_give(page, blocks):
+    text = (ROOT / page).read_text(encoding="utf-8")
+    assert all(f"<!-- generated: {name} -->" in text for name in blocks)
+    assert text == rewritten(text, paths.REFERENCE), "Run python benchmarks/write_docs.py."
+
+
+def page_of(*blocks):
+    return "".join(f"Prose.\n<!-- generated: {name} -->\nold\n<!-- end -->\n" for name in blocks)
+
+
+def test_new_studies_gpus_and_regimes_appear_with_their_losses_and_errors(tmp_path):
+    def bench(day, study, *results, **changes):
+        folders.write(tmp_path, results, day, kind="bench", study=study, **changes)
+
+    rounded = folders.benched(samples.problem(quantize="int8"), 10, "rounded", fa3=15)
+    peers = (rounded.peers[0].model_copy(update={"relative_error": 0.03}),)
+    failed = folders.unfinished(folders.LONG, "failed", "wrong")
+    bench(0, "grid", folders.benched(folders.SHORT, 99, "short", fa3=1))
+    bench(1, "grid", folders.benched(folders.SHORT, 10, "short", fa3=20))
+    bench(2, "grid", folders.benched(folders.SHORT, 25, "short", fa3=20), regime="sustained")
+    bench(3, "grid", folders.benched(folders.SHORT, 8, "short", fa3=24), failed, gpu=samples.H200)
+    bench(4, "int8", rounded.model_copy(update={"peers": peers}))
+
+    text = rewritten(page_of("hardware", "summary", "bench grid", "other benches"), tmp_path)
+    assert (text.count("Prose."), "old" in text, text.count("\n### ")) == (4, False, 4)
+    for line in (
+        "| NVIDIA H200 | 132 | 580.0 | 13.0.88 | 1 |",
+        "| `grid` | H100 80GB | burst | 2.00 | 2.00 | 1 | 0 |",
+        "| `grid` | H100 80GB | sustained | 0.80 | 0.80 | 1 | 1 |",
+        "| `grid` | H200 | burst | 3.00 | 3.00 | 1 of 2 | 0 |",
+        "    attntune bench grid --regime sustained",
+        f"| {failed.name} | failed | n/a | n/a | n/a | n/a |",
+    ):
+        assert line in text.splitlines()
+    others = text.partition("other benches")[2]
+    assert "| 10.0 (0.2%) |" in others and "| 15.0 (3%) | 1.50 |" in others
+    assert rewritten(text, tmp_path) == text
+
+
+@pytest.mark.parametrize(
+    ("page", "words"),
+    [
+        (page_of("bench grid"), "nothing for the block 'bench grid'"),
+        ("<!-- generated: summary -->\nProse.\n" + page_of("hardware"), "has no end"),
+    ],
+)
+def test_a_block_that_cannot_be_filled_is_refused(tmp_path, page, words):
+    with pytest.raises(InputError, match=words):
+        rewritten(page, tmp_path)

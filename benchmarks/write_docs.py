@@ -1,0 +1,275 @@
+"""Rewrites the marked blocks of docs/performance.md and the README from results/reference."""
+
+import argparse
+import re
+import statistics
+import sys
+import textwrap
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from attntune import paths
+from attntune.analysis import labels
+from attntune.analysis.compare import speedup, suite_speedup
+from attntune.analysis.history import measured_runs
+from attntune.analysis.suites import grouped, newest_findings, of_kind
+from attntune.analysis.views.style import rank_of
+from attntune.errors import InputError
+from attntune.search.confirming import TIE_MARGIN
+from attntune.store.catalog import Catalog
+from attntune.store.records import Measurement, PeerResult, ProblemResult, Run
+
+ROOT = Path(__file__).resolve().parents[1]
+PAGES = ("docs/performance.md", "README.md")
+# In the order in which they are shown. Any other study follows, under its name alone.
+STUDIES = {
+    "grid": "head dims 64 to 256, 1k to 16k tokens",
+    "models": "Llama, Qwen, Phi, BERT, ViT, FLUX, Stable Diffusion",
+    "varlen": "ragged batches",
+    "decode": "paged, over 16-bit and FP8 caches",
+    "serving": "paged prefill, mixed batches, drafts, windows",
+    "fp8": "e4m3 queries, keys and values",
+    "int8": "bf16 tensors that the call rounds to 8 bits, against 16-bit peers",
+    "backward": "the backward pass",
+}
+_BLOCK = re.compile(r"(<!-- generated: (.+?) -->\n)(?:(?!<!-- generated: ).)*?(<!-- end -->)", re.S)
+
+
+@dataclass(frozen=True)
+class Bench:
+    """The newest result for each problem of one study, on one GPU and in one regime."""
+
+    runs: tuple[Run, ...]  # that the results are from, newest first
+    results: tuple[ProblemResult, ...]
+    tune: Run | None  # the study's last on that GPU before them
+
+    @property
+    def run(self) -> Run:
+        return self.runs[0]
+
+    @property
+    def gpu(self) -> str:
+        return labels.gpu(self.run.environment.gpu.name)
+
+
+def read_runs(results: Path) -> tuple[Catalog, list[Run]]:
+    """Measured and finished, newest first. A run that cannot be read must not vanish unseen."""
+    catalog = Catalog(results, shipped=False)
+    runs = [catalog.run(head) for head in measured_runs(catalog)]
+    if catalog.troubles:
+        raise InputError(catalog.troubles[0])
+    return catalog, [run for run in runs if run and run.status == "complete"]
+
+
+def read_benches(results: Path) -> list[Bench]:
+    catalog, runs = read_runs(results)
+    heads, benches = of_kind(measured_runs(catalog), "bench"), []
+    for group in grouped(heads, lambda h: (h.info.study, h.gpu, h.info.regime)).values():
+        newest, findings = group[0].info, list(newest_findings(catalog, group))
+        sources = {finding.head.info.id for finding in findings}
+        used = tuple(run for run in runs if run.id in sources)
+        names = [result.name for run in reversed(used) for result in run.problems]
+        ordered = sorted((f.result for f in findings), key=lambda r: names.index(r.name))
+        tunes = (
+            run
+            for run in runs
+            if (run.kind, run.study) == ("tune", newest.study)
+            and run.environment.gpu == newest.environment.gpu
+            and run.started_at < newest.started_at
+        )
+        benches.append(Bench(used, tuple(ordered), next(tunes, None)))
+    order = [*STUDIES, *sorted(bench.run.study for bench in benches)]
+    return sorted(benches, key=lambda b: (b.gpu, order.index(b.run.study), b.run.regime))
+
+
+def table(headers: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
+    """A header that starts with `>` is for numbers."""
+    rule = "|".join("--:" if header.startswith(">") else "---" for header in headers)
+    lines = [f"| {' | '.join(row)} |" for row in ([h.lstrip(">") for h in headers], *rows)]
+    return "\n".join((lines[0], f"|{rule}|", *lines[1:]))
+
+
+def paragraph(*sentences: str | None) -> str:
+    return textwrap.fill(" ".join(filter(None, sentences)), 100, break_on_hyphens=False)
+
+
+def hardware(runs: Sequence[Run]) -> str:
+    def setup(run: Run) -> tuple[str, ...]:
+        gpu, driver = run.environment.gpu, run.environment.driver or "unknown"
+        return (gpu.name, str(gpu.sm_count), driver, run.environment.nvrtc)
+
+    rows = [(*key, str(len(group))) for key, group in sorted(grouped(runs, setup).items())]
+    return table(("GPU", ">SMs", "Driver", "NVRTC", ">Runs"), rows)
+
+
+def _figures(bench: Bench) -> tuple[str, ...]:
+    suite = suite_speedup(bench.results)
+    ratios = (f"{suite.geometric_mean:.2f}", f"{suite.worst:.2f}") if suite else ("n/a", "n/a")
+    return (bench.gpu, bench.run.regime, *ratios)
+
+
+def headline(benches: Sequence[Bench]) -> str:
+    rows, untold = [], dict(STUDIES)
+    for bench in benches:
+        study = bench.run.study
+        words = f": {untold.pop(study)}" if study in untold else ""
+        rows.append((f"`{study}`{words}", *_figures(bench)))
+    return table(("Study", "GPU", "Regime", ">Geometric mean", ">Worst case"), rows)
+
+
+def summary(benches: Sequence[Bench]) -> str:
+    rows = []
+    for bench in benches:
+        ratios = list(filter(None, map(speedup, bench.results)))
+        raced = " of ".join(map(str, dict.fromkeys((len(ratios), len(bench.results)))))
+        slower = str(sum(ratio < 1 for ratio in ratios))
+        rows.append((f"`{bench.run.study}`", *_figures(bench), raced, slower))
+    headers = ("Study", "GPU", "Regime", ">Geometric mean", ">Worst case")
+    return table((*headers, ">Problems", ">Slower on"), rows)
+
+
+def _commands(bench: Bench) -> Iterator[str]:
+    def flag(run: Run) -> str:
+        return "" if run.regime == "burst" else f" --regime {run.regime}"
+
+    if tune := bench.tune:
+        limit = f"--budget {tune.budget_s:g}s" if tune.budget_s else "--exhaustive"
+        yield f"    attntune tune {tune.study} {limit}{flag(tune)}"
+    ways = (way for r in bench.results for peer in r.peers for way in peer.untimed_ways.items())
+    without = sorted({f" --without {way}" for way, reason in ways if "--without" in reason})
+    yield f"    attntune bench {bench.run.study}{flag(bench.run)}{''.join(without)}"
+
+
+def _time(entrant: Measurement | PeerResult | None, result: ProblemResult) -> str:
+    if entrant is None or entrant.timing is None:
+        return "n/a"
+    error = entrant.relative_error if result.trades_accuracy else None
+    return f"{entrant.timing.time_us:.1f}" + (f" ({labels.error(error)})" if error else "")
+
+
+def _cases(results: Sequence[ProblemResult]) -> str:
+    timed = {peer.name for result in results for peer in result.peers if peer.timing}
+    peers = sorted(timed, key=lambda name: (rank_of(name), name))
+    floors = any(result.floor for result in results)
+
+    def row(result: ProblemResult) -> tuple[str, ...]:
+        if result.winner is None:
+            return (result.name, result.status, *["n/a"] * (len(peers) + 3))
+        floor = f"{result.floor.time_us:.1f}" if result.floor else "n/a"
+        theirs, ratio = {peer.name: peer for peer in result.peers}, speedup(result)
+        return (
+            *(result.name, labels.config(result.winner.config), _time(result.winner, result)),
+            floor if floors else f"{result.problem.tflops(result.winner.time_us):.0f}",
+            *(_time(theirs.get(name), result) for name in peers),
+            f"{ratio:.2f}" if ratio else "n/a",
+        )
+
+    headers = ("Problem", "Config", ">Ours (µs)", ">Floor" if floors else ">TFLOP/s")
+    return table((*headers, *(f">{labels.peer(p)}" for p in peers), ">Speed-up"), map(row, results))
+
+
+def _with_version(peer: PeerResult) -> str:
+    version = peer.version or "unknown version"
+    if parts := re.fullmatch(r"(9|\d\d)(\d\d)(\d\d)", version):  # cuDNN gives 9.19.0 as 91900
+        version = ".".join(str(int(part)) for part in parts.groups())
+    return f"{labels.peer(peer.name)} ({version})"
+
+
+def section(bench: Bench) -> str:
+    results, sustained = bench.results, bench.run.regime == "sustained"
+    timed = (peer for result in results for peer in result.peers if peer.timing)
+    peers = sorted({(rank_of(p.name), _with_version(p)) for p in timed})
+    borrowed = sum("borrowed from" in (result.reason or "") for result in results)
+    notes = paragraph(
+        f"From {', '.join(f'`{run.id}`' for run in bench.runs)},",
+        f"beside {', '.join(name for _, name in peers) or 'no peer'}.",
+        f"Lookup took {labels.counted(borrowed, 'config')} from another GPU." if borrowed else None,
+        "In brackets is each one's [relative error](measuring.md#8-bits)."
+        if any(result.trades_accuracy for result in results)
+        else None,
+        labels.load(results) if sustained else None,
+    )
+    title = f"### {bench.run.study} on the {bench.gpu}, {bench.run.regime}"
+    return "\n\n".join((title, "\n".join(_commands(bench)), notes, _cases(results)))
+
+
+def against_fa2(bench: Bench) -> str:
+    ratios = {
+        (r.problem.head_dim, r.problem.causal, r.problem.seqlen): p.timing.time_us
+        / r.winner.time_us
+        for r in bench.results
+        for p in r.peers
+        if p.name == "fa2" and p.timing and r.winner
+    }
+    if not ratios:
+        raise InputError(f"{bench.run.id} has no time for FA2. Bench it again, with PyTorch.")
+    columns = sorted({key[1:] for key in ratios})
+    headers = [f">{labels.tokens(seqlen)}{' causal' * causal}" for causal, seqlen in columns]
+    rows = [
+        (str(dim), *(f"{ratios[dim, *c]:.2f}" if (dim, *c) in ratios else "n/a" for c in columns))
+        for dim in sorted({key[0] for key in ratios})
+    ]
+    claim = paragraph(
+        f"On the {bench.gpu}, in the {bench.run.regime} regime, the speed-up over FA2 is",
+        f"{statistics.geometric_mean(ratios.values()):.2f} in the geometric mean, and",
+        f"{min(ratios.values()):.2f} at worst.",
+    )
+    return f"{claim}\n\n{table(('Head dim', *headers), rows)}"
+
+
+def self_gaps(runs: Sequence[Run]) -> str:
+    rows = []
+    alike = grouped(runs, lambda run: (labels.gpu(run.environment.gpu.name), run.regime))
+    for key, group in sorted(alike.items()):
+        if gaps := [r.self_gap for run in group for r in run.problems if r.self_gap is not None]:
+            sizes = (f"{statistics.median(gaps):.2%}", f"{max(gaps):.2%}")
+            rows.append((*key, str(len(gaps)), *sizes, str(sum(g > TIE_MARGIN for g in gaps))))
+    headers = ("GPU", "Regime", ">Races", ">Median gap", ">Largest", f">Over {TIE_MARGIN:.1%}")
+    return table(headers, rows)
+
+
+def rewritten(page: str, reference: Path) -> str:
+    """A study without a `bench STUDY` block of its own goes into `other benches`."""
+    benches, mma = read_benches(reference), reference / "mma"
+    runs = read_runs(reference)[1] + read_runs(mma)[1]
+    marked = [match[2] for match in _BLOCK.finditer(page)]
+    if len(marked) != page.count("<!-- generated: "):
+        raise InputError("A generated block has no end. Close it with <!-- end -->.")
+    homes = grouped(benches, lambda bench: f"bench {bench.run.study}")
+    homes["other benches"] = [b for b in benches if f"bench {b.run.study}" not in marked]
+    blocks = {name: "\n\n".join(map(section, group)) for name, group in homes.items()} | {
+        "hardware": hardware(runs),
+        "headline": headline(benches),
+        "summary": summary(benches),
+        "prefill_mma": "\n\n".join(map(against_fa2, read_benches(mma))),
+        "self gaps": self_gaps(runs),
+    }
+    if unknown := [name for name in marked if name not in blocks]:
+        raise InputError(
+            f"{reference} has nothing for the block {unknown[0]!r}. Record that run, or remove "
+            f"the block. There are: {', '.join(blocks)}."
+        )
+
+    def filled(match: re.Match[str]) -> str:
+        text = blocks[match[2]]
+        return match[1] + (f"\n{text}\n\n" if text else "") + match[3]
+
+    return _BLOCK.sub(filled, page)
+
+
+def main() -> None:
+    argparse.ArgumentParser(description=__doc__).parse_args()
+    for name in PAGES:
+        before = (ROOT / name).read_text(encoding="utf-8")
+        try:
+            after = rewritten(before, paths.REFERENCE)
+        except InputError as error:
+            sys.exit(f"Error: {name}: {error}")
+        if after != before:
+            (ROOT / name).write_text(after, encoding="utf-8")
+        print(f"{name}: {'rewritten' if after != before else 'up to date'}")
+
+
+if __name__ == "__main__":
+    main()
