@@ -1,0 +1,173 @@
+// What a backward pass keeps in Hopper's shared memory, and the producers that fill it by TMA.
+#pragma once
+#include "attention/hopper_tile.cuh"
+#include "attention/pipeline.cuh"
+#include "backward/workspace.cuh"
+
+constexpr int kStagingBytes = STAGING_BYTES;
+
+constexpr int kGroupRows = kWarpsPerGroup * kWarpRows;
+constexpr int kConsumers = kTileRows / kGroupRows;
+constexpr int kConsumerWarps = kConsumers * kWarpsPerGroup;
+constexpr int kThreads = (1 + kConsumers) * kWarpgroupSize;
+constexpr int kPanelColumns = 64;
+constexpr int kTileSlots = 4;
+constexpr int kScoreStages = 2;
+// One wgmma gives dQ for a panel of dims. The consumers take these shares in turn.
+constexpr int kShares = ceil_div(kHeadDim, kPanelColumns);
+
+// TMA fills the columns past a head dim with zeros.
+template <int kRows, int kOperand>
+using OperandTile = HopperTile<kRows, round_up(dim_of(kOperand), kPanelColumns), kPanelColumns>;
+
+template <int kRows, int kCount>
+struct Operands {
+  OperandTile<kRows, 0> first[kCount];
+  OperandTile<kRows, 1> second[kCount];
+
+  template <int kOperand>
+  DEVICE auto& get(int index) {
+    if constexpr (kOperand == 0) {
+      return first[index];
+    } else {
+      return second[index];
+    }
+  }
+};
+
+// A warp's own buffer for what leaves by TMA.
+union Staging {
+  using Panel = SharedTile<kWarpRows, kPanelColumns, kPanelColumns>;
+
+  Panel panels[kStagingBytes / sizeof(Panel)];
+  float sums[kStagingBytes / sizeof(float)];
+};
+
+struct alignas(512) Control {
+  PassTile tiles[kTileSlots];
+  Pipeline<kTileSlots> tile_pipe;
+  Pipeline<1> resident_pipe[2];
+  Pipeline<kStages> streamed_pipe;
+  Pipeline<kScoreStages> score_pipe;
+  ptx::Mbarrier tile_wanted;
+};
+
+template <Pass kPass>
+struct Storage {
+  using ScoreTile = HopperTile<kPass.step, kTileRows, kPanelColumns>;  // dS, queries by keys
+
+  Operands<kGroupRows, kConsumers> resident;
+  Operands<kPass.step, kStages> streamed;
+  Staging staging[kConsumerWarps];
+  [[no_unique_address]] Either<kPass.sums_dq, ScoreTile[kScoreStages], Unused> d_scores;
+  Control control;
+  QueryStats stats[kStages][kStatsPerSlot];
+};
+
+DEVICE void init_barriers(Control& control) {
+  control.tile_pipe.init(kConsumerWarps + 2);  // the loaders read tiles too
+  for (auto& pipe : control.resident_pipe) pipe.init(kConsumerWarps);
+  control.streamed_pipe.init(kConsumerWarps);
+  control.score_pipe.init(kShares * kWarpsPerGroup, kConsumerWarps);
+  control.tile_wanted.init(1);
+  ptx::fence_async_proxy();
+}
+
+using TileFeed = Feed<PassTile, kTileSlots>;
+
+DEVICE TileFeed feed_of(Control& control) { return {control.tiles, control.tile_pipe}; }
+
+template <Pass kPass>
+DEVICE const PassMaps& maps_of(const BackwardParams& params) {
+  return kPass.by_keys ? params.by_keys : params.by_queries;
+}
+
+template <bool kKeys>
+DEVICE ptx::BoxOrigin origin_in(const Params& params, const StridedTensor& tensor,
+                                const PassTile& tile, int head, int row) {
+  const Span span = Side<kKeys>::span(params, tile.sequence);
+  return box_at(tensor, Side<kKeys>::rows(params), span, row, head, tile.batch);
+}
+
+// ---- Producers, one thread each ----
+
+// A tile is claimed as late as possible: otherwise it may wait here while other blocks are idle.
+template <Pass kPass>
+DEVICE void schedule(const BackwardParams& params, Control& control) {
+  PassScheduler<kPass> scheduler(params);
+  Cursor<kTileSlots> at;
+  for (u32 parity = 0;; scheduler.claim()) {
+    ptx::Mbarrier& published = control.tile_pipe.acquire(at);
+    PassTile& tile = control.tiles[at.stage];
+    scheduler.find(tile);
+    if (!tile.exists && !scheduler.done()) continue;
+    published.arrive_if(true);
+    if (!tile.exists) return;
+    at.advance();
+    control.tile_wanted.wait(parity);
+    parity ^= 1;
+  }
+}
+
+template <Pass kPass>
+DEVICE void stream(const BackwardParams& params, Storage<kPass>& smem) {
+  constexpr int kStatsBytes = kPass.by_keys * kStatsPerSlot * sizeof(QueryStats);
+  Cursor<kStages> at;
+  for (TileFeed feed = feed_of(smem.control); feed.wait().exists; feed.pop()) {
+    const PassTile& tile = feed.front();
+    Walk<kPass> walk = Walk<kPass>::of(params, tile);
+    smem.control.tile_wanted.arrive_if(walk.left == 0);
+#pragma unroll 1
+    for (; walk.left > 0; walk.advance(tile), at.advance()) {
+      smem.control.tile_wanted.arrive_if(walk.left == 1);
+      ptx::Mbarrier& full = smem.control.streamed_pipe.acquire(at);
+      auto load = [&](auto& buffer, int operand) {
+        const StridedTensor& tensor = Side<!kPass.by_keys>::tensor(params, operand);
+        buffer.load(0, maps_of<kPass>(params).streamed[operand],
+                    origin_in<!kPass.by_keys>(params, tensor, tile, walk.head, walk.column()),
+                    full);
+      };
+      full.arrive_expecting(sizeof(smem.streamed) / kStages + kStatsBytes);
+      load(smem.streamed.first[at.stage], 0);
+      load(smem.streamed.second[at.stage], 1);
+      if constexpr (kPass.by_keys) {
+        const QuerySlot slot = QuerySlot::of(params, tile, walk.head, walk.block);
+        ptx::bulk_load(smem.stats[at.stage], slot.stats(params), kStatsBytes, full);
+      }
+    }
+  }
+}
+
+// Without `full`, it goes only as far as the L2.
+template <Pass kPass, int kOperand>
+DEVICE void fetch_resident(const BackwardParams& params, Storage<kPass>& smem, const PassTile& tile,
+                           ptx::Mbarrier* full) {
+  using Buffer = OperandTile<kGroupRows, kOperand>;
+  const ptx::TensorMap& map = maps_of<kPass>(params).resident[kOperand];
+  const StridedTensor& tensor = Side<kPass.by_keys>::tensor(params, kOperand);
+  const int head = Side<kPass.by_keys>::source_of(params, tile.head);
+  ptx::BoxOrigin origin = origin_in<kPass.by_keys>(params, tensor, tile, head, tile.first_row);
+  if (full) full->arrive_expecting(kConsumers * Buffer::kBytes);
+#pragma unroll 1
+  for (int c = 0; c < kConsumers; ++c, origin.row += kGroupRows) {
+    if (full) smem.resident.template get<kOperand>(c).load(0, map, origin, *full);
+    if (!full) Buffer::prefetch(map, origin);
+  }
+}
+
+// The buffers free up only just before they are needed again, the second one first.
+template <Pass kPass>
+DEVICE void load_resident(const BackwardParams& params, Storage<kPass>& smem) {
+  Cursor<1> at;
+  for (TileFeed feed = feed_of(smem.control); feed.wait().exists; feed.pop()) {
+    const PassTile& tile = feed.front();
+    if (tile.first_block == tile.end_block) continue;
+    fetch_resident<kPass, 0>(params, smem, tile, nullptr);
+    if constexpr (kPass.gives_first) {
+      fetch_resident<kPass, 1>(params, smem, tile, nullptr);
+      fetch_resident<kPass, 1>(params, smem, tile, &smem.control.resident_pipe[1].acquire(at));
+    }
+    fetch_resident<kPass, 0>(params, smem, tile, &smem.control.resident_pipe[0].acquire(at));
+    at.advance();
+  }
+}
