@@ -204,7 +204,7 @@ def test_packed_qkv_is_read_in_place(serve, name, monkeypatch):
     case = serve(name, [(70, 70), (33, 33)], causal=True, kv_heads=6)
     named = case.lay_out()
     qkv = gpu.Mirror(np.stack([named.pop(name) for name in "qkv"], axis=1))
-    monkeypatch.setattr("attntune.runtime.call.copy_tensor", None)
+    monkeypatch.setattr("attntune.runtime.staging.copy_tensor", None)
     case.assert_right(
         *case.run(named | {name: qkv.twin(qkv.host[:, i]) for i, name in enumerate("qkv")})
     )

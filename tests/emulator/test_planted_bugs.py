@@ -13,7 +13,7 @@ from tests.support.eight_bit import EIGHT_BIT, EightBit, real
 from tests.support.pinned import Pinned
 from tests.support.served import Served
 from tests.support.spread import SERVED
-from tests.support.training import TRAINED, Training
+from tests.support.training import Training
 
 WRONG = (AssertionError, None)
 
@@ -143,9 +143,10 @@ def test_a_planted_bug_is_caught(emulator, monkeypatch, tmp_path, bug):
     source = shutil.copytree(paths.KERNELS, tmp_path / "kernels") / file
     assert right in source.read_text()
     source.write_text(source.read_text().replace(right, wrong))
+    backward = file.startswith("backward")
     if name in SERVED:
         cases = [Served(emulator, monkeypatch, name, [(1, 900)], heads=1, kv_heads=1)]
-    elif name in TRAINED:
+    elif backward:
         cases = [case := Training(emulator, monkeypatch, name, [(170, 75)], heads=2)]
         case.sequences[0]["q"][..., 0], case.sequences[0]["k"][..., 0] = 40, -40
     elif name in EIGHT_BIT:
@@ -159,7 +160,7 @@ def test_a_planted_bug_is_caught(emulator, monkeypatch, tmp_path, bug):
     with pytest.raises(error, match=words):
         for case in cases:
             found = case.run()
-            case.assert_right(*[found] if name in TRAINED else found)
+            case.assert_right(*[found] if backward else found)
 
 
 def test_every_ptx_header_has_a_twin():

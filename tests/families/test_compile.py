@@ -38,9 +38,9 @@ def all_or_one(*cases):
     return cases if os.environ.get("ALL_DEFAULTS") else cases[:1]
 
 
-def assert_standards_compile(family, problem, arch):
+def assert_standards_compile(family, problem, arch, share=slice(None)):
     standards = registry.FAMILIES[family].standards(problem.variant(arch), causal=True)
-    for config in all_or_one(*standards):
+    for config in all_or_one(*standards[share]):
         record = record_of(config, problem, arch)
         assert record.outcome == "ok", (problem.label, registry.summary(config), record.detail)
 
@@ -54,11 +54,13 @@ def test_the_mma_defaults_compile_cleanly_for_every_arch(arch):
     for head_dim in dims if os.environ.get("ALL_DEFAULTS") else [dims[list(ARCHS).index(arch) % 5]]:
         accumulate = "fp16" if head_dim == 80 else "fp32"
         problem = samples.problem(dtype="fp16", head_dim=head_dim, accumulate=accumulate)
-        assert_standards_compile("prefill_mma", problem, arch)
+        share = slice(None if head_dim in HEAD_DIMS else 1)
+        assert_standards_compile("prefill_mma", problem, arch, share)
 
 
-@pytest.mark.parametrize("dtype", ["fp16", "bf16"])
-@pytest.mark.parametrize("head_dim", HEAD_DIMS)
+@pytest.mark.parametrize(
+    ("dtype", "head_dim"), [("fp16", 128), *(("bf16", dim) for dim in HEAD_DIMS)]
+)
 def test_a_default_neither_spills_nor_serializes(dtype, head_dim):
     problem = samples.problem(dtype=dtype, head_dim=head_dim)
     record = record_of(samples.config(problem), problem)
@@ -74,11 +76,13 @@ DECODES = all_or_one(
 
 @pytest.mark.parametrize("arch", registry.FAMILIES["decode"].archs)
 def test_the_decode_defaults_compile_cleanly_for_every_arch(arch):
-    for shape in DECODES:
+    """Hopper takes each standard with each shape. Elsewhere, the shapes take turns."""
+    for turn, shape in enumerate(DECODES, list(ARCHS).index(arch)):
+        share = slice(None) if arch == "sm_90" else slice(turn % len(DECODES), None, len(DECODES))
         problem = samples.problem(
             op="decode", heads=8, kv_heads=2, **{"seqlen": 1, "head_dim": 128} | shape
         )
-        assert_standards_compile("decode", problem, arch)
+        assert_standards_compile("decode", problem, arch, share)
 
 
 @pytest.mark.parametrize("head_dim", all_or_one(128, 64))

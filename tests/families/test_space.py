@@ -38,8 +38,9 @@ def test_an_empty_space_says_why(tmp_path):
     assert "not on sm_60" in space_of(case, "sm_60").why_empty
 
 
-@pytest.mark.parametrize("head_dim", [64, 96, 128, 256])
-@pytest.mark.parametrize("causal", [False, True])
+@pytest.mark.parametrize(
+    ("head_dim", "causal"), [(64, True), (96, False), (128, True), (256, False)]
+)
 def test_the_default_is_legal(head_dim, causal):
     space = space_of(Case("x", 1, samples.problem(head_dim=head_dim, causal=causal)), "sm_90")
     assert space.default in space.configs

@@ -25,6 +25,8 @@ def _gives_way(entry: Entry, beneath: Entry | None) -> bool:
     """A replay, whose recording may cover less, must not hide a faster measured config."""
     if beneath is None or beneath.evidence.replayed:
         return False
+    if beneath.evidence.regime != entry.evidence.regime:
+        return False
     alike = entry.config.knobs.items() <= beneath.config.knobs.items()  # but for newer knobs
     return not alike and beneath.evidence.time_us < entry.evidence.time_us
 
