@@ -72,6 +72,7 @@ class Loader {
         tile_(tile),
         k_(params, params.k, tile.batch, tile.kv_head, tile.sequence.keys(params)),
         v_(params, params.v, tile.batch, tile.kv_head, tile.sequence.keys(params)),
+        first_block_(tile.first_block),
         block_(tile.end_block - 1) {
     // With packed heads, each warp loads its own.
     const int warp = kPackHeads ? threadIdx.x / kWarpSize : 0;
@@ -94,7 +95,7 @@ class Loader {
     ptx::named_barrier_sync<kThreads>(0);
   }
 
-  DEVICE bool done() const { return block_ < tile_.first_block; }
+  DEVICE bool done() const { return block_ < first_block_; }
   DEVICE int key() const { return block_ * kKeyTile; }
 
   // Lends out the current block's K and then its V, by stage, and moves on.
@@ -113,15 +114,14 @@ class Loader {
  private:
   template <class Rows, class Buffer>
   DEVICE void load(const Rows& rows, Buffer& buffer, int block) {
-    if (block >= tile_.first_block)
-      rows.template load<kThreads, kKeyTile>(buffer, 0, block * kKeyTile);
+    if (block >= first_block_) rows.template load<kThreads, kKeyTile>(buffer, 0, block * kKeyTile);
     ptx::commit_copies();
   }
 
   DEVICE void load_values(int stage, int block) {
     if constexpr (k8BitWeights) {
       using Slot = KeySlot<kKeyTile>;
-      if (block >= tile_.first_block) {
+      if (block >= first_block_) {
         const char* image = Slot::of(params_, tile_, block * kKeyTile).values(params_);
         copy_bytes<kThreads, Slot::kValueBytes>(smem_.v[stage].panels[0], image);
       }
@@ -136,6 +136,7 @@ class Loader {
   const Tile& tile_;
   const HeadRows<kHeadColumns, kAligned, (kPageSize > 0)> k_;
   const HeadRows<kValueDim, kAligned, (kPageSize > 0)> v_;
+  const int first_block_;  // reading it from the tile makes NVRTC 13.5 spill at head dim 128
   int block_, stage_ = 0;
 };
 
