@@ -6,6 +6,7 @@ misses its target.
 """
 
 import argparse
+import itertools
 import sys
 from collections.abc import Iterator
 from dataclasses import replace
@@ -35,8 +36,9 @@ MOST_OVER_FA3, LEAST_INT8_COSINE, MOST_GROWTH = 1.1, 0.998, 2.0
 KEY_OFFSETS = (0, 8, 32)  # of each channel's mean, in standard deviations
 VALUE_OFFSET = 0.5
 HAYSTACKS = (4 << 10, 128 << 10)
-# Over the logarithm of the length, which gives the key about 90% of the weight at any length. With
-# all of it, an e4m3 value would come out exactly, and there would be no error to compare.
+# Over the logarithm of the length, which gives the key about 90% of the weight. It is tried so at
+# both lengths, and also with the long one's logit in both. The short one then has nearly all the
+# weight, and its e4m3 value comes out all but exactly.
 NEEDLE_LOGIT = 3.0
 
 _TYPES = {"fp32": np.float32, "bf16": ml_dtypes.bfloat16, "e4m3": ml_dtypes.float8_e4m3fn}
@@ -144,7 +146,9 @@ def similarities(device: Device, table: DispatchTable, shrink: int) -> Iterator[
             yield verdict(line, cosines[0] >= LEAST_INT8_COSINE)
 
 
-def find_needles(device: Device, table: DispatchTable, problem: Problem) -> tuple[float, float]:
+def find_needles(
+    device: Device, table: DispatchTable, problem: Problem, logit: float
+) -> tuple[float, float]:
     """Each query points at a key of its own. Gives the share that are found, and the RMS error.
 
     A key is found if, of all the values, the output lies nearest to that key's.
@@ -154,7 +158,6 @@ def find_needles(device: Device, table: DispatchTable, problem: Problem) -> tupl
     places = np.random.default_rng(0).integers(problem.kv_len, size=(problem.seqlen, problem.heads))
     places[:2] = [[0], [problem.kv_len - 1]]
     needles = keys[places, np.arange(problem.heads)]
-    logit = np.log(problem.kv_len) + NEEDLE_LOGIT
     gains = logit / problem.softmax_scale / (needles**2).sum(axis=2, keepdims=True)
     inputs.operands.q.buffer.write((gains * needles).astype(_TYPES[problem.dtype]).tobytes())
 
@@ -172,12 +175,17 @@ def needles(device: Device, table: DispatchTable, shrink: int) -> Iterator[bool]
         f"\nOne decisive key. Target: always found, and the error grows at most {MOST_GROWTH:g}x."
     )
     columns = (f"{what} in {labels.tokens(n)}" for n in lengths for what in ("found", "error"))
-    print(f"{'':16}{''.join(f'{column:>16}' for column in columns)}{'growth':>8}")
+    print(f"{'':28}{''.join(f'{column:>16}' for column in columns)}{'growth':>8}")
+    logits = np.log(lengths) + NEEDLE_LOGIT
+    ways = {"same share": logits, "same logit": logits[[-1, -1]]}
+    precisions = (("e4m3", None), ("bf16", "int8"), ("bf16", "fp8"))
     shape = {"batch": 1, "seqlen": 128, "heads": heads, "kv_heads": heads, "head_dim": 128}
-    for dtype, quantize in (("e4m3", None), ("bf16", "int8"), ("bf16", "fp8")):
+    for way, (dtype, quantize) in itertools.product(ways, precisions):
         problems = [Problem(dtype=dtype, quantize=quantize, kv_len=n, **shape) for n in lengths]
-        short, long = (find_needles(device, table, problem) for problem in problems)
-        line = f"{labels.precision(problems[0]):16}"
+        short, long = (
+            find_needles(device, table, *own) for own in zip(problems, ways[way], strict=True)
+        )
+        line = f"{way:12}{labels.precision(problems[0]):16}"
         line += "".join(f"{found:16.1%}{error:16.3%}" for found, error in (short, long))
         growth = long[1] / short[1]
         yield verdict(f"{line}{growth:8.2f}", short[0] == long[0] == 1 and growth <= MOST_GROWTH)
