@@ -9,6 +9,7 @@ from tests.support import folders
 from tests.support.browser import CHROMIUM, NO_CHROMIUM, chromium, pick, serving, visit
 from tests.support.cli import invoke
 from tests.support.folders import MARKUP, SHORT
+from tests.support.marks import all_or_one
 
 pytestmark = pytest.mark.skipif(CHROMIUM is None, reason=NO_CHROMIUM)
 
@@ -60,12 +61,12 @@ def download(page, name):
 
 @pytest.mark.parametrize(
     ("name", "label", "option", "query", "file", "kept", "dropped"),
-    [
+    all_or_one(
         ("", "Head dim", "128", "head_dim=128", "races.csv", "wide", "22.0"),
         ("performance", "Mask", "full", "mask=full", "timings.csv", "cuDNN", "wide"),
         ("search", "Problem", "wide", "problem=wide", "trials.csv", "ok,", "compile error"),
         ("history", "Problem", "wide", "problem=wide", "history.csv", "20.0", "11.0"),
-    ],
+    ),
 )
 def test_a_filter_and_a_download(page, url, name, label, option, query, file, kept, dropped):
     visit(page, f"{url}/{name}")

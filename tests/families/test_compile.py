@@ -21,6 +21,7 @@ from attntune.measure import check_kernels
 from attntune.measure.compiler import compile_config
 from attntune.workloads.study import Case, load_study
 from tests.support import samples
+from tests.support.marks import all_or_one
 from tests.support.served import config_of
 from tests.support.spread import SERVED, SPREAD, problem_and_config
 
@@ -31,11 +32,6 @@ HEAD_DIMS = (64, 96, 128, 256)
 
 def record_of(config, problem, arch="sm_90"):
     return compile_config(shipped_tree(), config, problem.variant(arch)).record
-
-
-def all_or_one(*cases):
-    """`ALL_DEFAULTS=1` takes them all, as CI does."""
-    return cases if os.environ.get("ALL_DEFAULTS") else cases[:1]
 
 
 def assert_standards_compile(family, problem, arch, share=slice(None)):
@@ -59,7 +55,7 @@ def test_the_mma_defaults_compile_cleanly_for_every_arch(arch):
 
 
 @pytest.mark.parametrize(
-    ("dtype", "head_dim"), [("fp16", 128), *(("bf16", dim) for dim in HEAD_DIMS)]
+    ("dtype", "head_dim"), all_or_one(("fp16", 128), *(("bf16", dim) for dim in HEAD_DIMS))
 )
 def test_a_default_neither_spills_nor_serializes(dtype, head_dim):
     problem = samples.problem(dtype=dtype, head_dim=head_dim)
@@ -149,7 +145,7 @@ def test_the_serving_studies_defaults_compile_cleanly(study):
 @pytest.mark.parametrize(
     "name",
     [
-        *(n for n in SPREAD if re.match(r"d\d", n)),
+        *all_or_one(*(n for n in SPREAD if re.match(r"d\d", n))),
         *all_or_one(*(n for n in SERVED if n.startswith("wgmma"))),
     ],
 )
@@ -163,7 +159,7 @@ def test_the_spread_compiles_with_the_registers_that_it_trades(name):
     assert traded <= (1 + groups) * record.registers  # or the kernel would hang
 
 
-@pytest.mark.parametrize("head_dim", HEAD_DIMS)
+@pytest.mark.parametrize("head_dim", all_or_one(*HEAD_DIMS))
 def test_legal_configs_compile(head_dim):
     problem = samples.problem(head_dim=head_dim, scale=-1.0)
     configs = space_of(Case("x", 1, problem), "sm_90").configs
