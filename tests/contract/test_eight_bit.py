@@ -202,12 +202,6 @@ def test_the_error_does_not_grow_with_the_length(narrow, name, kv_len):
 @main_configs()
 @pytest.mark.parametrize("place", [0, 0.37, 1])
 def test_one_decisive_key_among_128k(narrow, name, place):
-    """The output is nearly that key's value, so at 4k the error is no more than 16 bits' rounding.
-
-    At 128k the other keys' weights underflow fp16 if that one comes first. Hence the floor, of one
-    ulp in bf16.
-    """
-
     def error_at(kv_len):
         case = narrow(name, seqlen=16, kv_len=kv_len, heads=1)
         needle = np.resize([1.0, -1.0], case.problem.head_dim)
@@ -219,7 +213,7 @@ def test_one_decisive_key_among_128k(narrow, name, place):
         assert found.min() > 0.9
         return case.assert_right(out)
 
-    assert error_at(128 << 10) <= max(2 * error_at(4 << 10), 2**-7)
+    assert error_at(128 << 10) <= 2 * error_at(4 << 10)
 
 
 @main_configs("e4m3", "int8")
