@@ -84,6 +84,8 @@ class Consumer {
         add_gradients<false>();
       }
     } while (walk_.left > 0);
+    keep_held<0>(held_first_);
+    keep_held<1>(held_second_);
 
     if constexpr (kPass.gives_first && kPass.held < 2) release_resident(1);
     if constexpr (kPass.sums_dq) {
@@ -106,6 +108,17 @@ class Consumer {
       }
       ptx::pin(held);
       if constexpr (kOperand == 1 || !kPass.sums_dq) release_resident(kOperand);
+    }
+  }
+
+  // These stores never run. Without a use after the loop, the ptxas of CUDA 13.0 packs weights into
+  // the held registers inside it, if all of a pass's products have one shape.
+  template <int kOperand>
+  DEVICE void keep_held(const Held<kOperand>& held) {
+    if (kOperand >= kPass.held || walk_.left == 0) return;
+#pragma unroll
+    for (const ptx::Fragment& fragment : held) {
+      ptx::store_matrix<false>(reinterpret_cast<char*>(smem_.staging), fragment);
     }
   }
 
