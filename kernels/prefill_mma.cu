@@ -178,7 +178,7 @@ class WarpRows {
   DEVICE void score(int key, int stage) {
     block_ = KeySlot<kKeyTile>::of(params_, tile_, key).load_scales(params_);
 #pragma unroll
-    for (int s = 0; s < kSlabs; ++s) scores_[s].clear();
+    for (int s = 0; s < kSlabs; ++s) scores_[s].fill(kRawZero);
     multiply<kScoreType, kDimSteps, kFp16Accumulate>(
         scores_,
         [&](int s, int step) {
@@ -196,14 +196,17 @@ class WarpRows {
   DEVICE void add_values(int key, int stage) {
     const bool cuts_end = mask_.cuts_end(slab_.row, key, kKeyTile);
     const bool cuts_begin = mask_.cuts_begin(last_row(), key);
-    const bool lazy = !cuts_begin && !cuts_end && tile_.end_block * kKeyTile > kMostEagerKeys;
     ptx::Fragment weights[kSlabs][kKeySteps];
 #pragma unroll
     for (int s = 0; s < kSlabs; ++s) {
       auto row_of = [&](int r) { return slab_.row + s * kWarpRows + row_in_warp(lane_, r); };
-      if (lazy && units_[s].may_stay_raw(softmax_[s], scores_[s], block_)) {
-        units_[s].absorb_raw(softmax_[s], scores_[s], block_);
-        softmax_[s].must_rescale = false;
+      if (!cuts_begin && !cuts_end && units_[s].may_stay_raw()) {
+        const RawUnits raw = units_[s].raw(params_, block_);
+        if (const RawTops tops(scores_[s]); softmax_[s].covers(tops, raw)) {
+          softmax_[s].absorb_covered<false>(scores_[s], raw);
+        } else {
+          softmax_[s].absorb_rising<false>(scores_[s], tops, raw);
+        }
       } else {
         units_[s].make_true(scores_[s], block_);
         scoring_.apply(params_, mask_, scores_[s], row_of, key, lane_, cuts_begin, cuts_end);
@@ -234,8 +237,9 @@ class WarpRows {
 #pragma unroll
     for (int s = 0; s < kSlabs; ++s) {
       float normalizer[kLaneRows], lse[kLaneRows];
-      units_[s].finish(params_, tile_, slab_.head, softmax_[s], 1.f, normalizer, lse);
-      store_lse(params_, batch, slab_.head, queries_span_, slab_.row + s * kWarpRows, lane_, lse);
+      const int row = slab_.row + s * kWarpRows;
+      units_[s].finish(params_, tile_, slab_.head, row, lane_, softmax_[s], 1.f, normalizer, lse);
+      store_lse(params_, batch, slab_.head, queries_span_, row, lane_, lse);
       out_[s].scale_rows(normalizer);
 #pragma unroll
       for (int n = 0; n * kFragmentColumns < kOutColumns; ++n) {

@@ -10,7 +10,6 @@
 #include "attention/dropout.cuh"
 #include "attention/hopper_loader.cuh"
 #include "attention/scoring.cuh"
-#include "ptx/mma.cuh"
 
 constexpr int kConsumers = CONSUMERS;
 constexpr int kKeyTile = KEY_TILE;
@@ -26,7 +25,6 @@ constexpr int kPanelColumns = PANEL_COLUMNS;
 constexpr int kOutPanelColumns = OUT_PANEL_COLUMNS;
 constexpr int kOutBuffers = OUT_BUFFERS;
 constexpr int kFlushBlocks = FLUSH_BLOCKS;
-constexpr bool kWeighsFirst = WEIGH_FIRST;
 constexpr int kBlocksPerSm = BLOCKS_PER_SM;
 constexpr int kProducerRegisters = PRODUCER_REGISTERS;
 constexpr int kConsumerRegisters = CONSUMER_REGISTERS;
@@ -38,13 +36,14 @@ constexpr int kDimSteps = ceil_div(kHeadColumns, kFragmentColumns);
 constexpr int kKeySteps = kKeyTile / kKeysPerStep;
 constexpr int kOutPanels = ceil_div(kOutColumns, kOutPanelColumns);
 constexpr bool kQueryInRegisters = kQueryRegisterSteps == kDimSteps;
-constexpr bool kPlainRuns = k8BitScores && !kSoftcap && !kAlibi;
+// Blocks that no mask cuts get a loop of their own. In 16 bits, only one layout gains by that.
+constexpr bool kPlainRuns =
+    !kSoftcap && !kAlibi && !kDropout && (k8BitScores || (kConsumers == 3 && !kPingPong));
 constexpr int kTileSlots = 8;  // enough for K to run all its stages ahead on one-block tiles
 constexpr TileShape kShape = {kConsumerWarps, kWarpRows, kKeyTile, kPackHeads,
                               kPageSize > 0 || k8BitScores ? kKeyBoxRows : Dropout::kAlignment};
 
 static_assert(kKeyTile % kKeysPerStep == 0 && kKeyTile <= 256, "not a wgmma or TMA shape");
-static_assert(!(kWeighsFirst && kQueryInRegisters), "score_again() reads Q from shared memory");
 static_assert(kOutPanels % kOutBuffers == 0, "every tile must start on the first output buffer");
 
 // TMA fills the columns past a head dim with zeros.
@@ -65,6 +64,7 @@ struct Storage {
   Pipeline<kStages> k_pipe;
   Pipeline<kStages> v_pipe;
   ptx::Mbarrier tile_wanted;
+  uint4 root_of_zero[8];  // e4m3 rows whose products are kRawZero
 };
 
 static_assert(sizeof(Storage) == SMEM_BYTES, "Python's shared-memory figure is out of date");
@@ -197,7 +197,7 @@ class Consumer {
     ptx::wgmma_wait<0>();
     release_values();
     store_tile();
-    turn_.close();
+    decltype(turn_){warp_anew() / kWarpsPerGroup}.close();
     ptx::tma_wait_for_store_reads<0>();  // shared memory must outlive the stores
   }
 
@@ -207,8 +207,15 @@ class Consumer {
   DEVICE void next_blocks() {
     if (const int count = plain_blocks(); count > 0) {
       smem_.v_pipe.wait(v_at_);
+      const Tile& tile = feed_.front();
+      if (k8BitWeights &&
+          ptx::uniform((tile.end_block - tile.first_block - 1) * kKeyTile <= kMostFp16Keys)) {
 #pragma unroll 1
-      for (int left = count; left > 0; --left) next_block<true>();
+        for (int left = count; left > 0; --left) next_block<true, true>();
+      } else {
+#pragma unroll 1
+        for (int left = count; left > 0; --left) next_block<true>();
+      }
       pass_blocks(count);
     } else {
       next_block<false>();
@@ -222,7 +229,7 @@ class Consumer {
     return min(count, k8BitWeights ? bank_.blocks_before_settling(blocks_left_) : blocks_left_);
   }
 
-  template <bool kPlain>
+  template <bool kPlain, bool kFewKeys = false>
   DEVICE void next_block() {
     const float earlier_value_scale = block_.value;
     --slot_.index;
@@ -234,27 +241,16 @@ class Consumer {
     turn_.pass();
 
     ptx::wgmma_wait<1>();
-    if constexpr (!(kPlain && kWeighsFirst)) release_keys();
-    if constexpr (kPlain && kWeighsFirst) {
-      ptx::pin(scores_.values);
-      const bool tried = !(kQuantizes && ptx::any_lane(block_.value != earlier_value_scale));
-      if (tried && units_.try_raw(softmax_, scores_, block_)) {
-        release_keys<false>();
+    release_keys();
+    if constexpr (kPlain && k8BitScores) {
+      const RawUnits raw = units_.raw(params_, block_);
+      const RawTops tops(scores_);
+      if (softmax_.covers(tops, raw, block_.value != earlier_value_scale)) {
+        softmax_.absorb_covered<kFewKeys>(scores_, raw);
         return take_weights<kPlain>();
       }
-      if (!tried || !softmax_.mend(scores_, params_.scale_log2)) {
-        if (tried) score_again();
-        units_.make_true(scores_, block_);
-        softmax_.absorb<false>(scores_, params_.scale_log2);
-      }
-      release_keys<false>();
+      softmax_.absorb_rising<kFewKeys>(scores_, tops, raw);
     } else if constexpr (kPlain) {
-      if (units_.may_stay_raw(softmax_, scores_, block_) &&
-          !(kQuantizes && ptx::any_lane(block_.value != earlier_value_scale))) {
-        units_.absorb_raw(softmax_, scores_, block_);
-        return take_weights<kPlain>();
-      }
-      units_.make_true(scores_, block_);
       softmax_.absorb<false>(scores_, params_.scale_log2);
     } else {
       pass_blocks(1);
@@ -308,8 +304,11 @@ class Consumer {
     key_ = ptx::uniform(tile.end_block * kKeyTile);
     blocks_left_ = ptx::uniform(tile.end_block - tile.first_block);
     softmax_.reset();
-    if constexpr (kPlainRuns) plain_ = tile.plain_keys<kShape>(params_, group_, kMostEagerKeys);
     units_.begin(params_, tile, slab.head, row_, lane_);
+    if constexpr (kPlainRuns) {
+      plain_ = tile.plain_keys<kShape>(params_, group_);
+      if (k8BitScores && !ptx::uniform(units_.may_stay_raw())) plain_.end = 0;
+    }
     if constexpr (kQuantizes) slot_ = slot_.of(params_, tile, key_ - kKeyTile).uniform();
     block_ = slot_.load_scales(params_);
 
@@ -334,11 +333,16 @@ class Consumer {
     }
   }
 
-  template <int kStep = 0>
+  template <int kStep = 0, Dtype kType = kScoreType>
   DEVICE void multiply_keys(const QueryTile& q, const KeyTile& k) {
     using Mma = ptx::Wgmma<kScoreType, kKeyTile>;
-    constexpr ptx::WgmmaOptions kOptions{.accumulate = kStep > 0,
+    constexpr ptx::WgmmaOptions kOptions{.accumulate = kStep > 0 || kRawZero,
                                          .negate = kNegativeScale && !k8BitScores};
+    if constexpr (kStep == 0 && kRawZero > 0) {
+      const auto root = ptx::MatrixDescriptor::repeating(smem_.root_of_zero);
+      ptx::Wgmma<Dtype::kE4m3, kKeyTile, kType>::template run<ptx::WgmmaOptions{
+          .accumulate = false}>(scores_.values, root, root);
+    }
     if constexpr (kStep < kQueryRegisterSteps) {
       Mma::run<kOptions>(scores_.values, queries_[kStep], k.column_slice(kStep));
     } else {
@@ -351,22 +355,6 @@ class Consumer {
     ptx::wgmma_fence();
     multiply_keys(smem_.q[group_][q_at_.stage], smem_.k[k_at_.stage]);
     ptx::wgmma_commit();
-  }
-
-  // By this warp alone, since the others need not know. It is rare, so it is kept short.
-  DEVICE void score_again() {
-    const int lane = ptx::thread_anew() % kWarpSize;
-    scores_.clear();
-#pragma unroll 1
-    for (int step = 0; step < kDimSteps; ++step) {
-      const ptx::Fragment queries = ptx::load_matrix(smem_.q[group_][q_at_.stage].fragment_address(
-          warp_ % kWarpsPerGroup * kWarpRows, step, lane));
-#pragma unroll
-      for (int n = 0; n < scores_.kFragments; ++n) {
-        char* keys = smem_.k[k_at_.stage].operand_address(n * kFragmentColumns, step, lane);
-        ptx::mma<kScoreType>(scores_.values + 8 * n, queries, ptx::load_matrix(keys));
-      }
-    }
   }
 
   template <bool kAwaited = false>
@@ -389,9 +377,8 @@ class Consumer {
     if (done) q_at_.advance();
   }
 
-  template <bool kJustArrived = true>
   DEVICE void release_keys() {
-    if constexpr (kJustArrived) ptx::pin(scores_.values);
+    ptx::pin(scores_.values);
     smem_.k_pipe.release(k_at_, lane_ == 0);
     k_at_.advance();
   }
@@ -445,15 +432,20 @@ class Consumer {
     if (row_ == Mask::kNoRow) return;
     const int lane = k8BitScores ? ptx::thread_anew() % kWarpSize : lane_;
     const Tile& tile = feed_.front();
-    const int head = tile.slab<kShape>(params_, warp_).head, batch = tile.batch;
+    const int warp = warp_anew(), head = tile.slab<kShape>(params_, warp).head, batch = tile.batch;
     const Span queries = tile.sequence.queries(params_);
     const ptx::BoxOrigin origin = box_at(params_.out, params_.q_len, queries, row_, head, batch);
     float normalizer[kLaneRows], lse[kLaneRows];
-    units_.finish(params_, tile, head, softmax_, block_.value, normalizer, lse);
+    units_.finish(params_, tile, head, row_, lane, softmax_, block_.value, normalizer, lse);
     out_.scale_rows(normalizer);
 
-    store_by_panels<kOutPanels>(out_, smem_.out[warp_], params_.maps.out, origin, lane);
+    store_by_panels<kOutPanels>(out_, smem_.out[warp], params_.maps.out, origin, lane);
     store_lse(params_, batch, head, queries, row_, lane, lse);
+  }
+
+  // 8-bit kernels have no register to keep it in.
+  DEVICE int warp_anew() const {
+    return k8BitScores ? ptx::uniform(ptx::thread_anew() / kWarpSize) - kWarpsPerGroup : warp_;
   }
 
   const Params& params_;
@@ -503,6 +495,11 @@ extern "C" __global__ void __launch_bounds__(kThreads, kBlocksPerSm)
     ptx::prefetch_tensor_map(params.maps.k);
     if constexpr (!k8BitWeights) ptx::prefetch_tensor_map(params.maps.v);
     ptx::prefetch_tensor_map(params.maps.out);
+  }
+  if (kRawZero && warp == 2 && ptx::elect_one()) {
+    constexpr u32 kWord = 0x787878;  // three of every four are 256
+    for (uint4& row : smem.root_of_zero) row = {kWord, kWord, kWord, kWord};
+    ptx::fence_async_proxy();
   }
   __syncthreads();
 

@@ -68,9 +68,10 @@ struct Accumulator {
 
   static DEVICE int first_column(int lane) { return Lanes::first_column(lane); }
 
-  DEVICE void clear() {
-    for_each([](float& value, int, int) { value = 0.f; });
+  DEVICE void fill(float with) {
+    for_each([&](float& value, int, int) { value = with; });
   }
+  DEVICE void clear() { fill(0.f); }
 
   DEVICE void scale_rows(const float (&factors)[kLaneRows]) {
     for_each([&](float& value, int r, int) { value *= factors[r]; });

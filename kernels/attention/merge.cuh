@@ -1,6 +1,6 @@
 // Joins results for the same row over different keys.
 #pragma once
-#include "attention/softmax.cuh"
+#include "attention/row_total.cuh"
 
 constexpr int kQuadColumns = 4;
 

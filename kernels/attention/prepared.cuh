@@ -11,10 +11,6 @@
 constexpr int kValueColumns = round_up(kOutColumns, kFragmentColumns) * values_per_column(kOutType);
 constexpr int kKeysPerStep = kFragmentColumns * values_per_column(kWeightType);
 
-// Only the reference's own weight is exact in e4m3. Over this few keys, the largest has such a
-// share in a row that a lazy softmax would add over a tenth to its error.
-constexpr int kMostEagerKeys = k8BitWeights ? 512 : 0;
-
 // A true value is the stored one times its scale. V's is a power of 16, so that it seldom changes
 // from block to block; e4m3 has the range to make up for that.
 struct alignas(8) BlockScales {
@@ -74,38 +70,28 @@ class RowUnits {
  public:
   // `first_row` is the warp's, and may lie outside the sequence.
   DEVICE void begin(const Params& params, const Tile& tile, int head, int first_row, int lane) {
-    constexpr float kSign = kNegativeScale ? -1.f : 1.f;
 #pragma unroll
     for (int r = 0; r < kLaneRows && k8BitScores; ++r) {
       if constexpr (kQuantizes) {
         const RowScale own = load(params, tile, head, first_row + row_in_warp(lane, r));
-        scales_[r] = kSign * own.scale, shifts_[r] = kSign * own.shift;
+        scales_[r] = kSign * kCountsPerRaw * own.scale, shifts_[r] = kSign * own.shift;
+      } else if (r > 0) {
+        scales_[r] = scales_[0];
       } else {
         scales_[r] = kSign * of_head(params, tile, params.q_scales, params.q_scale) *
                      of_head(params, tile, params.k_scales, params.k_scale);
       }
-      factors_[r] = scales_[r] < 0.f ? __int_as_float(0x7fffffff) : scales_[r] * params.scale_log2;
     }
   }
 
-  // Whether a block that no mask cuts can go to absorb_raw(), in place of make_true() and the rest.
-  template <class Softmax, class Scores>
-  DEVICE bool may_stay_raw(const Softmax& softmax, Scores& scores, BlockScales block) const {
-    if constexpr (!k8BitScores || kSoftcap || kAlibi) return false;
-    // The bits of floats below zero are out of order, so those count as 0.
-    constexpr int kLeastBits = kScoreType == Dtype::kInt8 ? -0x7fffffff : 0;
-    return softmax.covers_raw(scores, widen, kLeastBits,
-                              {factors_[0] * block.key, factors_[1] * block.key});
+  // Whether the blocks that no mask cuts can take the softmax's lazy way, without make_true().
+  DEVICE bool may_stay_raw() const {
+    return k8BitScores && !kSoftcap && !kAlibi &&
+           (kQuantizes ? !kNegativeScale : scales_[0] >= 0.f);
   }
 
-  template <class Softmax, class Scores>
-  DEVICE void absorb_raw(Softmax& softmax, Scores& scores, BlockScales block) const {
-    softmax.absorb_raw(scores, widen, {factors_[0] * block.key, factors_[1] * block.key});
-  }
-
-  template <class Softmax, class Scores>
-  DEVICE bool try_raw(Softmax& softmax, Scores& scores, BlockScales block) const {
-    return softmax.try_raw(scores, widen, {factors_[0] * block.key, factors_[1] * block.key});
+  DEVICE RawUnits raw(const Params& params, BlockScales block) const {
+    return {{scales_[0] * block.key, scales_[1] * block.key}, params.scale_log2};
   }
 
   // A shift moves a whole row alike, so only a softcap needs it before the end.
@@ -113,7 +99,7 @@ class RowUnits {
   DEVICE void make_true(Scores& scores, BlockScales block) const {
     if constexpr (k8BitScores) {
       scores.for_each([&](float& score, int r, int) {
-        score = widen(score) * (scales_[r] * block.key);
+        score = counts_of(score) * (scales_[r] * block.key);
         if constexpr (kQuantizes && kSoftcap) score += shifts_[r];
       });
     }
@@ -121,8 +107,8 @@ class RowUnits {
 
   // finish_row() for both rows, whose output is in units of `value_scale`.
   template <class Softmax>
-  DEVICE void finish(const Params& params, const Tile& tile, int head, const Softmax& softmax,
-                     float value_scale, float (&normalizers)[kLaneRows],
+  DEVICE void finish(const Params& params, const Tile& tile, int head, int first_row, int lane,
+                     const Softmax& softmax, float value_scale, float (&normalizers)[kLaneRows],
                      float (&lses)[kLaneRows]) const {
     if constexpr (k8BitScores && !kQuantizes) {
       value_scale = of_head(params, tile, params.v_scales, params.v_scale);
@@ -130,7 +116,9 @@ class RowUnits {
 #pragma unroll
     for (int r = 0; r < kLaneRows; ++r) {
       RowTotal total = softmax.total(r);
-      if constexpr (kQuantizes && !kSoftcap) total.reference += shifts_[r];
+      if (kQuantizes && !kSoftcap && (kSinks || params.lse)) {  // loaded again, to spare registers
+        total.reference += kSign * load(params, tile, head, first_row + row_in_warp(lane, r)).shift;
+      }
       finish_row(params, head, total, normalizers[r], lses[r]);
       if constexpr (k8BitWeights) normalizers[r] *= value_scale * Softmax::kWeightUnit;
       if constexpr (kDropout) normalizers[r] *= params.dropout_gain;
@@ -138,9 +126,7 @@ class RowUnits {
   }
 
  private:
-  static DEVICE float widen(float raw) {
-    return kScoreType == Dtype::kInt8 ? static_cast<float>(__float_as_int(raw)) : raw;
-  }
+  static constexpr float kSign = kNegativeScale ? -1.f : 1.f;
 
   static DEVICE float of_head(const Params& params, const Tile& tile, const float* each,
                               float all) {
@@ -154,5 +140,4 @@ class RowUnits {
   }
 
   float scales_[kLaneRows], shifts_[kLaneRows];
-  float factors_[kLaneRows];  // from a raw score to an exponent
 };

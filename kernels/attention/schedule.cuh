@@ -47,15 +47,14 @@ struct alignas(16) Tile {
     return Sequence::of(params, batch).keys(params).length - sequence.keys(params).length;
   }
 
-  // The keys that all rows of a warpgroup see. There are none unless the tile has over `fewest`.
+  // The keys that all rows of a warpgroup see.
   template <TileShape kShape>
-  DEVICE KeyRange plain_keys(const Params& params, int warpgroup, int fewest) const {
+  DEVICE KeyRange plain_keys(const Params& params, int warpgroup) const {
     auto row_of = [&](int warp) {
       return slab<kShape>(params, warpgroup * kWarpsPerGroup + warp).row;
     };
     const int top = row_of(0), bottom = row_of(kWarpsPerGroup - 1) + kShape.slab_rows - 1;
-    const bool any =
-        end_block * kShape.keys > fewest && top >= 0 && top < sequence.queries(params).length;
+    const bool any = top >= 0 && top < sequence.queries(params).length;
     const Mask mask = Mask::of(params, sequence);
     return {kWindow ? ptx::uniform(mask.begin(bottom)) : 0, ptx::uniform(any ? mask.end(top) : 0)};
   }

@@ -1,20 +1,11 @@
 // The online softmax over a warp's rows, one block of keys at a time.
 #pragma once
-#include "attention/accumulator.cuh"
+#include "attention/raw_scores.cuh"
+#include "attention/row_total.cuh"
 
-// While a row has seen no key, subtracting its maximum would give NaN.
-DEVICE float finite_or_zero(float top) { return top == minus_infinity() ? 0.f : top; }
-
-// A row's weights, summed against a reference score. A row without keys gets a normalizer of 0 and
-// an LSE of minus infinity.
-struct RowTotal {
-  float reference, sum;
-
-  DEVICE float normalizer() const { return sum == 0.f ? 0.f : ptx::reciprocal(sum); }
-  DEVICE float lse(float scale_log2) const {
-    return fmaf(reference, scale_log2, ptx::log2(sum)) * kLn2;
-  }
-};
+// e4m3 weights are summed fastest in fp16, where any below 2^-22 of the reference's is lost. Over
+// this many keys that comes to an ulp of bf16 at worst.
+constexpr int kMostFp16Keys = 1 << 14;
 
 // Weights are 2^((score - reference) * scale_log2). The reference is the running row maximum or,
 // with kLazy, an earlier maximum that stands until a score passes its ceiling, which spares most
@@ -37,6 +28,7 @@ class OnlineSoftmax {
       sum_[r] = 0.f;
       ceiling_[r] = kNoCeiling;
       raw_offset_[r] = -minus_infinity();
+      raw_limit_[r] = kWeightLog2;
     }
   }
 
@@ -46,86 +38,58 @@ class OnlineSoftmax {
     float offset[kLaneRows] = {offset_for(reference_[0], scale_log2),
                                offset_for(reference_[1], scale_log2)};
     must_rescale = false;
-    if (kFirst || !kLazy ||
-        any_top(scores, kNoCeiling, [&](int top, int r) { return top >= ceiling_[r]; })) {
+    if (kFirst || !kLazy || passes_ceiling(scores)) {
       raise_reference<kFirst>(scores, scale_log2, offset);
     }
-    weigh(scores, [&](float score, int r) { return fmaf(score, scale_log2, offset[r]); });
+    weigh<false>(scores, [&](float score, int r) { return fmaf(score, scale_log2, offset[r]); });
+    set_raw_limits();
   }
 
-  // These two are the lazy way for unmasked scores as 8-bit tensor cores leave them, of which
-  // widen(score) * factors[r] is an exponent. The first says whether the reference can stand, and
-  // says no to a factor of NaN, which must take the place of one below zero.
-  template <int kKeys, class Widen>
-  DEVICE bool covers_raw(Accumulator<kKeys, Lanes>& scores, Widen widen, int least_bits,
-                         const float (&factors)[kLaneRows]) const {
-    return !any_top(scores, least_bits, [&](int top, int r) {
-      return !(fmaf(widen(__int_as_float(top)), factors[r], raw_offset_[r]) <
-               kWeightLog2 + kHeadroom);
+  // The lazy way for raw scores that no mask cuts: absorb_covered() where the reference covers
+  // them, and else absorb_rising(). kFewKeys says that a row has no more than kMostFp16Keys.
+  DEVICE bool covers(const RawTops& tops, const RawUnits& raw, bool unless = false) const {
+    auto covered = [&](int r) {
+      const float top = fmaf(tops.of_row(r), raw.factor(r), raw.offset(raw_offset_[r], r));
+      return raw.usable(r) & (top <= (kSparing ? raw_limit_[r] : kWeightLog2 + kHeadroom));
+    };
+    return !ptx::any_lane(unless | !covered(0) | !covered(1));
+  }
+
+  template <bool kFewKeys, int kKeys>
+  DEVICE void absorb_covered(Accumulator<kKeys, Lanes>& scores, const RawUnits& raw) {
+    weigh<kFewKeys>(scores, [&](float score, int r) {
+      return fmaf(score, raw.factor(r), raw.offset(raw_offset_[r], r));
     });
+    must_rescale = false;
   }
 
-  template <int kKeys, class Widen>
-  DEVICE void absorb_raw(Accumulator<kKeys, Lanes>& scores, Widen widen,
-                         const float (&factors)[kLaneRows]) {
-    weigh(scores,
-          [&](float score, int r) { return fmaf(widen(score), factors[r], raw_offset_[r]); });
-  }
-
-  // In place of those two, for e4m3 weights: weighs first, and tells from the sums whether all fit.
-  // If not, nothing has been counted, and mend() is next.
-  template <int kKeys, class Widen>
-  DEVICE bool try_raw(Accumulator<kKeys, Lanes>& scores, Widen widen,
-                      const float (&factors)[kLaneRows]) {
-    // Each half of a sum takes few enough weights that it fits if none is above the reference's.
-    constexpr int kParts = (kKeys + 95) / 96;
-    u32 sums[kParts][kLaneRows], excess = 0;
-    keep_pairs(scores, sums, [&](const float* v, int r) {
-      auto weight = [&](float raw) {
-        return ptx::exp2(fmaf(widen(raw), factors[r], raw_offset_[r]));
-      };
-      return ptx::pack<Dtype::kFp16>(weight(v[0]), weight(v[1]));
-    });
-    ptx::pin(scores.values);  // or the moves sink to where the next product waits for them
-#pragma unroll
-    for (int i = 0; i < kParts * kLaneRows; ++i) {
-      excess |= sums[i / kLaneRows][i % kLaneRows] + (0x8000 - kFirstUnfit) * kBothHalves;
-    }
-    if (ptx::any_lane(excess & 0x8000 * kBothHalves)) return false;
-    count_pairs(sums);
-    return true;
-  }
-
-  // Raises the reference to a row's largest weight, and scales the block's weights down to match.
-  // False if they went past what fp16 can restore. The scores are then lost.
-  template <int kKeys>
-  DEVICE bool mend(Accumulator<kKeys, Lanes>& scores, float scale_log2) {
-    u32 tops[kLaneRows] = {};
-#pragma unroll
-    for (int i = 0; i < scores.kCount; i += 2) {
-      u32& top = tops[Lanes::row_of(i)];
-      top = __vmaxu2(top, pair_in(scores.values[i]));  // as integers, so that NaN wins
-    }
-    for (u32& top : tops) top = max(top >> 16, top & 0xffff);
-    if (ptx::any_lane(max(tops[0], tops[1]) > kLargestMended)) return false;
-
-    constexpr float kOwnWeight = 1.f / (1 << -kWeightLog2);
-    u32 gains[kLaneRows], sums[1][kLaneRows];
+  template <bool kFewKeys, int kKeys>
+  DEVICE void absorb_rising(Accumulator<kKeys, Lanes>& scores, const RawTops& tops,
+                            const RawUnits& raw) {
+    float references[kLaneRows], factors[kLaneRows], offsets[kLaneRows];
+    bool unsure = false;
 #pragma unroll
     for (int r = 0; r < kLaneRows; ++r) {
-      const float top = Lanes::max(ptx::unpack<Dtype::kFp16>(tops[r], 0));
-      const float gain = top > kOwnWeight ? kOwnWeight * ptx::reciprocal(top) : 1.f;
-      gains[r] = ptx::pack<Dtype::kFp16>(gain, gain);
-      rescale[r] = ptx::unpack<Dtype::kFp16>(gains[r], 0);
-      sum_[r] *= rescale[r];
-      reference_[r] = fmaf(-ptx::log2(rescale[r]), ptx::reciprocal(scale_log2), reference_[r]);
-      raw_offset_[r] = offset_for(reference_[r], scale_log2);
+      const float top = Lanes::max(raw.true_score(tops.of_row(r), r));
+      references[r] = fmaxf(top, reference_[r]);
+      unsure |= !raw.usable(r) | (!kRawZero & (top == 0.f) & (top > reference_[r])) |
+                !(fabsf(references[r] * raw.scale_log2) <= kLargestFusedOffset);
+    }
+    if (ptx::any_lane(unsure)) {
+      scores.for_each([&](float& score, int r, int) { score = raw.true_score(score, r); });
+      raise_reference<false>(scores, raw.scale_log2, offsets);
+      factors[0] = factors[1] = raw.scale_log2;
+    } else {
+#pragma unroll
+      for (int r = 0; r < kLaneRows; ++r) {
+        move_reference<false>(r, references[r], raw.scale_log2);
+        factors[r] = raw.factor(r), offsets[r] = raw.offset(raw_offset_[r], r);
+      }
     }
     must_rescale = true;
-    keep_pairs(scores, sums,
-               [&](const float* v, int r) { return ptx::fma_fp16(pair_in(v[0]), gains[r], 0); });
-    count_pairs(sums);
-    return true;
+    weigh<kFewKeys>(scores,
+                    [&](float score, int r) { return fmaf(score, factors[r], offsets[r]); });
+    set_raw_limits();
   }
 
   // What absorbing has left in `scores`, as an A operand. Cleared scores give zeros.
@@ -158,8 +122,8 @@ class OnlineSoftmax {
   }
 
  private:
-  // e4m3 weights go by way of fp16, in which they are summed in pairs and hold half the registers.
-  // An fp16 below 2 has the bits of the e4m3 that is 256 times as large, one place down.
+  // e4m3 weights go by way of fp16, in which they hold half the registers, and may be summed in
+  // pairs. An fp16 below 2 has the bits of the e4m3 that is 256 times as large, one place down.
   static constexpr bool kThroughFp16 = kWeightType == Dtype::kE4m3;
   static constexpr int kWeightLog2 = kThroughFp16 ? -3 : 0;
 
@@ -172,65 +136,68 @@ class OnlineSoftmax {
   static constexpr float kLargestFusedOffset = 1024.f;
   static constexpr int kNoCeiling = -0x7fffffff - 1;
 
-  // The bits of fp16 weights: one just past the headroom, and 1024, whose gain is still normal.
-  static constexpr u32 kFirstUnfit = 0x3ec0, kLargestMended = 0x6400, kBothHalves = 0x00010001;
+  // Of all e4m3 weights only the reference's own is exact. So it also rises for one that would be
+  // over this share of its lane's sum, or about a twentieth of the row's, which keeps the error
+  // within a tenth of an eager softmax's. Beside that of quantizing, it would not show.
+  static constexpr bool kSparing = kThroughFp16 && !kQuantizes;
+  static constexpr float kLargestShareLog2 = -2.25f;
 
   static DEVICE float offset_for(float reference, float scale_log2) {
     return kWeightLog2 ? fmaf(-reference, scale_log2, kWeightLog2) : -reference * scale_log2;
   }
 
-  // Leaves pair_of(two neighbours, their row) in the first of them, moved so that the upper byte of
-  // each half is its e4m3, rounded.
-  template <int kKeys, int kParts, class PairOf>
-  static DEVICE void keep_pairs(Accumulator<kKeys, Lanes>& scores, u32 (&sums)[kParts][kLaneRows],
-                                PairOf pair_of) {
+  DEVICE void set_raw_limits() {
 #pragma unroll
-    for (int i = 0; i < scores.kCount; i += 2) {
-      float* v = scores.values + i;
-      const int r = Lanes::row_of(i), turn = i / (2 * kLaneRows);
-      const u32 pair = pair_of(v, r);
-      u32& sum = sums[turn % kParts][r];
-      sum = turn < kParts ? pair : ptx::add_fp16(sum, pair);
-      v[0] = __uint_as_float(2 * pair + 0x80 * kBothHalves);
+    for (int r = 0; r < kLaneRows && kSparing; ++r) {
+      const float share = ptx::log2(sum_[r]) + kLargestShareLog2;
+      raw_limit_[r] = fminf(fmaxf(share, kWeightLog2), kWeightLog2 + kHeadroom);
     }
   }
 
-  static DEVICE u32 pair_in(float kept) { return (__float_as_uint(kept) - 0x80 * kBothHalves) / 2; }
-
-  template <int kParts>
-  DEVICE void count_pairs(const u32 (&sums)[kParts][kLaneRows]) {
-#pragma unroll
-    for (int r = 0; r < kLaneRows; ++r) {
-      u32 sum = sums[0][r];
-#pragma unroll
-      for (int part = 1; part < kParts; ++part) sum = ptx::add_fp16(sum, sums[part][r]);
-      sum_[r] += ptx::unpack<Dtype::kFp16>(sum, 0) + ptx::unpack<Dtype::kFp16>(sum, 1);
-    }
-  }
-
-  template <int kKeys, class Exponent>
+  template <bool kFewKeys, int kKeys, class Exponent>
   DEVICE void weigh(Accumulator<kKeys, Lanes>& scores, Exponent exponent) {
+    // One by one, weights below 2^-24 of the sum would be lost. That is within the bounds of
+    // 16-bit kernels, which have no registers to spare.
+    float own_sums[kLaneRows] = {-0.f, -0.f};
+    scores.for_each([&](float& score, int r, int) {
+      score = ptx::exp2(exponent(score, r));
+      (k8BitScores ? own_sums : sum_)[r] += score;
+    });
     if constexpr (kThroughFp16) {
-      u32 sums[1][kLaneRows];
-      keep_pairs(scores, sums, [&](const float* v, int r) {
-        return ptx::pack<Dtype::kFp16>(ptx::exp2(exponent(v[0], r)), ptx::exp2(exponent(v[1], r)));
-      });
-      count_pairs(sums);
-    } else {
-      scores.for_each([&](float& score, int r, int) {
-        score = ptx::exp2(exponent(score, r));
-        sum_[r] += score;
-      });
+      u32 sums[kLaneRows];
+#pragma unroll
+      for (int i = 0; i < scores.kCount; i += 2) {
+        const u32 pair = ptx::pack<Dtype::kFp16>(scores.values[i], scores.values[i + 1]);
+        u32& sum = sums[Lanes::row_of(i)];
+        sum = i < 2 * kLaneRows ? pair : ptx::add_fp16(sum, pair);
+        // The upper byte of each half is then its e4m3, rounded.
+        scores.values[i] = __uint_as_float(2 * pair + 0x00800080);
+      }
+#pragma unroll
+      for (int r = 0; r < kLaneRows && kFewKeys; ++r) {
+        own_sums[r] = ptx::unpack<Dtype::kFp16>(sums[r], 0) + ptx::unpack<Dtype::kFp16>(sums[r], 1);
+      }
     }
+    if constexpr (k8BitScores) sum_[0] += own_sums[0], sum_[1] += own_sums[1];
   }
 
   // Positive floats order as their bits do, and Hopper takes the maximum of three integers in one
   // instruction. That needs a ceiling of 0 or more; a row with kNoCeiling always says yes.
-  template <int kKeys, class Passes>
-  static DEVICE bool any_top(Accumulator<kKeys, Lanes>& scores, int least_bits, Passes passes) {
-    int top[kLaneRows] = {least_bits, least_bits};
+  template <int kKeys>
+  DEVICE bool passes_ceiling(Accumulator<kKeys, Lanes>& scores) const {
+    int top[kLaneRows] = {kNoCeiling, kNoCeiling};
     scores.for_each([&](float& score, int r, int) { top[r] = max(top[r], __float_as_int(score)); });
-    return ptx::any_lane(passes(top[0], 0) | passes(top[1], 1));
+    return ptx::any_lane((top[0] >= ceiling_[0]) | (top[1] >= ceiling_[1]));
+  }
+
+  template <bool kFirst>
+  DEVICE void move_reference(int r, float top, float scale_log2) {
+    if constexpr (!kFirst) {
+      rescale[r] = ptx::exp2((reference_[r] - finite_or_zero(top)) * scale_log2);
+      sum_[r] *= rescale[r];
+    }
+    reference_[r] = top;
+    raw_offset_[r] = offset_for(top, scale_log2);
   }
 
   template <bool kFirst, int kKeys>
@@ -244,13 +211,8 @@ class OnlineSoftmax {
     for (int r = 0; r < kLaneRows; ++r) {
       top[r] = Lanes::max(top[r]);
       finite_top[r] = finite_or_zero(top[r]);
-      if constexpr (!kFirst) {
-        rescale[r] = ptx::exp2((reference_[r] - finite_top[r]) * scale_log2);
-        sum_[r] *= rescale[r];
-      }
-      reference_[r] = top[r];
+      move_reference<kFirst>(r, top[r], scale_log2);
       offset[r] = offset_for(finite_top[r], scale_log2);
-      raw_offset_[r] = offset_for(top[r], scale_log2);
       const float ceiling = fmaf(kHeadroom, ptx::reciprocal(scale_log2), top[r]);
       const bool covers_zero = top[r] * scale_log2 > -kWidestHeadroom;
       ceiling_[r] = covers_zero ? max(__float_as_int(ceiling), 0) : kNoCeiling;
@@ -270,5 +232,6 @@ class OnlineSoftmax {
   float reference_[kLaneRows];
   float sum_[kLaneRows];         // this lane's share; the lanes of a row meet in total()
   int ceiling_[kLaneRows];       // the bits of the largest score that the reference still covers
+  float raw_limit_[kLaneRows];   // the largest exponent that it covers, with kSparing
   float raw_offset_[kLaneRows];  // infinite where the reference covers nothing
 };

@@ -7,7 +7,9 @@
 namespace ptx {
 
 // run<options>(d, a, b) starts d = a * b (+ d); `a` is a Fragment or a MatrixDescriptor.
-template <Dtype kDtype, int kN>
+// kSum is kInt8 for a product that an int8 one carries on: ptxas waits between a float and its
+// bits.
+template <Dtype kDtype, int kN, Dtype kSum = kDtype>
 struct Wgmma;
 
 #define WGMMA_OPCODE(N, TYPES) "wgmma.mma_async.sync.aligned.m64n" #N TYPES " "
@@ -19,36 +21,34 @@ struct Wgmma;
 #define WGMMA_TAIL_E4M3(...) ",1,1;"
 #define WGMMA_TAIL_INT8(...) ";"
 
-#define WGMMA_UPDATE_16BIT(x) "+f"(x)
-#define WGMMA_UPDATE_E4M3(x) "+f"(x)
-#define WGMMA_UPDATE_INT8(x) "+r"(reinterpret_cast<int&>(x))
-#define WGMMA_WRITE_16BIT(x) "=f"(x)
-#define WGMMA_WRITE_E4M3(x) "=f"(x)
-#define WGMMA_WRITE_INT8(x) "=r"(reinterpret_cast<int&>(x))
+#define WGMMA_UPDATE_FLOAT(x) "+f"(x)
+#define WGMMA_UPDATE_INT(x) "+r"(reinterpret_cast<int&>(x))
+#define WGMMA_WRITE_FLOAT(x) "=f"(x)
+#define WGMMA_WRITE_INT(x) "=r"(reinterpret_cast<int&>(x))
 
 // Without `accumulate`, d is declared write-only so that its old values are not kept alive.
-#define WGMMA_ISSUE(KIND, TEXT, OUTPUTS, ...)                        \
+#define WGMMA_ISSUE(HELD, TEXT, OUTPUTS, ...)                        \
   if constexpr (kOptions.accumulate) {                               \
-    asm volatile(TEXT : OUTPUTS(WGMMA_UPDATE_##KIND) : __VA_ARGS__); \
+    asm volatile(TEXT : OUTPUTS(WGMMA_UPDATE_##HELD) : __VA_ARGS__); \
   } else {                                                           \
-    asm volatile(TEXT : OUTPUTS(WGMMA_WRITE_##KIND) : __VA_ARGS__);  \
+    asm volatile(TEXT : OUTPUTS(WGMMA_WRITE_##HELD) : __VA_ARGS__);  \
   }
 
 // D names the accumulators in the text, OUTPUTS binds them, and I0 to I7 name the inputs.
 // clang-format off
-#define DEFINE_WGMMA(DTYPE, KIND, TYPES, N, D, OUTPUTS, I0, I1, I2, I3, I4, I5, I6, I7)            \
+#define DEFINE_WGMMA(DTYPE, SUM, HELD, KIND, TYPES, N, D, OUTPUTS, I0, I1, I2, I3, I4, I5, I6, I7) \
   template <>                                                                                      \
-  struct Wgmma<DTYPE, N> {                                                                         \
+  struct Wgmma<DTYPE, N, SUM> {                                                                    \
     template <WgmmaOptions kOptions>                                                               \
     static DEVICE void run(float (&d)[N / 2], MatrixDescriptor a, MatrixDescriptor b) {            \
-      WGMMA_ISSUE(KIND,                                                                            \
+      WGMMA_ISSUE(HELD,                                                                            \
                   WGMMA_OPCODE(N, TYPES) D "," I0 "," I1 "," I2 WGMMA_TAIL_##KIND(I3, I5 ",", I4), \
                   OUTPUTS, "l"(a.bits()), "l"(b.bits()), WGMMA_FLAGS(kOptions),                    \
                   "n"(static_cast<int>(kOptions.transpose_a)))                                     \
     }                                                                                              \
     template <WgmmaOptions kOptions>                                                               \
     static DEVICE void run(float (&d)[N / 2], const Fragment& a, MatrixDescriptor b) {             \
-      WGMMA_ISSUE(KIND,                                                                            \
+      WGMMA_ISSUE(HELD,                                                                            \
                   WGMMA_OPCODE(N, TYPES) D ",{" I0 "," I1 "," I2 "," I3 "}," I4 "," I5             \
                   WGMMA_TAIL_##KIND(I6, "", I7),                                                   \
                   OUTPUTS, "r"(a.pairs[0]), "r"(a.pairs[1]), "r"(a.pairs[2]), "r"(a.pairs[3]),     \

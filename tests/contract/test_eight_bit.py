@@ -115,7 +115,7 @@ def test_scales_as_numbers_and_for_each_head(narrow, name):
     case.assert_right(*case.run())
 
 
-@configs("e4m3", "e4m3-first", "ada-e4m3", where=takes_e4m3)
+@configs("e4m3", "ada-e4m3", where=takes_e4m3)
 @pytest.mark.parametrize("scale", [0.25, 1, 1e7])
 def test_logits_that_climb_across_the_keys_never_overflow_a_weight(narrow, name, scale):
     """Keys are taken from the last. Whole numbers make every score exact."""
@@ -127,7 +127,7 @@ def test_logits_that_climb_across_the_keys_never_overflow_a_weight(narrow, name,
     case.assert_right(*case.run())
 
 
-@configs("e4m3", "e4m3-first")
+@configs("e4m3")
 def test_flat_rows_with_one_key_that_stands_out_by_any_amount(narrow, name):
     """A warp's rows share a height. They run from none to past the range of an fp16 weight."""
     heights = np.float64([0, 1, 2.5, 3, 6, 8, 10, 12, 16]).repeat(16)
@@ -137,9 +137,7 @@ def test_flat_rows_with_one_key_that_stands_out_by_any_amount(narrow, name):
     case.assert_right(*case.run())
 
 
-@configs(
-    "int8", "fp8", "turing-int8", where=lambda e: quantizes(e) and "weigh_first" not in e.knobs
-)
+@configs("int8", "fp8", "turing-int8", where=quantizes)
 @pytest.mark.parametrize("softcap", [None, on_gpu(30.0)])
 def test_the_mean_of_the_keys_costs_no_accuracy_and_is_in_the_lse(narrow, name, softcap):
     case = narrow(name, causal=True, batch=2, seqlen=40, kv_len=500, softcap=softcap)
@@ -178,8 +176,11 @@ def test_a_block_of_zeros_gives_zeros(narrow, name, which):
 def test_an_output_past_the_range_of_e4m3_saturates(narrow, name):
     case = narrow(name, seqlen=20, kv_len=200)
     case.v[...] = np.resize([2, -2, 0.25], case.v.shape[3])
-    case.scales = {"v_scale": 1000.0}
-    assert (real(case.run()[0]) == np.resize([448, -448, 256], case.v.shape[3])).all()
+    case.scales = {"v_scale": 1024.0}
+    out = real(case.run()[0])
+    np.testing.assert_array_equal(
+        out, np.broadcast_to(np.resize([448, -448, 256], out.shape[3]), out.shape)
+    )
 
 
 @pytest.mark.parametrize("name", ["int8", "ada-int8"])
@@ -199,11 +200,31 @@ def test_the_error_does_not_grow_with_the_length(narrow, name, kv_len):
     assert case.assert_right(*case.run()) < 0.045
 
 
+@pytest.mark.parametrize("name", ["e4m3", on_gpu("ada-e4m3")])
+@pytest.mark.parametrize("scale", [0.125, 0.3])
+def test_laziness_adds_under_a_tenth_to_the_error(narrow, name, scale):
+    """The yardstick rounds each weight against its row's largest so far, as FlashAttention does."""
+    case = narrow(name, seqlen=256, kv_len=2048, heads=1, scale=scale)
+    q, k, v = (real(x)[0, :, 0] for x in (case.q, case.k, case.v))
+    blocks = (scale * q @ k.T).reshape(len(q), -1, 128)[:, ::-1]
+    tops = np.maximum.accumulate(blocks.max(2, keepdims=True), axis=1)
+    exact = np.exp(blocks - tops[:, -1:])
+    rounded = real((256 * np.exp(blocks - tops)).astype(E4M3)) / 256 * np.exp(tops - tops[:, -1:])
+    expected, eager = (
+        w[:, ::-1].reshape(len(q), -1) @ v / exact.sum((1, 2))[:, None] for w in (exact, rounded)
+    )
+    ours = real(case.run()[0])[0, :, 0]
+    assert np.linalg.norm(ours - expected) < 1.1 * np.linalg.norm(eager - expected)
+
+
 @main_configs()
 @pytest.mark.parametrize("place", [0, 0.37, 1])
 def test_one_decisive_key_among_128k(narrow, name, place):
+    """At 4k an e4m3 value comes out exactly. Rounding to bf16 would be ten times that error."""
+    fine = {"out_dtype": "fp16"} if takes_e4m3(EIGHT_BIT[name]) else {}
+
     def error_at(kv_len):
-        case = narrow(name, seqlen=16, kv_len=kv_len, heads=1)
+        case = narrow(name, seqlen=16, kv_len=kv_len, heads=1, **fine)
         needle = np.resize([1.0, -1.0], case.problem.head_dim)
         key = round(place * (kv_len - 1))
         case.k[0, key, 0], case.v[0, key, 0] = 2 * needle, case.v[0, 7, 0]

@@ -42,6 +42,7 @@ auto max(A a, B b) -> decltype(a + b) {
 }
 
 inline float fmaxf(float a, float b) { return a != a || b > a ? b : a; }
+inline float fminf(float a, float b) { return a != a || b < a ? b : a; }
 inline float fabsf(float x) { return __builtin_fabsf(x); }
 // The product of two floats is exact in a double.
 inline float fmaf(float a, float b, float c) { return static_cast<double>(a) * b + c; }
@@ -61,10 +62,6 @@ inline unsigned __byte_perm(unsigned low, unsigned high, unsigned selector) {
   unsigned word = 0;
   for (int i = 0; i < 4; ++i) word |= (bytes >> (selector >> 4 * i & 7) * 8 & 0xff) << 8 * i;
   return word;
-}
-
-inline unsigned __vmaxu2(unsigned a, unsigned b) {
-  return max(a >> 16, b >> 16) << 16 | max(a & 0xffff, b & 0xffff);
 }
 
 inline float __shfl_xor_sync(unsigned, float value, int lane_mask) {

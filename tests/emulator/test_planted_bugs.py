@@ -104,12 +104,12 @@ BUGS = {
         (CudaError, "in flight"),
     ),
     "one level of sums": ("e4m3", "attention/bank.cuh", "= blocks_left > 0;", "= false;", WRONG),
-    "weights past 448": ("e4m3", "attention/softmax.cuh", "0.75f - k", "4.f - k", WRONG),
+    "weights past 448": ("int8", "attention/softmax.cuh", "0.75f - k", "16.f - k", WRONG),
     "LSE without the mean": (
         "int8",
         "attention/prepared.cuh",
-        "total.reference += shifts_[r];",
-        ";",
+        "total.reference +=",
+        "",
         WRONG,
     ),
     "wgmma not awaited": (

@@ -34,8 +34,6 @@ EIGHT_BIT = {
     "int8": wgmma("bf16", 128, INT8, flush_keys=256),
     "fp8": wgmma("fp16", 40, FP8 | {"head_dim_v": 72}, query_tile=64, ping_pong=False, key_tile=96),
     "e4m3-out": wgmma("e4m3", 96, {"out_dtype": "e4m3", "head_dim_v": 80}, query_source="half"),
-    "e4m3-first": wgmma("e4m3", 64, weigh_first=True),
-    "int8-first": wgmma("bf16", 128, INT8, gpu_only=True, weigh_first=True),
     "e4m3-d128": wgmma("e4m3", 128, gpu_only=True, query_tile=128, key_tile=224, stages=2),
     "e4m3-d256": wgmma("e4m3", 256, {"out_dtype": "fp16"}, gpu_only=True),
     "int8-d256": wgmma("fp16", 256, INT8, gpu_only=True),

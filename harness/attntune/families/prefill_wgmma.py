@@ -233,7 +233,7 @@ class WgmmaFamily(Family[SomeKnobs]):
             BLOCKS_PER_SM=layout.blocks_per_sm,
             PRODUCER_REGISTERS=producer_registers,
             CONSUMER_REGISTERS=consumer_registers,
-            **self.eight_bit_defines(knobs),
+            FLUSH_BLOCKS=self.flush_blocks(knobs),
         )
         operands = layout.operands
         shapes = wgmma_header(
@@ -241,9 +241,9 @@ class WgmmaFamily(Family[SomeKnobs]):
         )
         return KernelSpec(self.file, "sm_90a", defines, ((HEADER, shapes),))
 
-    def eight_bit_defines(self, knobs: SomeKnobs) -> dict[str, int]:
-        """They make no difference to the 16-bit kernel."""
-        return {"FLUSH_BLOCKS": 1, "WEIGH_FIRST": False}
+    def flush_blocks(self, knobs: SomeKnobs) -> int:
+        """It makes no difference to the 16-bit kernel."""
+        return 1
 
     def plan(self, knobs: SomeKnobs, variant: Variant) -> LaunchPlan:
         layout = _Layout(knobs, variant)

@@ -29,7 +29,6 @@ class Knobs(prefill_wgmma.Knobs):
     lazy_rescale: bool = knob(True)  # the short way from raw scores to weights depends on it
     # The most keys that the tensor cores sum alone. See kernels/attention/bank.cuh.
     flush_keys: int = knob(256, 1024, 4096)
-    weigh_first: bool = knob(False, True)
 
 
 class PrefillWgmma8(prefill_wgmma.WgmmaFamily[Knobs]):
@@ -39,13 +38,6 @@ class PrefillWgmma8(prefill_wgmma.WgmmaFamily[Knobs]):
 
     def why_unsuited(self, variant: Variant) -> str | None:
         return why_not_eight_bit(variant)
-
-    def why_illegal(self, knobs: Knobs, variant: Variant) -> str | None:
-        if knobs.weigh_first and knobs.query_source == "registers":
-            return "weigh_first needs the queries in shared memory"
-        if knobs.weigh_first and (variant.softcap or variant.alibi or variant.negative_scale):
-            return "weigh_first does not go with a softcap, ALiBi or a negative scale"
-        return super().why_illegal(knobs, variant)
 
     def standard_knobs(self, variant: Variant, causal: bool) -> list[Knobs]:
         found: list[Knobs] = []
@@ -57,22 +49,20 @@ class PrefillWgmma8(prefill_wgmma.WgmmaFamily[Knobs]):
                     stages=stages,
                     query_stages=query_stages,
                     query_source=query_source,
-                    ping_pong=query_tile > 64,
+                    ping_pong=False,
                     lazy_rescale=True,
                     tile_order="dynamic",
                     l2_group_mb=16 if causal or variant.variable_lengths else 0,
                     pack_heads=packing_pays(variant),
                     flush_keys=4096,
-                    weigh_first=False,
                 )
                 for query_tile, key_tile, stages, query_stages, query_source in shapes
             )
             found += [knobs for knobs in candidates if not self.why_illegal(knobs, variant)][:1]
         return found
 
-    def eight_bit_defines(self, knobs: Knobs) -> dict[str, int]:
-        flush_blocks = ceil_div(knobs.flush_keys, knobs.key_tile)
-        return {"FLUSH_BLOCKS": flush_blocks, "WEIGH_FIRST": knobs.weigh_first}
+    def flush_blocks(self, knobs: Knobs) -> int:
+        return ceil_div(knobs.flush_keys, knobs.key_tile)
 
     def plan(self, knobs: Knobs, variant: Variant) -> LaunchPlan:
         row_bytes = (
@@ -82,4 +72,4 @@ class PrefillWgmma8(prefill_wgmma.WgmmaFamily[Knobs]):
         return replace(super().plan(knobs, variant), preparation=preparation)
 
     def summary(self, knobs: Knobs) -> str:
-        return f"{super().summary(knobs)} flush{knobs.flush_keys}" + " first" * knobs.weigh_first
+        return f"{super().summary(knobs)} flush{knobs.flush_keys}"

@@ -16,15 +16,18 @@ _INPUTS = 8
 
 def wgmma_header(shapes: Iterable[tuple[str, int]]) -> str:
     """A use of DEFINE_WGMMA, from kernels/ptx/wgmma.cuh, for each type and N."""
+    products = {(dtype, dtype, n) for dtype, n in shapes}
+    products |= {("e4m3", dtype, n) for dtype, _, n in products if dtype == "int8"}  # its start
     lines = []
-    for dtype, n in sorted(set(shapes)):
+    for dtype, summed_with, n in sorted(products):
+        held = "INT" if summed_with == "int8" else "FLOAT"
         count = n // 2
         outputs = ", ".join(f"C(d[{i}])" for i in range(count))
         names = ",".join(f"%{i}" for i in range(count))
         inputs = ", ".join(f'"%{count + i}"' for i in range(_INPUTS))
         lines += [
             f"#define WGMMA_OUTPUTS_{n}(C) {outputs}",
-            f'DEFINE_WGMMA({CUDA_DTYPES[dtype]}, {_OPCODES[dtype]}, {n}, "{{{names}}}", '
-            f"WGMMA_OUTPUTS_{n}, {inputs})",
+            f"DEFINE_WGMMA({CUDA_DTYPES[dtype]}, {CUDA_DTYPES[summed_with]}, {held}, "
+            f'{_OPCODES[dtype]}, {n}, "{{{names}}}", WGMMA_OUTPUTS_{n}, {inputs})',
         ]
     return "\n".join(lines) + "\n"

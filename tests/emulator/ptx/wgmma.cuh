@@ -4,7 +4,7 @@
 
 namespace ptx {
 
-template <Dtype kDtype, int kN>
+template <Dtype kDtype, int kN, Dtype kSum = kDtype>
 struct Wgmma {
   template <WgmmaOptions kOptions>
   static void run(float (&d)[kN / 2], MatrixDescriptor a, MatrixDescriptor b) {
