@@ -132,11 +132,13 @@ def report(name: str, ours: torch.Tensor, sdpa: torch.Tensor, exact: torch.Tenso
 
 def compare(sizes: Sizes, device: str) -> bool:
     """Prints the results, and returns whether both differences are within the noise."""
-    ours, sdpa, _ = runners = build(sizes, device)
-    for _ in range(sizes.steps):
-        tokens = text(sizes, device)
-        for runner in runners:  # in turn, so that all meet the same clocks
+    ours, sdpa, exact = runners = build(sizes, device)
+    batches = [text(sizes, device) for _ in range(sizes.steps)]
+    for step, tokens in enumerate(batches):
+        for runner in (ours, sdpa) if step % 2 else (sdpa, ours):  # to meet the same clocks
             runner.step(tokens)
+    for tokens in batches:
+        exact.step(tokens)
     print(f"{sizes}: {ours.model.num_parameters():,} parameters")
     print(f"\n{'':10}{'first loss':>12}{'last loss':>12}{'step, ms':>12}")
     for name, runner in (("attntune", ours), ("SDPA", sdpa)):

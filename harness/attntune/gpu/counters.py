@@ -26,7 +26,7 @@ class CounterPool:
         Graphs captured on one stream may be replayed at the same time, so each captured call gets
         its own, for good.
         """
-        if is_capturing(stream):
+        if stream and is_capturing(stream):  # the default stream cannot be captured
             return self._fresh(count)
         key = -stream_id(stream) if stream == _PER_THREAD_STREAM else stream
         return self._by_stream.get(key) or self._by_stream.setdefault(

@@ -9,6 +9,7 @@ from attntune.errors import InputError
 from attntune.gpu.device import open_device
 from attntune.gpu.memory import Array, Layout
 from attntune.runtime.interchange import element_strides, foreign_view, not_on_gpu
+from attntune.runtime.torch_layouts import TorchLayouts
 
 Allocation = tuple[Any, int]  # a new dense tensor, and its address
 # As PyTorch and NumPy call them.
@@ -96,6 +97,7 @@ class _Torch(Library):
 
     def __init__(self, torch: Any) -> None:
         self._torch, self._tensor_type = torch, torch.Tensor
+        self._layouts, self._address_of = TorchLayouts(torch), torch.Tensor.data_ptr
         self._dtypes = {name: getattr(torch, own) for name, own in TYPE_NAMES.items()}
         self._names = {dtype: name for name, dtype in self._dtypes.items()}
         self._device = functools.cache(functools.partial(torch.device, "cuda"))
@@ -111,21 +113,10 @@ class _Torch(Library):
     def read(
         self, tensors: Sequence[Any], names: Sequence[str], stream: int | None
     ) -> tuple[Hashable, list[int]]:
-        layouts: list[Hashable] = []
-        tracking, addresses = self._torch.is_grad_enabled(), []
         try:
-            for t in tensors:
-                layouts += (
-                    t.shape,
-                    t.stride(),
-                    t.dtype,
-                    t.get_device(),
-                    tracking and t.requires_grad,
-                )
-                addresses.append(t.data_ptr())
+            return self._layouts.of(tensors), list(map(self._address_of, tensors))
         except (AttributeError, RuntimeError, TypeError):  # some are not plain tensors of PyTorch
             return self.read_with_care(tensors, names, stream)
-        return tuple(layouts), addresses
 
     def describe(self, tensor: Any, name: str, stream: int) -> tuple[int, Layout]:
         if not isinstance(tensor, self._tensor_type):
