@@ -45,8 +45,8 @@ struct Storage {
 
 static_assert(sizeof(Storage) == SMEM_BYTES, "Python's shared-memory figure is out of date");
 
-// sums += scale * a * b, for e4m3. Its accumulators keep few bits, so they too last for one
-// product.
+// sums += scale * a * b, with accumulators that last for this one product. Tensor cores cut a sum
+// short at each step: with e4m3 to few bits, and else by a bias that shows over 100k keys.
 template <int kSteps, int kColumns, class A, class B>
 DEVICE void multiply_in_two_levels(Accumulator<kColumns> (&sums)[kSlabs], float scale, A a, B b) {
 #pragma unroll
@@ -221,14 +221,18 @@ class WarpRows {
     }
     auto weights_of = [&](int s, int step) { return weights[s][step]; };
     ValueTile& v = smem_.v[stage];
-    if constexpr (k8BitWeights) {
-      multiply_in_two_levels<kKeySteps>(out_, block_.value, weights_of, [&](int step, int n) {
+    auto values_of = [&](int step, int n) {
+      if constexpr (k8BitWeights) {
         return ptx::load_matrix(v.operand_address(n * kFragmentColumns, step, lane_));
-      });
-    } else {
-      multiply<kWeightType, kKeySteps, kFp16Accumulate>(out_, weights_of, [&](int step, int n) {
+      } else {
         return ptx::load_matrix<true>(v.fragment_address(step * kFragmentColumns, n, lane_));
-      });
+      }
+    };
+    if constexpr (k8BitScores) {
+      multiply_in_two_levels<kKeySteps>(out_, k8BitWeights ? block_.value : 1.f, weights_of,
+                                        values_of);
+    } else {
+      multiply<kWeightType, kKeySteps, kFp16Accumulate>(out_, weights_of, values_of);
     }
   }
 

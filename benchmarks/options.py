@@ -1,6 +1,6 @@
-"""What serving's conveniences cost, each against our own time without them. Needs a GPU.
+"""What some options cost or gain, each against our own time without it. Needs a GPU.
 
-Usage: python benchmarks/serving.py [RESULTS_DIR]
+Usage: python benchmarks/options.py [RESULTS_DIR]
 """
 
 import sys
@@ -55,6 +55,11 @@ def main() -> None:
     print("Prefill without pages, and with them:")
     for case in load_study("serving").only("paged-*").cases:
         problems = (replace(case.problem, page_size=None, cached=False), case.problem)
+        race(case.name, *(ApiEntrant(Workbench(device, p, stream), table) for p in problems))
+
+    print("In bf16, and with quantize='int8':")
+    for case in load_study("int8").cases:
+        problems = (replace(case.problem, quantize=None), case.problem)
         race(case.name, *(ApiEntrant(Workbench(device, p, stream), table) for p in problems))
 
 
