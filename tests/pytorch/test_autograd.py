@@ -1,5 +1,6 @@
 """attention() under autograd and autocast."""
 
+import importlib
 import weakref
 
 import pytest
@@ -117,21 +118,21 @@ def test_dropout_follows_the_generator_so_checkpoints_recompute_its_mask(reentra
     assert all(map(torch.equal, trained(drop), checkpointed))
 
 
-def test_pytorchs_deterministic_mode_reaches_the_kernels(monkeypatch):
-    from attntune.runtime.pytorch import training
-
-    asked, backward = [], training.backward
+@pytest.mark.parametrize(("way", "options"), [("eager", {}), ("training", {"dropout": 0.1})])
+def test_pytorchs_deterministic_mode_reaches_the_kernels(monkeypatch, way, options):
+    module = importlib.import_module(f"attntune.runtime.pytorch.{way}")
+    asked, backward = [], module.backward
 
     def spy(*tensors, **options):
         asked.append(options["deterministic"])
         return backward(*tensors, **options)
 
-    monkeypatch.setattr(training, "backward", spy)
+    monkeypatch.setattr(module, "backward", spy)
     for deterministic in (False, True):
-        attntune.attention(*qkv(), deterministic=deterministic).sum().backward()
+        attntune.attention(*qkv(), deterministic=deterministic, **options).sum().backward()
     torch.use_deterministic_algorithms(True)
     try:
-        attntune.attention(*qkv()).sum().backward()
+        attntune.attention(*qkv(), **options).sum().backward()
     finally:
         torch.use_deterministic_algorithms(False)
     assert asked == [False, True, True]

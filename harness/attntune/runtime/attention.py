@@ -86,9 +86,18 @@ def attention(
     Raises:
         ValueError: for arguments that it cannot take.
     """
+    plain = sinks is alibi_slopes is cu_seqlens_q is cu_seqlens_k is None
+    in_16_bits = q_scale is k_scale is v_scale is quantize is out_dtype is None
     if is_watched(q, k, v, sinks):
-        from attntune.runtime.pytorch import calls
+        from attntune.runtime.pytorch import calls, eager
 
+        usual = plain and in_16_bits and not dropout and out is stream is None
+        if usual and eager.takes(q, k, v, scale, softcap):
+            options = common_options(
+                causal, scale, window, softcap, max_seqlen_q, max_seqlen_k, accumulate
+            )
+            results = eager.Attntune.apply(q, k, v, options, deterministic, table)
+            return results if return_lse else results[0]
         return calls.attention(
             q,
             k,
@@ -119,7 +128,7 @@ def attention(
         )
     tensors: tuple[Any, ...] = (q, k, v)
     names: tuple[str, ...] = ("q", "k", "v")
-    if not (sinks is alibi_slopes is cu_seqlens_q is cu_seqlens_k is None):
+    if not plain:
         tensors, names = with_given(
             tensors,
             names,
@@ -129,7 +138,7 @@ def attention(
             cu_seqlens_k=cu_seqlens_k,
         )
     options = common_options(causal, scale, window, softcap, max_seqlen_q, max_seqlen_k, accumulate)
-    if dropout or not (q_scale is k_scale is v_scale is quantize is out_dtype is None):
+    if dropout or not in_16_bits:
         if quantize not in (None, "int8", "fp8"):
             raise InputError(f"quantize is {quantize!r}. Pass 'int8', 'fp8' or None.")
         tensors, names, numbers = with_scales(tensors, names, (k_scale, v_scale, q_scale))

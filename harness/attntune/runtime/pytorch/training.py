@@ -16,7 +16,7 @@ from attntune.runtime.libraries import SEED_LIMIT
 from attntune.runtime.margins import clear_margins
 from attntune.runtime.probs import attention_probs
 from attntune.runtime.pytorch.operators import Operator
-from attntune.runtime.pytorch.refusal import detached, without_gradient
+from attntune.runtime.pytorch.refusal import NO_SECOND_DERIVATIVE, detached, without_gradient
 from attntune.runtime.pytorch.shapes import SCORING, empty_results
 from attntune.runtime.pytorch.watching import tracked
 
@@ -91,8 +91,8 @@ def _differentiate(
     arguments |= {"d_out": d_out, "d_lse": d_lse, "out": out, "lse": lse}
     del arguments["accumulate"]
     if sources := tracked(torch, arguments.values()):  # under create_graph=True
-        why = "attention() has no second derivative. Use plain PyTorch where one is needed."
-        gradients = without_gradient(_BACKWARD(**detached(arguments)), sources, why)
+        gradients = _BACKWARD(**detached(arguments))
+        gradients = without_gradient(gradients, sources, NO_SECOND_DERIVATIVE)
     else:
         gradients = _BACKWARD(**arguments)
     pairs = zip(_LEARNED, gradients, strict=True)
