@@ -26,7 +26,19 @@ def test_the_shipped_table_is_what_the_shipped_runs_give():
 
 
 @pytest.mark.parametrize(
-    "study", ["quick", "coverage", "grid", "models", "varlen", "decode", "serving"]
+    "study",
+    [
+        "quick",
+        "coverage",
+        "grid",
+        "models",
+        "varlen",
+        "decode",
+        "serving",
+        "fp8",
+        "int8",
+        "backward",
+    ],
 )
 def test_every_shipped_problem_is_tuned(study):
     choices = [choose(shipped_table(), case.problem, H100) for case in load_study(study).cases]
