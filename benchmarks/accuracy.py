@@ -140,7 +140,7 @@ def similarities(device: Device, table: DispatchTable, shrink: int) -> Iterator[
                 inputs.result(ApiEntrant(inputs, table, quantize=q)) for q in ("int8", "fp8")
             ]
             cosines = [cosine(found, expected) for found in results]
-            line = f"{problem.label:30}{f'K offset {offset}' if offset else 'Gaussian':14}"
+            line = f"{problem.label:32}{f'K offset {offset}' if offset else 'Gaussian':12}"
             line += "".join(f"{value:10.5f}" for value in cosines)
             line += "".join(f"{rms_error(found, expected):10.3%}" for found in results)
             yield verdict(line, cosines[0] >= LEAST_INT8_COSINE)
