@@ -104,7 +104,7 @@ BUGS = {
         (CudaError, "in flight"),
     ),
     "one level of sums": ("e4m3", "attention/bank.cuh", "= blocks_left > 0;", "= false;", WRONG),
-    "weights past 448": ("int8", "attention/softmax.cuh", "0.75f - k", "16.f - k", WRONG),
+    "weights past 448": ("int8", "attention/softmax.cuh", "0.75f - k", "4.f - k", WRONG),
     "LSE without the mean": (
         "int8",
         "attention/prepared.cuh",
@@ -153,6 +153,9 @@ def test_a_planted_bug_is_caught(emulator, monkeypatch, tmp_path, bug):
         cases = [case := EightBit(emulator, monkeypatch, name, seqlen=16, kv_len=8192, heads=1)]
         case.v[...], case.k[...] = real(case.v) + 1, real(case.k) + (name == "int8")
         case.k[0, 0, 0], case.v[0, 0, 0] = real(case.k[0, 0, 0]) + real(case.q[0, 0, 0]), -8
+        # A lesser key, which is past the weights' headroom but not far.
+        case.k[0, 999, 0] = (name == "int8") + 0.6 * real(case.q[0, 1, 0])
+        case.v[0, 999, 0] = 20
     else:
         shape = {"seqlen": 70, "kv_len": 150}
         cases = [Pinned(emulator, monkeypatch, name, causal=c, **shape) for c in (True, False)]
