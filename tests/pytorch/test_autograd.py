@@ -118,9 +118,9 @@ def test_dropout_follows_the_generator_so_checkpoints_recompute_its_mask(reentra
     assert all(map(torch.equal, trained(drop), checkpointed))
 
 
-@pytest.mark.parametrize(("way", "options"), [("eager", {}), ("training", {"dropout": 0.1})])
-def test_pytorchs_deterministic_mode_reaches_the_kernels(monkeypatch, way, options):
-    module = importlib.import_module(f"attntune.runtime.pytorch.{way}")
+@pytest.mark.parametrize("options", [{}, {"dropout": 0.1}], ids=str)
+def test_pytorchs_deterministic_mode_reaches_the_kernels(monkeypatch, options):
+    module = importlib.import_module("attntune.runtime.pytorch.training")
     asked, backward = [], module.backward
 
     def spy(*tensors, **options):

@@ -89,14 +89,24 @@ def attention(
     plain = sinks is alibi_slopes is cu_seqlens_q is cu_seqlens_k is None
     in_16_bits = q_scale is k_scale is v_scale is quantize is out_dtype is None
     if is_watched(q, k, v, sinks):
-        from attntune.runtime.pytorch import calls, eager
+        from attntune.runtime.pytorch import calls, training
 
         usual = plain and in_16_bits and not dropout and out is stream is None
-        if usual and eager.takes(q, k, v, scale, softcap):
-            options = common_options(
-                causal, scale, window, softcap, max_seqlen_q, max_seqlen_k, accumulate
+        if usual and calls.is_ready(q, k, v, scale, softcap):
+            results = training.ATTENTION(
+                q=q,
+                k=k,
+                v=v,
+                causal=causal,
+                scale=scale,
+                window=window,
+                softcap=softcap,
+                max_seqlen_q=max_seqlen_q,
+                max_seqlen_k=max_seqlen_k,
+                accumulate=accumulate,
+                deterministic=deterministic,
+                table=table,
             )
-            results = eager.Attntune.apply(q, k, v, options, deterministic, table)
             return results if return_lse else results[0]
         return calls.attention(
             q,

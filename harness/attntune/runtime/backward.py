@@ -2,6 +2,7 @@
 
 import functools
 import operator
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -65,7 +66,8 @@ class _BackwardCall(ChosenKernel):
 class _Prepared(NamedTuple):
     call: _BackwardCall | None  # None if there are no queries
     views: Views  # as they were given or will be made, in the order of the launch
-    missing: tuple[str, ...]  # the outputs to make
+    missing: tuple[tuple[int, View], ...]  # the outputs to make, with their places in Gradients
+    in_order: Callable[[Addresses], Addresses]  # takes the given tensors', and then the made
 
 
 _MAX_CACHED_CALLS = 4096
@@ -106,19 +108,20 @@ def backward(
     Gradients that are given are written in place, and must not overlap the inputs. Rows of a ragged
     tensor that lie in no sequence get zeros.
     """
-    tensors, names = with_given(
-        (q, k, v, out, d_out, lse),
-        ("q", "k", "v", "out", "d_out", "lse"),
-        dq=dq,
-        dk=dk,
-        dv=dv,
-        d_sinks=d_sinks,
-        cu_seqlens_q=cu_seqlens_q,
-        cu_seqlens_k=cu_seqlens_k,
-        sinks=sinks,
-        alibi_slopes=alibi_slopes,
-        d_lse=d_lse,
-    )
+    tensors: tuple[Any, ...] = (q, k, v, out, d_out, lse)
+    names: tuple[str, ...] = ("q", "k", "v", "out", "d_out", "lse")
+    if not (dq is dk is dv is d_sinks is None):
+        tensors, names = with_given(tensors, names, dq=dq, dk=dk, dv=dv, d_sinks=d_sinks)
+    if not (cu_seqlens_q is cu_seqlens_k is sinks is alibi_slopes is d_lse is None):
+        tensors, names = with_given(
+            tensors,
+            names,
+            cu_seqlens_q=cu_seqlens_q,
+            cu_seqlens_k=cu_seqlens_k,
+            sinks=sinks,
+            alibi_slopes=alibi_slopes,
+            d_lse=d_lse,
+        )
     options = common_options(causal, scale, window, softcap, max_seqlen_q, max_seqlen_k, "fp32")
     seed_number = 0
     if dropout:
@@ -128,24 +131,24 @@ def backward(
 
     library = library_of(q.__class__)
     handle = None if stream is None else stream_handle(stream)
-    layouts, given = library.read(tensors, names, handle)
-    training = (number("dropout", dropout), bool(deterministic))
+    layouts, addresses = library.read(tensors, names, handle)
+    training = (number("dropout", dropout) if dropout else None, bool(deterministic))
     key = (layouts, names, options, training, resolve_table(table))
-    call, views, missing = _calls.get(key) or _prepare(key, library, tensors, handle)
+    call, views, missing, in_order = _calls.get(key) or _prepare(key, library, tensors, handle)
 
     device = views["q"].device
     handle = library.current_stream(device) if handle is None else handle
-    results = dict(zip(_OUTPUTS, (dq, dk, dv, d_sinks), strict=True))
-    addresses = dict(zip(names, given, strict=True))
-    for name in missing:
-        shape, dtype = views[name].shape, views[name].dtype
-        results[name], addresses[name] = library.empty(shape, dtype, device, handle)
+    results = [dq, dk, dv, d_sinks]
+    for place, view in missing:
+        results[place], address = library.empty(view.shape, view.dtype, device, handle)
+        addresses.append(address)
     if call is not None:
-        call.run(library, [addresses[name] for name in views], handle, seed_number)
+        call.run(library, in_order(addresses), handle, seed_number)
     else:
-        for name in views.keys() & _OUTPUTS:
-            _clear(library, views[name]._replace(address=addresses[name]), handle, key[-1])
-    return Gradients(**results)
+        for (name, view), address in zip(views.items(), in_order(addresses), strict=True):
+            if name in _OUTPUTS:
+                _clear(library, view._replace(address=address), handle, key[-1])
+    return Gradients(*results)
 
 
 def _prepare(
@@ -172,7 +175,9 @@ def _prepare(
         call = _BackwardCall(replace(request, problem=problem, views=bound), table)
     if len(_calls) >= _MAX_CACHED_CALLS:
         _calls.clear()
-    prepared = _calls[key] = _Prepared(call, views, missing)
+    to_make = tuple((_OUTPUTS.index(name), views[name]) for name in missing)
+    in_order = operator.itemgetter(*map((*given, *missing).index, views))
+    prepared = _calls[key] = _Prepared(call, views, to_make, in_order)
     return prepared
 
 

@@ -1,7 +1,7 @@
 """All that a call can work out from shapes and strides, so that it does so only once."""
 
 import warnings
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 
 from attntune.dispatch.loading import load_kernel
 from attntune.dispatch.table import DispatchTable, choose, warn_of_other_gpus
@@ -15,7 +15,7 @@ from attntune.runtime.staging import Staged
 from attntune.runtime.validate import Request
 from attntune.workloads.recording import active_recorder
 
-Addresses = list[int]  # in the order of a request's views
+Addresses = Sequence[int]  # in the order of a request's views
 _OUT = OPERANDS.index("out")
 _CALLERS_FRAME = 6
 

@@ -89,7 +89,8 @@ def attention_probs(
     if queries.dtype not in ("fp16", "bf16"):
         raise InputError(f"q is {queries.dtype}. Convert it to fp16 or bf16.")
     request = request_of(
-        given | {"v": given["k"]}, Options(*options)._replace(dropout=number("dropout", dropout))
+        given | {"v": given["k"]},
+        Options(*options)._replace(dropout=number("dropout", dropout or 0)),
     )
     *leading, rows, heads, _ = queries.shape
     shape = (*leading, heads, rows, given["k"].shape[-3])

@@ -15,10 +15,10 @@ from attntune.runtime.pytorch.shapes import SCORING, empty_results
 _MAX_PAGES = (1 << 31) - 1
 
 
-def _append(interleaved: bool, queries_advance: bool, **tensors: Any) -> tuple[Any, Any]:
-    given = {name: x for name, x in tensors.items() if x is not None}
+def _append(q: Any, interleaved: bool, queries_advance: bool, **others: Any) -> tuple[Any, Any]:
+    given = {"q": q} | {name: x for name, x in others.items() if x is not None}
     rotated, lengths = append_to_cache(given, interleaved, queries_advance)
-    return given["q"].new_empty(0) if rotated is None else rotated, lengths
+    return q.new_empty(0) if rotated is None else rotated, lengths
 
 
 def _fake_append(q: Any, rotary_cos: Any, **_: Any) -> tuple[Any, Any]:

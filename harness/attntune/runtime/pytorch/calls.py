@@ -13,6 +13,7 @@ from attntune.runtime.pytorch.operators import Operator
 from attntune.runtime.pytorch.refusal import detached, without_gradient
 from attntune.runtime.pytorch.watching import autocast_type, is_traced, tracked
 
+_16_BITS = (torch.float16, torch.bfloat16)
 _OPERANDS = ("k", "v", "k_cache", "v_cache")
 _EXTRAS = ("page_table", "kv_lens", "sinks", "alibi_slopes", "out", "cu_seqlens_q", "cu_seqlens_k")
 
@@ -24,6 +25,18 @@ def autocast(q: Any, k: Any, v: Any, sinks: Any = None, cached: bool = False) ->
     if isinstance(sinks, torch.Tensor) and sinks.dtype != dtype:
         sinks = sinks.float()
     return (q.to(dtype), k, v, sinks) if cached else (q.to(dtype), k.to(dtype), v.to(dtype), sinks)
+
+
+def is_ready(q: Any, k: Any, v: Any, scale: Any, softcap: Any) -> bool:
+    """Whether `training.ATTENTION` takes these as they are, with no cast or refusal."""
+    return (
+        isinstance(k, torch.Tensor)
+        and isinstance(v, torch.Tensor)
+        and q.dtype in _16_BITS
+        and q.dtype == k.dtype == v.dtype
+        and not isinstance(scale, torch.Tensor)
+        and not isinstance(softcap, torch.Tensor)
+    )
 
 
 def attention(q: Any, k: Any, v: Any, **options: Any) -> Any:
@@ -128,5 +141,5 @@ def _read_cache(arguments: dict[str, Any]) -> tuple[Any, ...]:
 
 
 def _infer(operator: Operator, arguments: dict[str, Any], why: str) -> tuple[Any, ...]:
-    results = operator(**inference.with_scales_apart(detached(arguments)))
+    results = operator(**detached(arguments))
     return without_gradient(results, arguments.values(), why)

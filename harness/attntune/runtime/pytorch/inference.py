@@ -1,5 +1,6 @@
 """The operators without a backward pass: 8-bit attention, and attention over a cache."""
 
+import functools
 from typing import Any
 
 import torch
@@ -15,39 +16,16 @@ _COMMON += ", SymInt? max_seqlen_k, str? table"
 
 
 def _scales(sides: str) -> str:
-    return ", ".join(f"float? {side}_scale, Tensor? {side}_scales" for side in sides)
+    return ", ".join(f"float? {side}_scale, Tensor? {side}_scale_tensor" for side in sides)
 
 
 def dtype_of(name: Any) -> Any:
     return name if isinstance(name, torch.dtype) else getattr(torch, TYPE_NAMES[type_name(name)])
 
 
-def with_scales_apart(arguments: dict[str, Any]) -> dict[str, Any]:
-    """A scale is a number or a tensor, and an operator needs an argument for each."""
-    return {
-        f"{name}s" if name.endswith("_scale") and isinstance(x, torch.Tensor) else name: x
-        for name, x in arguments.items()
-    }
-
-
-def _with_scales_joined(arguments: dict[str, Any]) -> dict[str, Any]:
-    for name in ("q_scale", "k_scale", "v_scale"):
-        if (tensor := arguments.pop(f"{name}s", None)) is not None:
-            arguments[name] = tensor
-    return arguments
-
-
-def _eight_bit(**arguments: Any) -> Any:
-    return attention(return_lse=True, **_with_scales_joined(arguments))
-
-
 def _fake_eight_bit(q: Any, v: Any, out_dtype: Any, **_: Any) -> tuple[Any, Any]:
     usual = torch.bfloat16 if q.dtype == torch.float8_e4m3fn else q.dtype
     return empty_results(q, v, out_dtype or usual)
-
-
-def _paged(**arguments: Any) -> Any:
-    return paged_attention(return_lse=True, **_with_scales_joined(arguments))
 
 
 def _fake_paged(q: Any, v_cache: Any, **_: Any) -> tuple[Any, Any]:
@@ -59,7 +37,7 @@ EIGHT_BIT = Operator(
     f"Tensor q, Tensor k, Tensor v, {_COMMON}, Tensor? cu_seqlens_k, {_scales('qkv')}, "
     "str? quantize, ScalarType? out_dtype, str accumulate",
     "Tensor, Tensor",
-    _eight_bit,
+    functools.partial(attention, return_lse=True),
     _fake_eight_bit,
 )
 PAGED = Operator(
@@ -67,6 +45,6 @@ PAGED = Operator(
     "Tensor q, Tensor k_cache, Tensor v_cache, Tensor? page_table, Tensor kv_lens, "
     f"{_COMMON}, {_scales('kv')}, str kv_layout",
     "Tensor, Tensor",
-    _paged,
+    functools.partial(paged_attention, return_lse=True),
     _fake_paged,
 )

@@ -25,7 +25,7 @@ def _fake(outs: Any, lses: Any) -> tuple[Any, Any]:
 
 def _differentiate(
     d_results: tuple[Any, ...], results: tuple[Any, ...], arguments: dict[str, Any]
-) -> dict[str, Any]:
+) -> tuple[Any, Any]:
     (d_out, d_lse), (out, lse) = d_results, results
     outs, lses = arguments["outs"], arguments["lses"]
     # A state without keys has an infinite LSE, and its output may hold anything.
@@ -36,7 +36,7 @@ def _differentiate(
     if d_out is not None:
         d_outs = (weights.transpose(-1, -2)[..., None] * d_out).to(outs.dtype)
         d_weights = d_weights + ((outs - out.float()) * d_out).sum(-1).transpose(-1, -2)
-    return {"outs": d_outs, "lses": (weights * d_weights).masked_fill(absent, 0)}
+    return d_outs, (weights * d_weights).masked_fill(absent, 0)
 
 
 _MERGE = Operator(

@@ -8,10 +8,6 @@ import torch
 from attntune.errors import InputError
 from attntune.runtime.pytorch.watching import tracked
 
-NO_SECOND_DERIVATIVE = (
-    "attention() has no second derivative. Use plain PyTorch where one is needed."
-)
-
 
 def detached(arguments: dict[str, Any]) -> dict[str, Any]:
     return {

@@ -16,19 +16,18 @@ from attntune.runtime.libraries import SEED_LIMIT
 from attntune.runtime.margins import clear_margins
 from attntune.runtime.probs import attention_probs
 from attntune.runtime.pytorch.operators import Operator
-from attntune.runtime.pytorch.refusal import NO_SECOND_DERIVATIVE, detached, without_gradient
+from attntune.runtime.pytorch.refusal import detached, without_gradient
 from attntune.runtime.pytorch.shapes import SCORING, empty_results
 from attntune.runtime.pytorch.watching import tracked
 
 _RAGGED = "Tensor? cu_seqlens_q, Tensor? cu_seqlens_k, SymInt? max_seqlen_q, SymInt? max_seqlen_k"
-_WEIGHTS = f"{SCORING}, {_RAGGED}, float? dropout, Tensor? seed, SymInt? seed_number"
+_WEIGHTS = f"{SCORING}, {_RAGGED}, float? dropout, SymInt? seed, Tensor? seed_tensor"
 _SHARED = (
     f"Tensor q, Tensor? k, Tensor? v, Tensor? sinks, {_WEIGHTS}, bool deterministic, str? table"
 )
-_LEARNED = ("q", "k", "v", "sinks")
 
 
-def unpacked(q: Any, k: Any, v: Any) -> tuple[Any, Any, Any]:
+def unpacked(q: Any, k: Any = None, v: Any = None) -> tuple[Any, Any, Any]:
     if k is None:
         q, k, v = q.unbind(-3)
     elif v is None:
@@ -50,7 +49,7 @@ def seeding(dropout: Any, seed: Any, like: Any) -> dict[str, Any]:
         raise InputError(
             f"seed is {seed!r}. Pass a whole number of at most 64 bits, or int64 [1] on the GPU."
         )
-    return {"dropout": dropout, "seed_number": seed - (1 << 64) if seed >= 1 << 63 else seed}
+    return {"dropout": dropout, "seed": seed - (1 << 64) if seed >= 1 << 63 else seed}
 
 
 def attend(**arguments: Any) -> tuple[Any, ...]:
@@ -58,23 +57,17 @@ def attend(**arguments: Any) -> tuple[Any, ...]:
     arguments = {"causal": False, "deterministic": False, "accumulate": "fp32", **arguments}
     fixed = {name: arguments.get(name) for name in ("alibi_slopes", "scale", "softcap")}
     if not tracked(torch, fixed.values()):
-        return tuple(_ATTENTION(**arguments))
+        return tuple(ATTENTION(**arguments))
     why = "alibi_slopes, scale and softcap have no gradient. Detach the one that requires it."
-    return without_gradient(_ATTENTION(**{**arguments, **detached(fixed)}), fixed.values(), why)
+    return without_gradient(ATTENTION(**{**arguments, **detached(fixed)}), fixed.values(), why)
 
 
-def _as_keywords(options: dict[str, Any]) -> dict[str, Any]:
-    """Changes an operator's arguments for dropout into those of the functions."""
-    if (number := options.pop("seed_number")) is not None:
-        options["seed"] = number
-    options["dropout"] = options["dropout"] or 0.0
-    return options
-
-
-def _forward(q: Any, k: Any, v: Any, **options: Any) -> tuple[Any, Any]:
-    out, lse = attention(*unpacked(q, k, v), return_lse=True, **_as_keywords(options))
-    if options["cu_seqlens_q"] is not None:
-        clear_margins(out, lse, options["cu_seqlens_q"].contiguous(), options["table"])
+def _forward(q: Any, k: Any = None, v: Any = None, **options: Any) -> tuple[Any, Any]:
+    if v is None:
+        q, k, v = unpacked(q, k)
+    out, lse = attention(q, k, v, return_lse=True, **options)
+    if (offsets := options.get("cu_seqlens_q")) is not None:
+        clear_margins(out, lse, offsets.contiguous(), options.get("table"))
     return out, lse
 
 
@@ -85,38 +78,32 @@ def _fake_forward(q: Any, k: Any, v: Any, **_: Any) -> tuple[Any, Any]:
 
 def _differentiate(
     d_results: tuple[Any, ...], results: tuple[Any, ...], arguments: dict[str, Any]
-) -> dict[str, Any]:
+) -> Any:
     (d_out, d_lse), (out, lse) = d_results, results
     d_out = torch.zeros_like(out) if d_out is None else d_out
-    arguments |= {"d_out": d_out, "d_lse": d_lse, "out": out, "lse": lse}
+    arguments.update(d_out=d_out, d_lse=d_lse, out=out, lse=lse)
     del arguments["accumulate"]
-    if sources := tracked(torch, arguments.values()):  # under create_graph=True
-        gradients = _BACKWARD(**detached(arguments))
-        gradients = without_gradient(gradients, sources, NO_SECOND_DERIVATIVE)
-    else:
-        gradients = _BACKWARD(**arguments)
-    pairs = zip(_LEARNED, gradients, strict=True)
-    return {name: gradient for name, gradient in pairs if arguments[name] is not None}
+    if torch.is_grad_enabled():  # under create_graph=True
+        why = "attention() has no second derivative. Use plain PyTorch where one is needed."
+        return without_gradient(_BACKWARD(**detached(arguments)), arguments.values(), why)
+    return _BACKWARD(**arguments)
 
 
-def _empty_gradients(q: Any, k: Any, v: Any, sinks: Any, **_: Any) -> tuple[Any, ...]:
-    """An operator cannot return None, so what is absent gets an empty tensor."""
-    return tuple(q.new_empty(0) if x is None else x.new_empty(x.shape) for x in (q, k, v, sinks))
+def _empty_gradients(q: Any, k: Any, v: Any = None, sinks: Any = None, **_: Any) -> list[Any]:
+    return [x.new_empty(x.shape) for x in (q, k, v, sinks) if x is not None]
 
 
-def _backward(d_out: Any, out: Any, lse: Any, q: Any, k: Any, v: Any, **options: Any) -> Any:
-    gradients = _empty_gradients(q, k, v, None)
-    dq, dk, dv = unpacked(*(x if x.dim() > 1 else None for x in gradients[:3]))
+def _backward(q: Any, k: Any = None, v: Any = None, **options: Any) -> list[Any]:
+    """A gradient for each of q, k, v and sinks that is given."""
     if torch.are_deterministic_algorithms_enabled():
         options["deterministic"] = True
-    d_sinks = backward(
-        d_out, *unpacked(q, k, v), out, lse, dq=dq, dk=dk, dv=dv, **_as_keywords(options)
-    ).d_sinks
-    return gradients if d_sinks is None else (*gradients[:3], d_sinks.to(options["sinks"].dtype))
-
-
-def _probs(q: Any, k: Any, lse: Any, **options: Any) -> Any:
-    return attention_probs(q, k, lse, **_as_keywords(options))
+    if v is None:
+        gradients = _empty_gradients(q, k)
+        (q, k, v), (dq, dk, dv) = unpacked(q, k), unpacked(*gradients)
+        d_sinks = backward(q=q, k=k, v=v, dq=dq, dk=dk, dv=dv, **options).d_sinks
+    else:
+        *gradients, d_sinks = backward(q=q, k=k, v=v, **options)
+    return gradients if d_sinks is None else [*gradients, d_sinks.to(options["sinks"].dtype)]
 
 
 def _fake_probs(
@@ -129,7 +116,7 @@ def _fake_probs(
     return q.new_empty(shape, dtype=torch.float32)
 
 
-_ATTENTION = Operator(
+ATTENTION = Operator(
     "attention",
     f"{_SHARED}, str accumulate",
     "Tensor, Tensor",
@@ -140,10 +127,14 @@ _ATTENTION = Operator(
 _BACKWARD = Operator(
     "attention_backward",
     f"Tensor d_out, Tensor? d_lse, Tensor out, Tensor lse, {_SHARED}",
-    "Tensor, Tensor, Tensor, Tensor",
+    "Tensor[]",
     _backward,
     _empty_gradients,
 )
 PROBS = Operator(
-    "attention_probs", f"Tensor q, Tensor k, Tensor lse, {_WEIGHTS}", "Tensor", _probs, _fake_probs
+    "attention_probs",
+    f"Tensor q, Tensor k, Tensor lse, {_WEIGHTS}",
+    "Tensor",
+    attention_probs,
+    _fake_probs,
 )
