@@ -43,7 +43,7 @@ class DispatchTable:
         strict: bool = False,
         bundle: Bundle | None = None,
     ) -> None:
-        self.path, self.strict, self._bundle = path, strict, bundle
+        self.path, self._strict, self._bundle = path, strict, bundle
         self._handle = uuid.uuid4().hex
         live_tables[self._handle] = self
         own = [Listing(path, part.gpu, entry) for part in contents.gpus for entry in part.entries]
@@ -84,10 +84,10 @@ class DispatchTable:
             load_all(gpu, ((option, None) for option in prebuilt), compiling=False)
         else:
             arch = gpu.kind.arch
-            load_all(gpu, options_around(self._own.all, self._listings, arch, strict=self.strict))
+            load_all(gpu, options_around(self._own.all, self._listings, arch, strict=self._strict))
 
     def __repr__(self) -> str:
-        return f"DispatchTable.load({str(self.path)!r}{', strict=True' * self.strict})"
+        return f"DispatchTable.load({str(self.path)!r}{', strict=True' * self._strict})"
 
 
 # By handle, for PyTorch's operators, which take no objects.
@@ -118,6 +118,10 @@ def gpus_in(table: DispatchTable) -> list[GpuKind]:
     return table._listings.gpus
 
 
+def may_compile(table: DispatchTable) -> bool:
+    return not table._strict
+
+
 def warn_of_other_gpus(table: DispatchTable, gpu: GpuKind) -> None:
     """Once for each table; a strict one raises."""
     if gpu in table._own.gpus:
@@ -128,7 +132,7 @@ def warn_of_other_gpus(table: DispatchTable, gpu: GpuKind) -> None:
         made_for = " and the ".join(kind.name for kind in table._own.gpus)
         found = f"was made for the {made_for}" if made_for else "is empty"
         text = f"{table.path} {found}, and this GPU is the {gpu.name} with {gpu.sm_count} SMs."
-    if table.strict:
+    if table._strict:
         raise StrictError(f"{text} Run `attntune tune` on it.")
     _warn_once(f"{text} Run `attntune tune` on it for its full speed.")
 
@@ -144,13 +148,13 @@ def similar_listings(table: DispatchTable, problem: Problem, gpu: GpuKind) -> It
 
 def choose(table: DispatchTable, problem: Problem, gpu: GpuKind) -> Choice:
     """A strict table raises in place of any choice that it does not allow."""
-    stock = Compilable(problem, gpu.arch, tuned_only=table.strict)  # raises if no kernel takes it
+    stock = Compilable(problem, gpu.arch, tuned_only=table._strict)  # raises if no kernel takes it
     choice = table._bundle.choose(problem, gpu) if table._bundle else None
-    if choice is None and table._bundle and table.strict:
+    if choice is None and table._bundle and table._strict:
         reason: str | None = "The folder has no cubin for it on this GPU, so it would compile one."
     else:
         choice = choice or look_up(table._listings, stock, problem.key, gpu)
-        reason = choice.why_not_strict if table.strict else None
+        reason = choice.why_not_strict if table._strict else None
     if reason or choice is None:
         raise StrictError(f"{table.path} is strict, and refuses {problem.label}. {reason}")
     return choice

@@ -6,13 +6,14 @@ from typing import Any, get_args
 
 from attntune.errors import InputError
 from attntune.families.helpers import append_spec
+from attntune.gpu.archs import WARP_THREADS
 from attntune.gpu.device import open_device
-from attntune.gpu.memory import Layout, View, dense_strides
+from attntune.gpu.memory import Layout, dense_strides
 from attntune.problem import MAX_LENGTH, Dtype
 from attntune.runtime.helpers import launch_over
 from attntune.runtime.libraries import library_of
+from attntune.runtime.views import Views, require_on, require_writable, views_of
 
-_WARP_THREADS = 32
 _INDICES = ("cache_seqlens", "cache_batch_idx", "block_table")
 _FIELDS = {"rotary_cos": "cos", "rotary_sin": "sin", "cache_seqlens": "lengths"}
 _FIELDS |= dict.fromkeys(("cache_batch_idx", "block_table"), "table")
@@ -61,16 +62,13 @@ def append_to_cache(
     rows = params.batch * max(params.new_len * params.kv_heads + params.q_len * params.heads, 1)
     with device.current():
         spec = append_spec(device.kind.arch, dtype)
-        launch_over(rows * _WARP_THREADS, device, spec, params, stream)
+        launch_over(rows * WARP_THREADS, device, spec, params, stream)
     return rotated, new_lengths
 
 
 @functools.lru_cache(maxsize=256)
 def _params_for(names: tuple[str, ...], layouts: tuple[Layout, ...]) -> bytes:
-    views = {
-        name: View(0, tuple(shape), strides, dtype, device)
-        for name, (shape, strides, dtype, device) in zip(names, layouts, strict=True)
-    }
+    views = views_of(names, layouts)
     _check_types(views)
     _check_shapes(views)
     q, k, cache = views["q"], views["k"], views["k_cache"]
@@ -100,25 +98,22 @@ def _params_for(names: tuple[str, ...], layouts: tuple[Layout, ...]) -> bytes:
     return bytes(params)
 
 
-def _capacity(views: dict[str, View]) -> int:
+def _capacity(views: Views) -> int:
     table = views.get("block_table")
     return views["k_cache"].shape[1] * (table.shape[1] if table else 1)
 
 
-def _check_types(views: dict[str, View]) -> None:
+def _check_types(views: Views) -> None:
     q = views["q"]
     if q.dtype not in get_args(Dtype):
         raise InputError(f"q is {q.dtype}. Convert it to fp16 or bf16.")
     for name, view in views.items():
         if view.dtype != (wanted := "int32" if name in _INDICES else q.dtype):
             raise InputError(f"{name} is {view.dtype}. Here it must be {wanted}.")
-        if view.device != q.device and 0 not in view.shape:
-            raise InputError(
-                f"q is on GPU {q.device} and {name} on GPU {view.device}. Move them together."
-            )
+        require_on(q.device, name, view)
 
 
-def _check_shapes(views: dict[str, View]) -> None:
+def _check_shapes(views: Views) -> None:
     for name, view in views.items():
         axes = 2 if name.startswith(("rotary", "block")) else 1 if name in _INDICES else 4
         if len(view.shape) != axes:
@@ -142,11 +137,10 @@ def _check_shapes(views: dict[str, View]) -> None:
             f"cache that holds them, of at most {MAX_LENGTH:,} tokens a sequence."
         )
     for name in ("k_cache", "v_cache"):
-        if views[name].may_overlap_itself():
-            raise InputError(f"Elements of {name} share memory. Pass one that is not broadcast.")
+        require_writable(name, views[name])
 
 
-def _check_rotary(views: dict[str, View]) -> None:
+def _check_rotary(views: Views) -> None:
     cos, sin = views["rotary_cos"].shape, views["rotary_sin"].shape
     positions, angles = max(_capacity(views), 1), views["q"].shape[3] // 2
     if cos != sin or cos[0] < positions or cos[1] > angles:

@@ -1,26 +1,32 @@
 """The backward pass of `attention()`, for the tensors of any library."""
 
-import functools
 import operator
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from attntune.dispatch.table import DispatchTable
+from attntune.dispatch.table import DispatchTable, may_compile
 from attntune.errors import InputError
 from attntune.gpu.device import open_device
 from attntune.gpu.driver import api, checked
-from attntune.gpu.memory import View, dense_strides, element_bytes
+from attntune.gpu.memory import View, element_bytes
 from attntune.problem import Window
 from attntune.runtime.arguments import common_options, number, with_given, with_seed
-from attntune.runtime.backward_launch import GRADIENTS, TENSORS, BackwardLaunch
-from attntune.runtime.call import Addresses, ChosenKernel
+from attntune.runtime.backward_launch import GRADIENTS, OUTPUTS, TENSORS
+from attntune.runtime.call import Addresses, BackwardCall, remember
 from attntune.runtime.helpers import copy_tensor
 from attntune.runtime.libraries import Library, library_of, stream_handle
 from attntune.runtime.tables import TableLike, resolve_table
-from attntune.runtime.validate import Options, Request, Views, request_of, with_batch_axis
+from attntune.runtime.validate import Options, request_of, with_batch_axis
+from attntune.runtime.views import (
+    Views,
+    dense_view,
+    lse_view,
+    require_like,
+    require_writable,
+    views_of,
+)
 
-_OUTPUTS = (*GRADIENTS, "d_sinks")
 _FORWARD_PARTNERS = {"d_out": "out", "dq": "q", "dk": "k", "dv": "v"}
 _FLOAT32 = ("lse", "d_lse", "d_sinks")
 
@@ -32,45 +38,13 @@ class Gradients(NamedTuple):
     d_sinks: Any  # float32, or None without sinks
 
 
-class _BackwardCall(ChosenKernel):
-    def __init__(self, request: Request, table: DispatchTable) -> None:
-        super().__init__(request, table)
-        self._launches: dict[tuple[str, ...], BackwardLaunch] = {}  # by which tensors are copied
-
-    def run(self, library: Library, addresses: Addresses, stream: int, seed: int) -> None:
-        if not self._device.is_current():
-            with self._device.current():
-                return self.run(library, addresses, stream, seed)
-        if self._count:
-            self._count()
-        low_bits = functools.reduce(operator.or_, addresses[: len(TENSORS)])
-        launch, staged = self._launches.get(()), None
-        if launch is None or low_bits % self._plan.alignment_bytes or 0 in addresses:
-            staged = self._staged(library, addresses, stream, _OUTPUTS)
-            addresses = staged.addresses
-            if (launch := self._launches.get(staged.copied)) is None:
-                launch = self._launches[staged.copied] = BackwardLaunch(
-                    self._device, self._kernel, self._plan, self._request.problem, staged.usable
-                )
-        counter = self._counters.address_for(stream, launch.counters) if launch.counters else 0
-        owner, workspace = library.borrow(launch.workspace_bytes, self._device.ordinal, stream)
-        try:
-            launch(addresses, counter, workspace, stream, seed)
-        finally:
-            library.give_back(owner)
-        if staged:
-            staged.copy_back()
-        return None
-
-
 class _Prepared(NamedTuple):
-    call: _BackwardCall | None  # None if there are no queries
+    call: BackwardCall | None  # None if there are no queries
     views: Views  # as they were given or will be made, in the order of the launch
     missing: tuple[tuple[int, View], ...]  # the outputs to make, with their places in Gradients
     in_order: Callable[[Addresses], Addresses]  # takes the given tensors', and then the made
 
 
-_MAX_CACHED_CALLS = 4096
 _calls: dict[tuple[Any, ...], _Prepared] = {}
 
 
@@ -146,7 +120,7 @@ def backward(
         call.run(library, in_order(addresses), handle, seed_number)
     else:
         for (name, view), address in zip(views.items(), in_order(addresses), strict=True):
-            if name in _OUTPUTS:
+            if name in OUTPUTS:
                 _clear(library, view._replace(address=address), handle, key[-1])
     return Gradients(*results)
 
@@ -156,62 +130,43 @@ def _prepare(
 ) -> _Prepared:
     _, names, options, (dropout, deterministic), table = key
     layouts, _ = library.read_with_care(tensors, names, stream)
-    given = {
-        name: View(0, tuple(shape), tuple(strides), dtype, device)
-        for name, (shape, strides, dtype, device) in zip(names, layouts, strict=True)
-    }
+    given = views_of(names, layouts)
     forward = {n: view for n, view in given.items() if n not in (*_FORWARD_PARTNERS, *_FLOAT32)}
     request = request_of(forward, Options(*options)._replace(dropout=dropout))
-    wanted = _own_layouts(given)
+    wanted = _own_views(given)
     _check_own(given, wanted)
 
-    outputs = _OUTPUTS if "sinks" in given else GRADIENTS
+    outputs = OUTPUTS if "sinks" in given else GRADIENTS
     missing = tuple(name for name in outputs if name not in given)
     views = {name: given.get(name) or wanted[name] for name in (*TENSORS, "lse", *outputs, *given)}
     call = None
     if request is not None:
         problem = replace(request.problem, op="backward", deterministic=deterministic)
         bound = {name: with_batch_axis(v) if name in TENSORS else v for name, v in views.items()}
-        call = _BackwardCall(replace(request, problem=problem, views=bound), table)
-    if len(_calls) >= _MAX_CACHED_CALLS:
-        _calls.clear()
-    to_make = tuple((_OUTPUTS.index(name), views[name]) for name in missing)
+        call = BackwardCall(replace(request, problem=problem, views=bound), table)
+    to_make = tuple((OUTPUTS.index(name), views[name]) for name in missing)
     in_order = operator.itemgetter(*map((*given, *missing).index, views))
-    prepared = _calls[key] = _Prepared(call, views, to_make, in_order)
-    return prepared
+    return remember(_calls, key, _Prepared(call, views, to_make, in_order))
 
 
-def _own_layouts(given: Views) -> Views:
+def _own_views(given: Views) -> Views:
     """Of the tensors that a forward call lacks, if they were dense."""
     q = given["q"]
-    *batch, rows, heads, _ = q.shape
-    shapes = {name: given[partner].shape for name, partner in _FORWARD_PARTNERS.items()}
-    shapes |= {"lse": (*batch, heads, rows), "d_lse": (*batch, heads, rows), "d_sinks": (heads,)}
-    return {
-        name: View(
-            0, shape, dense_strides(shape), "fp32" if name in _FLOAT32 else q.dtype, q.device
-        )
-        for name, shape in shapes.items()
+    own = {
+        name: dense_view(given[partner].shape, q.dtype, q.device)
+        for name, partner in _FORWARD_PARTNERS.items()
     }
+    d_sinks = dense_view(q.shape[-2:-1], "fp32", q.device)
+    return own | {"lse": lse_view(q), "d_lse": lse_view(q), "d_sinks": d_sinks}
 
 
 def _check_own(given: Views, wanted: Views) -> None:
     if "d_sinks" in given and "sinks" not in given:
         raise InputError("d_sinks is given without sinks. Leave it out.")
     for name in filter(given.__contains__, wanted):
-        view, own = given[name], wanted[name]
-        if (view.shape, view.dtype) != (own.shape, own.dtype):
-            raise InputError(
-                f"{name} is {view.dtype} {view.shape}. It needs to be {own.dtype} {own.shape}."
-            )
-        if view.device != own.device and 0 not in view.shape:
-            raise InputError(
-                f"q is on GPU {own.device} and {name} on GPU {view.device}. Move them together."
-            )
-        if name in _OUTPUTS and view.may_overlap_itself():
-            raise InputError(
-                f"Elements of {name} share memory. Pass a tensor that is not broadcast."
-            )
+        require_like(wanted[name], name, given[name])
+        if name in OUTPUTS:
+            require_writable(name, given[name])
 
 
 def _clear(library: Library, view: View, stream: int, table: DispatchTable) -> None:
@@ -222,4 +177,4 @@ def _clear(library: Library, view: View, stream: int, table: DispatchTable) -> N
         _owner, address = library.scratch((1,), view.dtype, view.device, stream)
         checked(api().cuMemsetD8Async(address, 0, size, stream))
         zeros = view._replace(address=address, strides=(0,) * len(view.shape))
-        copy_tensor(device, zeros, view, stream, not table.strict)
+        copy_tensor(device, zeros, view, stream, may_compile(table))

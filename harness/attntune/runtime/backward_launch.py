@@ -15,6 +15,7 @@ from attntune.problem import Problem
 from attntune.runtime.launch import Scales, for_every_sequence, set_sizes, set_strides
 
 GRADIENTS = ("dq", "dk", "dv")
+OUTPUTS = (*GRADIENTS, "d_sinks")
 TENSORS = ("q", "k", "v", "out", "d_out", *GRADIENTS)
 _SIDES = {True: ("k", "v"), False: ("q", "d_out")}
 _GROUP_ROWS, _WARP_ROWS, _PANEL_COLUMNS = 64, 16, 64

@@ -3,12 +3,11 @@
 from typing import Any, NamedTuple
 
 from attntune.dispatch.table import DispatchTable
-from attntune.errors import InputError
-from attntune.gpu.memory import View, dense_strides
-from attntune.runtime.call import Call
+from attntune.runtime.call import Call, remember
 from attntune.runtime.libraries import Library, library_of, stream_handle
 from attntune.runtime.tables import TableLike, resolve_table
 from attntune.runtime.validate import Options, request_of, result_dtype
+from attntune.runtime.views import dense_view, lse_view, views_of
 
 
 class _Prepared(NamedTuple):
@@ -20,7 +19,6 @@ class _Prepared(NamedTuple):
     out_is_like_q: bool
 
 
-_MAX_CACHED_CALLS = 4096
 _calls: dict[tuple[Any, ...], _Prepared] = {}
 
 
@@ -65,22 +63,12 @@ def _prepare(
 ) -> _Prepared:
     _, names, options, table = key
     layouts, _ = library.read_with_care(tensors, names, stream)
-    views = {name: View(0, *layout) for name, layout in zip(names, layouts, strict=True)}
-    if "out" not in views and not library.allocates_results:
-        raise InputError("Pass out=: attntune allocates it only for PyTorch and CuPy.")
-    request = request_of(views, Options(*options))
-    _, shape, strides, q_dtype, device = views["q"]
-    dtype = result_dtype(views, Options(*options))
-    out_shape = (*shape[:-1], views["v"].shape[-1])
-    prepared = _Prepared(
-        Call(request, table) if request else None,
-        out_shape,
-        (*shape[:-3], shape[-2], shape[-3]),
-        dtype,
-        device,
-        (tuple(shape), tuple(strides), q_dtype) == (out_shape, dense_strides(out_shape), dtype),
-    )
-    if len(_calls) >= _MAX_CACHED_CALLS:
-        _calls.clear()
-    _calls[key] = prepared
-    return prepared
+    views = views_of(names, layouts)
+    if "out" not in views:
+        library.require_allocator()
+    request, q = request_of(views, Options(*options)), views["q"]
+    out_shape = (*q.shape[:-1], views["v"].shape[-1])
+    out = dense_view(out_shape, result_dtype(views, Options(*options)), q.device)
+    call = Call(request, table) if request else None
+    prepared = _Prepared(call, out.shape, lse_view(q).shape, out.dtype, q.device, out == q)
+    return remember(_calls, key, prepared)

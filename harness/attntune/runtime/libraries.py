@@ -53,6 +53,10 @@ class Library:
         """The same, unchecked, and with anything in place of the layouts that tells them apart."""
         return self.read_with_care(tensors, names, stream)
 
+    def require_allocator(self) -> None:
+        if not self.allocates_results:
+            raise InputError("Pass out=: attntune allocates it only for PyTorch and CuPy.")
+
     def current_stream(self, device: int) -> int:
         return 0
 

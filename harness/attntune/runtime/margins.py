@@ -4,6 +4,7 @@ import ctypes
 import math
 from typing import Any
 
+from attntune.dispatch.table import may_compile
 from attntune.families.helpers import clear_spec
 from attntune.gpu.device import open_device
 from attntune.runtime.helpers import launch_over
@@ -29,6 +30,6 @@ def clear_margins(out: Any, lse: Any, cu_seqlens: Any, table: TableLike) -> None
     params = _ClearParams(*addresses, heads * dim, rows, heads, layouts[2][0][0] - 1)
     device, stream = open_device(ordinal), library.current_stream(ordinal)
     threads = math.ceil(rows * heads * dim / _VALUES_PER_THREAD)
-    may_compile = not resolve_table(table).strict
+    compiling = may_compile(resolve_table(table))
     with device.current():
-        launch_over(threads, device, clear_spec(device.kind.arch), params, stream, may_compile)
+        launch_over(threads, device, clear_spec(device.kind.arch), params, stream, compiling)

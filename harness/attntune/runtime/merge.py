@@ -8,12 +8,13 @@ from typing import Any, NamedTuple, get_args
 from attntune.errors import InputError
 from attntune.families.helpers import MAX_STATES, merge_spec
 from attntune.gpu.device import open_device
-from attntune.gpu.memory import View, dense_strides
+from attntune.gpu.memory import View
 from attntune.problem import Dtype
 from attntune.runtime.helpers import copy_tensor, launch_over
 from attntune.runtime.libraries import Library, library_of
 from attntune.runtime.pytorch.watching import is_any_watched
 from attntune.runtime.tables import resolve_table
+from attntune.runtime.views import dense_view, lse_view, require_like
 
 _QUAD_COLUMNS, _QUAD_BYTES = 4, 8
 
@@ -62,10 +63,8 @@ def merge_states(outs: Iterable[Any], lses: Iterable[Any]) -> tuple[Any, Any]:
             "[total, heads, dim]."
         )
     stream = library.current_stream(device)
-    out, lse = (
-        View(0, own, dense_strides(own), kind, device)
-        for own, kind in ((tuple(shape), dtype), ((*shape[:-3], shape[-2], shape[-3]), "fp32"))
-    )
+    out = dense_view(tuple(shape), dtype, device)
+    lse = lse_view(out)
     with open_device(device).current():
         states = [
             (
@@ -88,14 +87,9 @@ def _new(library: Library, like: View, stream: int) -> _Held:
 
 
 def _dense(library: Library, tensor: Any, name: str, like: View, stream: int) -> _Held:
-    address, layout = library.describe(tensor, name, stream)
-    view = View(address, *layout)
-    elsewhere = view.device != like.device and 0 not in like.shape
-    if (tuple(view.shape), view.dtype) != (like.shape, like.dtype) or elsewhere:
-        raise InputError(
-            f"{name} is {view.dtype} {tuple(view.shape)} on GPU {view.device}. It must be "
-            f"{like.dtype} {like.shape} on GPU {like.device}."
-        )
+    address, (shape, strides, dtype, device) = library.describe(tensor, name, stream)
+    view = View(address, tuple(shape), strides, dtype, device)
+    require_like(like, name, view, first="outs[0]")
     if view.is_dense() or 0 in like.shape:
         return _Held(tensor, view)
     copy = _new(library, like, stream)

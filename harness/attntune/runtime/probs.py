@@ -11,7 +11,7 @@ from attntune.gpu.device import open_device
 from attntune.gpu.driver import api, checked
 from attntune.gpu.kernel import Arguments
 from attntune.gpu.loader import loaded_kernel
-from attntune.gpu.memory import View, dense_strides
+from attntune.gpu.memory import View
 from attntune.gpu.toolchain import require_compatible
 from attntune.problem import ELEMENT_BYTES, Window
 from attntune.runtime.arguments import common_options, number, with_given, with_seed
@@ -19,6 +19,7 @@ from attntune.runtime.launch import Scales, set_sizes
 from attntune.runtime.libraries import Library, library_of, stream_handle
 from attntune.runtime.staging import Staged
 from attntune.runtime.validate import Options, Request, request_of
+from attntune.runtime.views import dense_view, lse_view, require_like, views_of
 
 _MAX_BLOCKS = (1 << 31) - 1
 
@@ -74,17 +75,13 @@ def attention_probs(
         raise InputError(
             "A ragged batch needs max_seqlen_q and max_seqlen_k, for the result's shape."
         )
-    if out is None and not library.allocates_results:
-        raise InputError("Pass out=: attntune allocates it only for PyTorch and CuPy.")
+    if out is None:
+        library.require_allocator()
     options = common_options(causal, scale, window, softcap, max_seqlen_q, max_seqlen_k, "fp32")
     handle = None if stream is None else stream_handle(stream)
     layouts, addresses = library.read_with_care(tensors, names, handle)
-    given = {
-        name: View(address, tuple(shape), tuple(strides), dtype, device)
-        for name, address, (shape, strides, dtype, device) in zip(
-            names, addresses, layouts, strict=True
-        )
-    }
+    views = zip(views_of(names, layouts).items(), addresses, strict=True)
+    given = {name: view._replace(address=address) for (name, view), address in views}
     queries, own_lse, probs = given["q"], given.pop("lse"), given.pop("probs", None)
     if queries.dtype not in ("fp16", "bf16"):
         raise InputError(f"q is {queries.dtype}. Convert it to fp16 or bf16.")
@@ -92,17 +89,17 @@ def attention_probs(
         given | {"v": given["k"]},
         Options(*options)._replace(dropout=number("dropout", dropout or 0)),
     )
-    *leading, rows, heads, _ = queries.shape
-    shape = (*leading, heads, rows, given["k"].shape[-3])
-    _require("lse", own_lse, shape[:-1], queries.device)
+    require_like(lse_view(queries), "lse", own_lse)
+    heads, shape = queries.shape[-2], (*own_lse.shape, given["k"].shape[-3])
     if max_seqlen_q is not None and max_seqlen_k is not None and cu_seqlens_q is not None:
         shape = (given["cu_seqlens_q"].shape[0] - 1, heads, int(max_seqlen_q), int(max_seqlen_k))
 
     handle = library.current_stream(queries.device) if handle is None else handle
+    wanted = dense_view(shape, "fp32", queries.device)
     if probs is None:
         out, address = library.empty(shape, "fp32", queries.device, handle)
-        probs = View(address, shape, dense_strides(shape), "fp32", queries.device)
-    _require("out", probs, shape, queries.device)
+        probs = wanted._replace(address=address)
+    require_like(wanted, "out", probs)
     if not probs.is_dense() and 0 not in shape:
         raise InputError("out must be contiguous. Pass another, or leave it out.")
     if 0 not in shape:
@@ -112,15 +109,6 @@ def attention_probs(
 
 def _detached(tensor: Any) -> Any:
     return tensor.detach() if getattr(tensor, "requires_grad", False) else tensor
-
-
-def _require(name: str, view: View, shape: tuple[int, ...], device: int) -> None:
-    if (view.shape, view.dtype) != (shape, "fp32"):
-        raise InputError(f"{name} is {view.dtype} {view.shape}. It needs to be fp32 {shape}.")
-    if view.device != device and 0 not in shape:
-        raise InputError(
-            f"q is on GPU {device} and {name} on GPU {view.device}. Move them together."
-        )
 
 
 def _write(

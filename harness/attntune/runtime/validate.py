@@ -4,11 +4,10 @@ from dataclasses import dataclass
 from typing import NamedTuple, cast, get_args
 
 from attntune.errors import InputError
-from attntune.gpu.memory import View, dense_strides
+from attntune.gpu.memory import View
 from attntune.problem import MAX_LENGTH, Accumulate, KvDtype, Problem, Quantize, TensorDtype, Window
 from attntune.runtime.launch import Scales
-
-Views = dict[str, View]
+from attntune.runtime.views import Views, dense_view, require_on, require_writable
 
 
 class Options(NamedTuple):
@@ -118,11 +117,7 @@ def _check_types(views: Views, options: Options) -> None:
             raise InputError(
                 f"{_spoken(name)} is {view.dtype}. Here it must be {' or '.join(types)}."
             )
-        if view.device != q.device and 0 not in view.shape:
-            raise InputError(
-                f"q is on GPU {q.device} and {_spoken(name)} on GPU {view.device}. "
-                "Move them together."
-            )
+        require_on(q.device, _spoken(name), view)
     for side in Scales._fields:
         scaled = f"{side}_scales" in views or getattr(options, f"{side}_scale") not in (None, 1)
         if scaled and k.dtype not in get_args(KvDtype):
@@ -147,12 +142,10 @@ def _with_four_axes(given: Views, options: Options) -> Views:
     for name in ("q", "k", "v", "out"):
         if name not in given:
             shape = (*operands["q"].shape[:3], operands["v"].shape[3])
-            operands[name] = operands["q"]._replace(
-                shape=shape, strides=dense_strides(shape), dtype=result_dtype(given, options)
-            )
+            operands[name] = dense_view(shape, result_dtype(given, options), given["q"].device)
             continue
         view, is_kv = given[name], name in ("k", "v")
-        shape, strides = tuple(view.shape), tuple(view.strides)
+        shape, strides = view.shape, view.strides
         ragged = ("cu_seqlens_k" if is_kv else "cu_seqlens_q") in given
         if len(shape) != (3 if ragged else 4):
             axes = "[batch, tokens, heads, dim], or [total, heads, dim] with cu_seqlens"
@@ -168,7 +161,7 @@ def _batch_of(views: Views) -> int:
     if (offsets := views.get("cu_seqlens_q")) is None:
         return views["q"].shape[0]
     if len(offsets.shape) != 1 or offsets.shape[0] == 0:
-        raise InputError(f"cu_seqlens_q has shape {tuple(offsets.shape)}. Pass [batch + 1].")
+        raise InputError(f"cu_seqlens_q has shape {offsets.shape}. Pass [batch + 1].")
     return offsets.shape[0] - 1
 
 
@@ -180,16 +173,15 @@ def _check_operands(given: Views, views: Views, batch: int) -> None:
         or k.shape[3] != q.shape[3]
         or (by_sequence and k.shape[0] != batch)
     ):
-        shapes = (tuple(given[name].shape) for name in ("q", "k", "v"))
+        shapes = (given[name].shape for name in ("q", "k", "v"))
         raise InputError(
             "q, k and v have shapes {}, {} and {}. ".format(*shapes)
             + f"k must match q's {'batch and ' * by_sequence}dim, and v be alike but for its dim."
         )
     if out.shape != (*q.shape[:3], v.shape[3]):
         wanted = (*given["q"].shape[:-1], v.shape[3])
-        raise InputError(f"out has shape {tuple(given['out'].shape)}. It needs {wanted}.")
-    if out.may_overlap_itself():
-        raise InputError("Elements of out share memory. Pass a tensor that is not broadcast.")
+        raise InputError(f"out has shape {given['out'].shape}. It needs {wanted}.")
+    require_writable("out", out)
 
 
 def _check_extras(views: Views, batch: int, heads: int, kv_heads: int) -> None:
@@ -204,7 +196,7 @@ def _check_extras(views: Views, batch: int, heads: int, kv_heads: int) -> None:
         **{f"{side}_scales": [(batch, kv_heads)] for side in Scales._fields},
     }
     for name, shapes in wanted.items():
-        if name in views and (shape := tuple(views[name].shape)) not in shapes:
+        if name in views and (shape := views[name].shape) not in shapes:
             raise InputError(
                 f"{_spoken(name)} has shape {shape}. It needs {' or '.join(map(str, shapes))}."
             )
