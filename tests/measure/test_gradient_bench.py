@@ -15,8 +15,9 @@ from attntune.measure.batch import SEED, extras_of
 from attntune.measure.check_kernels import Operands, spec_of, tiling_of
 from attntune.measure.compiler import compile_config
 from attntune.measure.gradient_bench import GradientBench
-from attntune.measure.gradient_kernels import GRADIENTS, BackwardOperands, GradientKernels
+from attntune.measure.gradient_kernels import BackwardOperands, GradientKernels
 from attntune.measure.kits import kit_for
+from attntune.runtime.backward_launch import GRADIENTS
 from tests.support import gpu, gradients, oracle, samples
 from tests.support.marks import on_gpu
 

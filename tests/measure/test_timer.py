@@ -8,8 +8,8 @@ from types import SimpleNamespace
 import pytest
 
 from attntune.measure import timer
+from attntune.measure.footprint import input_copies
 from attntune.measure.stats import summarize
-from attntune.measure.workbench import input_copies
 from tests.support import samples
 
 

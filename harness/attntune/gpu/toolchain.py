@@ -6,12 +6,12 @@ from attntune.gpu import driver, nvrtc
 _CU12_CURE = "install the cu12 extra: `pip install '.[cu12]'` in attntune's source folder"
 
 
-def _nvrtc_major() -> int:
-    return int(nvrtc.version().partition(".")[0])
+def _major(version: str) -> int:
+    return int(version.partition(".")[0])
 
 
 def why_not_compiled_for(arch: str) -> str | None:
-    if arch == "sm_70" and _nvrtc_major() >= 13:
+    if arch == "sm_70" and _major(nvrtc.version()) >= 13:
         return f"NVRTC {nvrtc.version()} no longer compiles for Volta (sm_70); {_CU12_CURE}."
     return None
 
@@ -23,7 +23,7 @@ def require_compatible(arch: str) -> None:
 
 
 def require_driver_for(nvrtc_version: str) -> None:
-    if (supported := driver.cuda_version() // 1000) < int(nvrtc_version.partition(".")[0]):
+    if (supported := driver.cuda_version() // 1000) < _major(nvrtc_version):
         raise NoGpuError(
             f"The driver runs CUDA {supported} code, and NVRTC {nvrtc_version} makes newer. "
             f"Install driver 580 or newer, or {_CU12_CURE}."

@@ -20,11 +20,12 @@ from attntune.measure.bandwidth import Reader, measure_bandwidth_gbs
 from attntune.measure.bounds import Verdict
 from attntune.measure.compiler import compile_config
 from attntune.measure.entrants import Entrant
+from attntune.measure.footprint import why_too_big
 from attntune.measure.kits import kit_for
 from attntune.measure.peers.base import Peer, Way, first_line
 from attntune.measure.peers.finder import find_peers
 from attntune.measure.timer import Timer, confirming
-from attntune.measure.workbench import BaseBench, why_too_big
+from attntune.measure.workbench import BaseBench
 from attntune.problem import Problem
 from attntune.store.records import Measurement, PeerResult, ProblemResult, Timing
 from attntune.workloads.study import Case
@@ -170,10 +171,8 @@ class Bench:
             return undropped
         try:
             entrant = kit_for(bench.problem).peer(bench, way)
-            if undropped:
-                entrant.run(
-                    bench.copies[0]
-                )  # a library plans at first use, which no capture allows
+            if undropped:  # a library plans at first use, which no capture allows
+                entrant.run(bench.copies[0])
             verdict = Verdict(math.nan) if undropped else entrant.check()
             if verdict.complaint:
                 return Verdict(math.nan, f"disagrees with the reference: {verdict.complaint}")

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from attntune.gpu.archs import WARP_THREADS
 from attntune.gpu.device import Device
 from attntune.gpu.kernel import Arguments
 from attntune.gpu.loader import loaded_kernel
@@ -23,7 +24,6 @@ KERNELS = ("gaussian", "peaked", "reference", "compare")
 
 _THREADS = 128
 _BLOCKS_PER_SM = 16
-_LANES = 32
 _DROPOUT_LEVELS = 1 << 16
 _PEAK_LOGIT = 16.0  # outweighs 100k other keys, and forces a lazy softmax to rescale
 _LARGEST_GAIN = 1000.0  # keeps peaked fp16 queries finite
@@ -122,10 +122,10 @@ def tiling_of(kernel: str, variant: Variant) -> tuple[int, int]:
     if kernel == "gradients":
         both = dim + value_dim
         rows = 32 if both <= 256 else 16 if both <= 384 else 8
-        return rows, 4 * (rows * (both + 2 * _LANES) + _LANES * (both + 2 * 4))
+        return rows, 4 * (rows * (both + 2 * WARP_THREADS) + WARP_THREADS * (both + 2 * 4))
     widest = max(dim, value_dim)
     rows = 32 if widest <= 192 else 16
-    return rows, 4 * (rows * (dim + _LANES) + _LANES * (widest + 4 + 2))
+    return rows, 4 * (rows * (dim + WARP_THREADS) + WARP_THREADS * (widest + 4 + 2))
 
 
 def spec_of(kernel: str, variant: Variant) -> KernelSpec:

@@ -1,6 +1,7 @@
 """The things that can be checked and timed on a workbench."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Generic
 
@@ -11,12 +12,13 @@ from attntune.gpu.memory import Array, Buffer
 from attntune.gpu.stream import Graph, outside_capture
 from attntune.measure.batch import SEED, scales_of
 from attntune.measure.bounds import Verdict
-from attntune.measure.check_kernels import Operands
+from attntune.measure.check_kernels import Operands, address_of
 from attntune.measure.timer import Replay
 from attntune.measure.workbench import BaseBench, Tensors, Workbench
 from attntune.runtime.attention import attention, paged_attention
 from attntune.runtime.launch import OPERANDS, Launch
 from attntune.runtime.libraries import Allocation, Library
+from attntune.runtime.views import Views
 
 
 @dataclass(frozen=True)
@@ -55,30 +57,39 @@ class Entrant(ABC, Generic[Tensors]):
         return Graph(self.bench.stream, enqueue).replay
 
 
-class ProgramEntrant(Entrant[Operands]):
+class LoadedEntrant(Entrant[Tensors]):
+    """A program that is launched directly, with no table or public call in between."""
+
+    def __init__(self, bench: BaseBench[Tensors], program: Program) -> None:
+        self.bench, self._kernel = bench, program.load()
+        self._extras = [array.view.address for array in bench.extras.values()]
+
+    def _views(self, operands: Mapping[str, Array | None]) -> Views:
+        return {name: x.view for name, x in {**operands, **self.bench.extras}.items() if x}
+
+    def release(self) -> None:
+        self._kernel.unload()
+
+
+class ProgramEntrant(LoadedEntrant[Operands]):
     bench: Workbench
 
     def __init__(self, bench: Workbench, program: Program) -> None:
-        self.bench, self._kernel = bench, program.load()
-        arrays = dict(zip(OPERANDS, bench.copies[0][:4], strict=True)) | bench.extras
-        views = {name: array.view for name, array in arrays.items() if array}
+        super().__init__(bench, program)
+        views = self._views(dict(zip(OPERANDS, bench.copies[0][:4], strict=True)))
         self._launch = Launch(
             bench.device, self._kernel, program.plan, bench.problem, views, scales_of(bench.problem)
         )
-        self._extras = [array.view.address for array in bench.extras.values()]
         self._workspace = Buffer(bench.device, self._launch.workspace_bytes)
 
     def run(self, operands: Operands) -> None:
-        *addresses, lse = (array.view.address if array else 0 for array in operands)
+        *addresses, lse = map(address_of, operands)
         counter, stream = self.bench.counter.address, self.bench.stream.handle
         workspace = self._workspace.address
         self._launch((*addresses, *self._extras), lse, counter, workspace, stream, SEED)
 
     def check(self) -> Verdict:
         return self.bench.check(self.run, with_lse=True)
-
-    def release(self) -> None:
-        self._kernel.unload()
 
 
 class _KeptScratch(Library):

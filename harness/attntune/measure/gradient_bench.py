@@ -19,15 +19,11 @@ from attntune.measure.bounds import (
     judge_sinks,
 )
 from attntune.measure.check_kernels import CheckKernels, Findings, Operands
-from attntune.measure.gradient_kernels import (
-    GRADIENTS,
-    BackwardOperands,
-    GradientKernels,
-    as_outputs,
-)
+from attntune.measure.gradient_kernels import BackwardOperands, GradientKernels, as_outputs
 from attntune.measure.guarded import Guarded
 from attntune.measure.workbench import BaseBench
 from attntune.problem import Problem
+from attntune.runtime.backward_launch import GRADIENTS, OUTPUTS
 
 Floats = NDArray[np.float64]
 
@@ -175,7 +171,7 @@ class GradientBench(BaseBench[BackwardOperands]):
         spare = self.copies[0]
         second = first._replace(dq=spare.dq, dk=spare.dk, dv=spare.dv, d_sinks=spare.d_sinks)
         run(second)
-        for name in (*GRADIENTS, "d_sinks"):
+        for name in OUTPUTS:
             if (array := getattr(first, name)) and self._kernels.differ(
                 array, getattr(second, name)
             ):

@@ -8,6 +8,7 @@ from attntune.measure.batch import SEED
 from attntune.measure.bounds import Verdict
 from attntune.measure.entrants import (
     Entrant,
+    LoadedEntrant,
     Program,
     scratch_keeping_type,
     shared_options,
@@ -21,17 +22,15 @@ from attntune.runtime.backward_launch import BackwardLaunch
 _NAN_BYTE = 0xFF
 
 
-class BackwardProgramEntrant(Entrant[BackwardOperands]):
+class BackwardProgramEntrant(LoadedEntrant[BackwardOperands]):
     bench: GradientBench
 
     def __init__(self, bench: GradientBench, program: Program) -> None:
-        self.bench, self._kernel = bench, program.load()
-        arrays = bench.copies[0]._asdict() | bench.extras
-        views = {name: array.view for name, array in arrays.items() if array}
+        super().__init__(bench, program)
+        views = self._views(bench.copies[0]._asdict())
         self._launch = BackwardLaunch(
             bench.device, self._kernel, program.plan, bench.problem, views
         )
-        self._extras = [array.view.address for array in bench.extras.values()]
         self._workspace = Buffer(bench.device, self._launch.workspace_bytes)
 
     def run(self, operands: BackwardOperands) -> None:
@@ -43,9 +42,6 @@ class BackwardProgramEntrant(Entrant[BackwardOperands]):
         """Fresh memory is often zero, which would hide a sum that is never cleared."""
         self._workspace.fill(_NAN_BYTE, self.bench.stream.handle)
         return self.bench.check(self.run)
-
-    def release(self) -> None:
-        self._kernel.unload()
 
 
 class BackwardApiEntrant(Entrant[BackwardOperands]):

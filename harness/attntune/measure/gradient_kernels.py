@@ -16,8 +16,7 @@ from attntune.measure.check_kernels import (
     tiling_of,
 )
 from attntune.problem import Problem
-
-GRADIENTS = ("dq", "dk", "dv")
+from attntune.runtime.backward_launch import GRADIENTS
 
 
 class _GradientsParams(ctypes.Structure):

@@ -14,11 +14,11 @@ from attntune.gpu.device import Device
 from attntune.gpu.sources import KernelTree
 from attntune.measure.compiler import Compiled, CompilePool, compile_config
 from attntune.measure.environment import environment_of
+from attntune.measure.footprint import required_bytes, why_too_big
 from attntune.measure.gradient_kernels import check_specs
 from attntune.measure.rig import FINALISTS, Confirmation, GpuLostError, Rig, Room
 from attntune.measure.station import Station
 from attntune.measure.timer import AnyProtocol, confirming, screening
-from attntune.measure.workbench import required_bytes, why_too_big
 from attntune.measure.worker import Worker, WorkerCrashedError, WorkerTimeoutError
 from attntune.problem import Problem
 from attntune.store.records import Control, Measurement, Outcome

@@ -12,67 +12,14 @@ from attntune.gpu.stream import Stream
 from attntune.measure.batch import extras_of
 from attntune.measure.bounds import Verdict, allowed_error, judge
 from attntune.measure.check_kernels import CheckKernels, Operands
-from attntune.measure.guarded import GUARD_BYTES, Guarded
+from attntune.measure.footprint import input_copies
+from attntune.measure.guarded import Guarded
 from attntune.problem import Problem
 
-_L2_MULTIPLE = 3
-# Decode kernels stream with loads that the L2 evicts first, so whatever else they read or prefetch
-# outlives three times its size. On an H100 that took 4 us off a decode of 268 MB.
-_DECODE_L2_MULTIPLE, _AMPLE_COPIES = 24, 32
-_MAX_COPIES = 1024  # a graph launches each copy at least once
 _KEY_OFFSET, _VALUE_OFFSET = 8.0, 0.5  # in standard deviations
-_ENTRANTS = 8  # of one race
-OFF_CENTRE = "off-centre"
+_OFF_CENTRE = "off-centre"
 
 Tensors = TypeVar("Tensors")
-
-
-def input_copies(problem: Problem, l2_bytes: int) -> int:
-    """Enough that every launch reads its inputs from memory and not from the L2."""
-    copies = _L2_MULTIPLE * l2_bytes / problem.read_bytes
-    if problem.served_as == "decode":
-        copies = max(
-            copies, min(_DECODE_L2_MULTIPLE * l2_bytes / problem.read_bytes, _AMPLE_COPIES)
-        )
-    return min(math.ceil(copies), _MAX_COPIES)
-
-
-def _lse_bytes(problem: Problem) -> int:
-    return 4 * math.prod(problem.lse_shape)
-
-
-def _backward_bytes(problem: Problem, l2_bytes: int) -> int:
-    inputs = problem.q_bytes + problem.k_bytes + problem.v_bytes
-    forward = problem.out_bytes + _lse_bytes(problem)
-    timed = input_copies(problem, l2_bytes) * (2 * inputs + forward + problem.out_bytes)
-    # Peaked queries, guarded gradients, four forward results, and an fp32 reference for each exam.
-    checked = problem.q_bytes + inputs + 9 * GUARD_BYTES + 4 * forward + 2 * 2 * inputs
-    return timed + checked + _ENTRANTS * 2 * inputs  # a workspace may hold fp32 gradients
-
-
-def required_bytes(problem: Problem, l2_bytes: int) -> int:
-    if problem.op == "backward":
-        return _backward_bytes(problem, l2_bytes)
-    timed = input_copies(problem, l2_bytes) * (
-        problem.q_bytes + problem.k_bytes + problem.v_bytes + problem.out_bytes
-    )
-    # Peaked queries, a guarded output, and an fp32 reference for each exam.
-    reference = 4 * math.prod(problem.out_shape) + _lse_bytes(problem)
-    checked = problem.q_bytes + problem.out_bytes + _lse_bytes(problem) + 3 * GUARD_BYTES
-    if problem.eight_bit:  # a third exam, and workspaces with a byte for each prepared value
-        kv_bytes = problem.k_bytes + problem.v_bytes
-        prepared = (problem.q_bytes + kv_bytes) // 2 if problem.quantize else problem.v_bytes
-        checked += reference + kv_bytes + _ENTRANTS * prepared
-    return timed + checked + 2 * reference
-
-
-def why_too_big(problem: Problem, l2_bytes: int, free_bytes: int) -> str | None:
-    if (needed := required_bytes(problem, l2_bytes)) <= free_bytes:
-        return None
-    return (
-        f"needs {needed / 2**30:,.1f} GiB of GPU memory with its references, and "
-        f"{free_bytes / 2**30:.1f} GiB are free"
-    )
 
 
 class BaseBench(Generic[Tensors]):
@@ -116,7 +63,7 @@ class Workbench(BaseBench[Operands]):
         self._kernels.fill_peaked(peaked.q, peaked.k)
         self._exams = [self._exam("Gaussian", gaussian), self._exam("peaked", peaked)]
         if problem.eight_bit:
-            self._exams.append(self._exam(OFF_CENTRE, self._off_centre(gaussian)))
+            self._exams.append(self._exam(_OFF_CENTRE, self._off_centre(gaussian)))
 
     def _off_centre(self, gaussian: Operands) -> Operands:
         """Values with a mean, which a short accumulator cannot sum, and keys with one to remove."""
@@ -173,7 +120,7 @@ class Workbench(BaseBench[Operands]):
             run(actual)
             found = self._kernels.compare(actual, exam.expected, self._guarded.guards)
             verdicts.append(judge(self.problem, exam.name, found, exam.allowed_error, slack))
-            if exam.name == OFF_CENTRE and not ours:
+            if exam.name == _OFF_CENTRE and not ours:
                 verdicts[-1] = Verdict(verdicts[-1].relative_error)
             if verdicts[-1].complaint:
                 return verdicts[-1]
