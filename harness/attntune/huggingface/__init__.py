@@ -5,7 +5,9 @@ from importlib.util import find_spec
 
 from attntune.errors import InputError
 
-NAME = "attntune"
+__all__ = ["register_transformers"]
+
+_NAME = "attntune"
 
 
 def register_transformers() -> None:
@@ -26,5 +28,5 @@ def register_transformers() -> None:
     from attntune.huggingface.layer import attention_layer
     from attntune.huggingface.masks import describe_mask
 
-    transformers.AttentionInterface.register(NAME, attention_layer)
-    masking_utils.AttentionMaskInterface.register(NAME, describe_mask)
+    transformers.AttentionInterface.register(_NAME, attention_layer)
+    masking_utils.AttentionMaskInterface.register(_NAME, describe_mask)
