@@ -8,6 +8,7 @@ from pathlib import Path
 import streamlit as st
 
 from attntune import paths
+from attntune.analysis.suites import PROBLEM_FACETS
 from attntune.analysis.views.sources import live_line, provenance
 from attntune.cli.dashboard import RESULTS_VARIABLE, TABLE_FILE_VARIABLE
 from attntune.store.activity import live_runs
@@ -16,12 +17,12 @@ from parts import controls
 
 PAGES = ("overview", "performance", "search", "history", "dispatch")
 _FILTERED_PAGES = PAGES[:2]
-_FILTERS = ("gpu", "study", "regime", "op", "dtype", "head_dim", "mask")
+_FILTERS = ("gpu", "study", "regime", *PROBLEM_FACETS)
 _LIVE_POLL_S, _IDLE_POLL_S, _MAX_TROUBLES = 2, 6, 10
 _STYLE = """<style>
 [data-testid=stMainBlockContainer] { padding: 3rem 3rem 4rem }
 [data-testid=stMetricValue] { font-size: 1.75rem }
-[data-testid=stMetricLabel] * { white-space: normal }
+[data-testid=stMetricLabel] * { white-space: normal !important }
 [data-testid=stColumn]:has([data-testid=stMetric]) { min-width: 14rem }
 [data-testid=stColumn]:has([data-testid=stPlotlyChart]) { min-width: min(27rem, 100%) }
 [data-testid=stText] span { white-space: pre-wrap; overflow-wrap: anywhere }
@@ -57,7 +58,7 @@ def page(name: str, question: str) -> Iterator[Catalog]:
 
     if name != "dispatch":
         with st.sidebar:
-            controls.switch("Shipped H100 results", "shipped", catalog.with_shipped)
+            controls.switch("Shipped results", "shipped", catalog.with_shipped)
     if catalog.troubles:  # known only now, since runs are read as the page needs them
         with troubles.container(border=True):
             st.warning("Some results could not be read. The rest are shown.")

@@ -1,11 +1,13 @@
 import pytest
 
+from attntune import paths
 from attntune.analysis.suites import Filters, select
 from attntune.analysis.throughput import points_of
-from attntune.analysis.views.blocks import Chart, Note, Stats
+from attntune.analysis.views.blocks import Chart, Stats, Table
 from attntune.analysis.views.curves import METRICS, curve_figure
 from attntune.analysis.views.curves import curves as curve_blocks
 from attntune.analysis.views.overview import overview
+from attntune.analysis.views.sources import provenance
 from attntune.gpu.nvml import Clock
 from attntune.store.catalog import Catalog
 from tests.support import samples, serving
@@ -40,7 +42,8 @@ def test_the_overview_owns_up_to_what_flatters_a_speedup(tmp_path):
     old = samples.environment(source_hashes={"prefill_wgmma": "old"})
     write(tmp_path, [race], kind="bench", environment=old)
     blocks = overview(selected(tmp_path), samples.EPOCH)
-    text = " ".join(block.text for block in blocks if isinstance(block, Note))
+    (caveats,) = (b.frame for b in blocks if isinstance(b, Table) and b.name == "caveats")
+    text = " ".join(caveats["Caveat"])
     assert "FA3 not timed" in text and "throttled" in text and "other kernel sources" in text
 
 
@@ -94,3 +97,24 @@ def test_filters_tell_ops_caches_and_windows_apart(tmp_path):
         ["bf16", "bf16, e4m3 cache"],
         ["causal", "window"],
     ]
+
+
+def test_no_shipped_suite_is_left_out_of_the_first_page(tmp_path):
+    write(tmp_path, [tuned(SHORT, 10)], replay_of="recording")
+    assert select(Catalog(tmp_path), Filters()).left_out == 0
+
+
+def test_results_of_several_gpus_say_so(tmp_path, monkeypatch):
+    for day, gpu in enumerate((samples.H100, samples.H200)):
+        write(tmp_path, [benched(SHORT, 10, fa3=20)], day, kind="bench", gpu=gpu)
+    assert "Over the fastest peer, on 2 GPUs" in headline(tmp_path)
+    monkeypatch.setattr(paths, "REFERENCE", tmp_path)
+    assert "from the H100 80GB and the H200." in provenance(Catalog(tmp_path / "empty"))
+
+
+def test_panels_with_peers_come_first_and_sustained_ones_after_burst_ones(tmp_path):
+    write(tmp_path, [tuned(SHORT, 10)], 0, study="a")
+    write(tmp_path, [benched(LONG, 10, fa3=20)], 1, kind="bench", study="b", regime="sustained")
+    write(tmp_path, [benched(LONG, 10, fa3=20)], 2, kind="bench", study="c")
+    titles = [note.text.partition(":")[0] for note in curves(tmp_path).layout.annotations]
+    assert titles == ["<b>c", "<b>b (sustained)", "<b>a"]

@@ -15,7 +15,7 @@ def report(capsys, results):
 
 def test_an_empty_folder_reports_the_shipped_results(capsys, tmp_path):
     body, stderr = report(capsys, tmp_path)
-    assert "shipped H100 results" in body and "shipped H100 results" in stderr
+    assert all("shipped results from the H100 80GB" in text for text in (body, stderr))
     assert "FA3" in body and "Roofline" in body
 
 

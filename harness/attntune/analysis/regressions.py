@@ -197,5 +197,7 @@ def judge_pair(
         results.append(result.model_copy(update={"watch": watch}))
     shapes = old.keys() | {result.problem for result in after.problems}
     against = f"run {before.id}" + (" (REPLAYED)" if before.replayed else "")
+    if before.environment.gpu != after.environment.gpu:
+        against += f" on the {labels.gpu(before.environment.gpu.name)}"
     left_out = len(shapes - {result.problem for result in results})
     return Judged(after.model_copy(update={"problems": tuple(results)}), against, left_out)

@@ -14,7 +14,7 @@ from attntune.store.catalog import Catalog, Origin, RunHead
 from attntune.store.records import ProblemResult, Timing
 from attntune.workloads.values import Regime
 
-MAX_SUITES = 16  # each costs the reading of whole runs
+MAX_SUITES = 32  # each costs the reading of whole runs
 _LOOK_BACK_RUNS = 10
 PROBLEM_FACETS: dict[str, Callable[[Problem], str]] = {
     "op": lambda problem: problem.served_as,

@@ -71,8 +71,8 @@ class Catalog:
         self.troubles: list[str] = []
         own = self._scan(results)
         self.has_own = bool(own)
-        self.has_measured = any(h.origin != "replayed" and h.info.status == "complete" for h in own)
-        self.with_shipped = not self.has_measured if shipped is None else shipped
+        has_measured = any(h.origin != "replayed" and h.info.status == "complete" for h in own)
+        self.with_shipped = not has_measured if shipped is None else shipped
         below = self._scan(paths.REFERENCE, "shipped") if self.with_shipped else []
         unique = {head.info.id: head for head in (*below, *own)}
         self.heads = sorted(unique.values(), key=lambda head: head.info.started_at)

@@ -13,7 +13,8 @@ _FROM_THE_END = {"latest": -1, "previous": -2}
 def find_run(name: str, results: Path) -> RunFolder:
     """By its folder, by a part of its id that no other has, or as `latest` or `previous`.
 
-    The previous run is the one before the latest in the same regime.
+    The previous run is the one before the latest in the same regime, and on the same kind of
+    GPU if there is such a run.
     """
     path = Path(name).parent if Path(name).name == "run.json" else Path(name)
     for folder in (path, results / "runs" / name):
@@ -30,7 +31,8 @@ def find_run(name: str, results: Path) -> RunFolder:
                 f"There is no {name} run: {results} holds {len(alike)} finished{regime}. "
                 "Check --results."
             )
-        return RunFolder(alike[_FROM_THE_END[name]].folder)
+        same_gpu = [head for head in alike if head.gpu == alike[-1].gpu]
+        return RunFolder((same_gpu if len(same_gpu) > 1 else alike)[_FROM_THE_END[name]].folder)
 
     shipped = Catalog(paths.REFERENCE, shipped=False).heads
     for heads in (own, shipped):

@@ -50,7 +50,7 @@ def _of_op(op: Op, points: list[Point], metric: str, along: str) -> list[Block]:
     kinds = _kinds(points, along)
     limit = max(1, _MAX_PANELS // len(grouped(points, _gpu)))
     shown = [point for _, group in kinds[:limit] for point in group]
-    cut = f"{limit} of {len(kinds)} kinds of problem are drawn. The table below has all."
+    cut = f"{limit} of {len(kinds)} kinds of problem are drawn: filter for the others."
     title = f"{op.capitalize()}: {METRICS[metric].name} against {SIZES[along].lower()}"
     return [
         Heading(title.replace(": Time", ": time"), _caption(op, shown)),
@@ -80,7 +80,7 @@ def _caption(op: Op, points: list[Point]) -> str:
 
 
 class _Kind(NamedTuple):
-    """What the points of a panel share. Panels are in this order."""
+    """What the points of a panel share. A study's panels are in this order."""
 
     study: str
     dtype: str
@@ -93,7 +93,16 @@ class _Kind(NamedTuple):
 
 
 def _kinds(points: list[Point], along: str) -> list[tuple[_Kind, list[Point]]]:
-    return sorted(grouped(points, lambda point: _kind(point, along)).items())
+    """Few are drawn, so studies with peers lead, and of those the 16-bit and burst ones."""
+
+    def rank(study: list[Point]) -> tuple[bool, ...]:
+        alone = all(point.contender == labels.OURS for point in study)
+        eight_bit = all(point.problem.eight_bit for point in study)
+        return (alone, eight_bit, study[0].finding.head.info.regime != "burst")
+
+    ranks = {name: rank(study) for name, study in grouped(points, _study).items()}
+    kinds = grouped(points, lambda point: _kind(point, along))
+    return sorted(kinds.items(), key=lambda item: (ranks[item[0].study], item[0]))
 
 
 def _kind(point: Point, along: str) -> _Kind:

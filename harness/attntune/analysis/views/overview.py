@@ -1,5 +1,6 @@
 """Overview: are we fast?"""
 
+from collections.abc import Iterator
 from datetime import datetime
 
 import plotly.graph_objects as go
@@ -76,7 +77,7 @@ def _headline(suites: tuple[Suite, ...], now: datetime) -> Stats:
     by_origin = grouped(suites, lambda suite: suite.origin)
     origin = min(by_origin, key=("measured", "shipped", "replayed").index)
     counted = by_origin[origin]
-    mark = f" ({origin})" if len(by_origin) > 1 or origin == "replayed" else ""
+    mark = of_origin = f" ({origin})" if len(by_origin) > 1 or origin == "replayed" else ""
     if any(suite.regime == "sustained" for suite in counted):
         counted = [suite for suite in counted if suite.regime == "burst"] or counted
         mark = f", {counted[0].regime}{mark}"
@@ -86,8 +87,11 @@ def _headline(suites: tuple[Suite, ...], now: datetime) -> Stats:
     if any(suite.backward for suite in counted):
         forward = [suite for suite in counted if not suite.backward]
         counted, mark = forward or counted, f", {'forward' if forward else 'backward'}{mark}"
+    heads = [finding.head for suite in counted for finding in suite.findings]
+    if (gpus := len({head.gpu for head in heads})) > 1:
+        mark = f", on {gpus} GPUs{mark}"
     peers, default = against_peers(*counted), against_default(*counted)
-    dates = [finding.head.info.started_at for suite in counted for finding in suite.findings]
+    dates = [head.info.started_at for head in heads]
 
     def speedup(label: str, standing: Standing) -> Stat:
         if not standing.duels:
@@ -102,7 +106,7 @@ def _headline(suites: tuple[Suite, ...], now: datetime) -> Stats:
             speedup("Over the fastest peer", peers),
             Stat("Wins / ties / losses", tally, "against the fastest peer"),
             speedup("Over the untuned default", default),
-            Stat("Newest result" + mark, labels.age(max(dates), now), oldest),
+            Stat("Newest result" + of_origin, labels.age(max(dates), now), oldest),
         ]
     )
 
@@ -132,29 +136,27 @@ def suite_table(suites: tuple[Suite, ...], now: datetime) -> Table:
     return Table.of("suites", columns | {"Worst": RATIO, "Worst case": TEXT, "Run": TEXT}, rows)
 
 
-def _caveats(suites: tuple[Suite, ...]) -> list[Note]:
-    """What would make a speed-up look better than it is."""
-    notes = []
-    for suite in suites:
-        findings = [finding for finding in suite.findings if finding.timing]
-        if stale := sum(map(is_stale, findings)):
-            results = labels.counted(stale, "result")
-            notes.append(f"{suite.label}: {results} of other kernel sources than those installed.")
-        clocks = (finding.head.info.unexpected(finding.result.clock) for finding in findings)
-        if slowed := sum(bool(clock and clock.throttle_reasons) for clock in clocks):
-            notes.append(
-                f"{suite.label}: the GPU was throttled in {labels.counted(slowed, 'race')}."
-            )
-        if over := sum(finding.result.over_cap for finding in findings):
-            problems = labels.counted(over, "problem")
-            notes.append(f"{suite.label}: the table's choice is over max_error on {problems}.")
-        absent = [p for f in suite.benched for p in f.result.peers if p.timing is None]
-        by_peer = grouped(absent, lambda peer: peer.name)
-        excuses = {name: (len(group), group[0].reason) for name, group in by_peer.items()}
-        for (count, reason), names in grouped(excuses, excuses.__getitem__).items():
-            who, problems = ", ".join(map(labels.peer, names)), labels.counted(count, "problem")
-            notes.append(f"{suite.label}: {who} not timed on {problems} ({reason}).")
-    return [Note("\n".join(notes))] if notes else []
+def _caveats(suites: tuple[Suite, ...]) -> list[Block]:
+    rows = [(suite.label, caveat) for suite in suites for caveat in _caveats_of(suite)]
+    heading = Heading("Caveats", "What could make a speed-up look better than it is.")
+    return [heading, Table.of("caveats", {"Suite": TEXT, "Caveat": TEXT}, rows)] if rows else []
+
+
+def _caveats_of(suite: Suite) -> Iterator[str]:
+    findings = [finding for finding in suite.findings if finding.timing]
+    if stale := sum(map(is_stale, findings)):
+        yield f"{labels.counted(stale, 'result')} of other kernel sources than those installed"
+    clocks = (finding.head.info.unexpected(finding.result.clock) for finding in findings)
+    if slowed := sum(bool(clock and clock.throttle_reasons) for clock in clocks):
+        yield f"the GPU was throttled in {labels.counted(slowed, 'race')}"
+    if over := sum(finding.result.over_cap for finding in findings):
+        yield f"the table's choice is over max_error on {labels.counted(over, 'problem')}"
+    absent = [p for f in suite.benched for p in f.result.peers if p.timing is None]
+    by_peer = grouped(absent, lambda peer: peer.name)
+    excuses = {name: (len(group), group[0].reason) for name, group in by_peer.items()}
+    for (count, reason), names in grouped(excuses, excuses.__getitem__).items():
+        who, problems = ", ".join(map(labels.peer, names)), labels.counted(count, "problem")
+        yield f"{who} not timed on {problems} ({reason})"
 
 
 def _ranking(rival: str, standing: Standing, when_empty: str) -> list[Block]:
@@ -179,7 +181,8 @@ def speedup_figure(duels: tuple[Duel, ...], rival: str) -> go.Figure:
         name, head = duel.finding.result.name, duel.finding.head
         label = labels.clipped(name, 32)
         ambiguous = len(namesakes[name, head.info.regime]) > 1 and head.origin != "replayed"
-        label += f" · {labels.clipped(duel.suite, 26)}" if ambiguous else ""
+        suite = duel.suite.replace(" (sustained)", "")  # the whole label gets that mark
+        label += f" · {labels.clipped(suite, 26)}" if ambiguous else ""
         if (category := labels.category(duel.finding.result.problem)) and not ambiguous:
             label += f" [{category}]"
         theirs = f"{labels.peer(duel.rival)} {duel.theirs.time_us:,.2f} µs"

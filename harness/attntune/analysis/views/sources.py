@@ -17,13 +17,15 @@ def provenance(catalog: Catalog) -> str:
 def _runs_shown(catalog: Catalog) -> str:
     own = sum(head.origin != "shipped" for head in catalog.heads)
     replays = sum(head.origin == "replayed" for head in catalog.heads)
+    gpus = sorted({labels.gpu(head.gpu) for head in catalog.heads if head.origin == "shipped"})
+    shipped = f"the shipped results from the {' and the '.join(gpus)}"
     if not catalog.has_own:
-        shown = "Showing the shipped H100 results. " if catalog.with_shipped else ""
+        shown = f"Showing {shipped}. " if gpus else ""
         return f"{shown}There are no runs to show in {catalog.results}; `attntune tune` makes one."
     text = f"{labels.counted(own, 'run')} in {catalog.results}"
     if replays:
         text += f" ({replays:,} replayed from a recording, not measured)"
-    return text + (", beside the shipped H100 results." if catalog.with_shipped else ".")
+    return text + (f", beside {shipped}." if gpus else ".")
 
 
 def selection_notes(selection: Selection) -> list[Note]:
