@@ -3,7 +3,8 @@ from typing import get_args
 import streamlit as st
 
 from attntune.analysis import labels
-from attntune.analysis.coverage import EXTRAS, FEATURES, SIZES, open_table, typed_problem
+from attntune.analysis.coverage import open_table
+from attntune.analysis.typed_shape import EXTRAS, FEATURES, SIZES, typed_problem
 from attntune.analysis.views import dispatch
 from attntune.analysis.views.blocks import Heading
 from attntune.errors import InputError

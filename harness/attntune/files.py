@@ -8,7 +8,7 @@ import os
 import uuid
 from collections.abc import Iterator
 from pathlib import Path
-from typing import TypeVar
+from typing import BinaryIO, TypeVar
 
 import pydantic
 
@@ -72,16 +72,22 @@ def read_versioned(path: Path, model: type[Model], version: int, what: str, reme
         raise InputError(f"{path} is not {what}: {place}: {first['msg']}. {remedy}") from None
 
 
-def write_atomically(path: Path, data: bytes, *, durable: bool = True) -> None:
+@contextlib.contextmanager
+def open_atomically(path: Path, *, durable: bool = True) -> Iterator[BinaryIO]:
     """Readers see the old file or the new one. With `durable`, so does the disk after a crash."""
     target = path.resolve()  # a symlink stays a symlink
-    temporary = target.with_name(f".{target.name}.{uuid.uuid4().hex}.tmp")
+    temporary = target.with_name(f".{uuid.uuid4().hex}.tmp")
     try:
         with temporary.open("wb") as file:
-            file.write(data)
+            yield file
             if durable:
                 file.flush()
                 os.fsync(file.fileno())
         temporary.replace(target)
     finally:
         temporary.unlink(missing_ok=True)
+
+
+def write_atomically(path: Path, data: bytes, *, durable: bool = True) -> None:
+    with open_atomically(path, durable=durable) as file:
+        file.write(data)

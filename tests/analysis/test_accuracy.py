@@ -4,11 +4,11 @@ import pytest
 
 from attntune.analysis import labels
 from attntune.analysis.accuracy import front
-from attntune.analysis.coverage import typed_problem
 from attntune.analysis.history import timeline
 from attntune.analysis.report import report_html
 from attntune.analysis.suites import Filters, select
 from attntune.analysis.throughput import points_of, roof_of
+from attntune.analysis.typed_shape import typed_problem
 from attntune.analysis.views import search
 from attntune.analysis.views.blocks import Chart
 from attntune.analysis.views.curves import METRICS, curve_figure

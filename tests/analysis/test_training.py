@@ -2,10 +2,10 @@
 
 import pytest
 
-from attntune.analysis.coverage import typed_problem
 from attntune.analysis.history import timeline
 from attntune.analysis.suites import Filters, select
 from attntune.analysis.throughput import points_of
+from attntune.analysis.typed_shape import typed_problem
 from attntune.analysis.views.blocks import Chart
 from attntune.analysis.views.curves import curves
 from attntune.analysis.views.overview import overview

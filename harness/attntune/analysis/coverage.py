@@ -1,17 +1,14 @@
 """What will production run? The dispatch table's entries, and its choices over a grid of shapes."""
 
 import functools
-import re
-from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import get_args
 
 from attntune import paths
 from attntune.analysis.throughput import length_axis
 from attntune.dispatch.listings import Listing
 from attntune.dispatch.lookup import Choice
-from attntune.dispatch.schema import read_table_file
+from attntune.dispatch.schema import Evidence, read_table_file
 from attntune.dispatch.table import (
     DispatchTable,
     choose,
@@ -22,25 +19,9 @@ from attntune.errors import InputError
 from attntune.families import registry
 from attntune.gpu.device import GpuKind
 from attntune.gpu.sources import shipped_tree
-from attntune.problem import KvDtype, Problem, TensorDtype
+from attntune.problem import Problem
 from attntune.store.catalog import Catalog, FileVersion
-from attntune.workloads import values
 
-SIZES = {
-    "batch": "Batch",
-    "seqlen": "Query length",
-    "kv_len": "Key length",
-    "heads": "Heads",
-    "kv_heads": "KV heads",
-    "head_dim": "Head dim",
-}
-EXTRAS = {
-    "head_dim_v": "V head dim",
-    "window": "Window",
-    "page_size": "Page size",
-    "tokens": "Ragged total",
-}
-FEATURES = ("softcap", "alibi", "sinks", "dropout", "deterministic")
 _BATCHES = tuple(1 << power for power in range(8))
 _LENGTHS = tuple(1 << power for power in range(7, 18))
 _MAX_EXTRA_LINES = 3
@@ -85,6 +66,12 @@ def is_shipped(listing: Listing) -> bool:
     return listing.table == _SHIPPED
 
 
+def own_evidence(choice: Choice) -> Evidence | None:
+    """Another problem's time, or another GPU's, would say nothing about this one."""
+    own = choice.listing if choice.match == "exact" and not choice.borrowed else None
+    return own.entry.evidence if own else None
+
+
 def staleness(listing: Listing) -> str | None:
     """What becomes of an entry that today's kernel sources did not measure."""
     entry = listing.entry
@@ -94,57 +81,6 @@ def staleness(listing: Listing) -> str | None:
         return f"ignored: {error}"
     current = registry.source_hashes(shipped_tree())[entry.config.family]
     return None if entry.evidence.source_hash == current else "still used"
-
-
-def typed_problem(typed: Mapping[str, str], features: Collection[str] = ()) -> Problem:
-    """Values are spelled as in a study. A blank one follows another, or is off."""
-
-    def count(name: str, blank: int | None = None) -> int:
-        text = typed.get(name, "")
-        try:
-            return blank if blank is not None and not text.strip() else values.count(text)
-        except InputError:
-            raise InputError(
-                f"{(SIZES | EXTRAS)[name]}: {text!r} is not a whole number from 1 up. "
-                "Write it like 8192 or 8k."
-            ) from None
-
-    batch, seqlen, heads, tokens = (
-        count("batch"),
-        count("seqlen"),
-        count("heads"),
-        count("tokens", 0),
-    )
-    if tokens > batch * seqlen:
-        raise InputError(
-            f"{batch} sequences of up to {seqlen:,} queries cannot hold {tokens:,} tokens. "
-            "Give the longest sequence's length as the query length."
-        )
-    sides = re.findall(r"[^\s,:;()[\]]+", typed.get("window", ""))
-    cache, out_dtype = typed.get("kv_dtype"), typed.get("out_dtype")
-    return Problem(
-        op=values.op(typed.get("op", "prefill")),
-        dtype=values.tensor_dtype(typed["dtype"]),
-        causal=typed["mask"] == "causal",
-        batch=batch,
-        seqlen=seqlen,
-        kv_len=count("kv_len", seqlen),
-        heads=heads,
-        kv_heads=count("kv_heads", heads),
-        head_dim=count("head_dim"),
-        head_dim_v=count("head_dim_v", 0) or None,
-        window=values.window(sides) if sides else None,
-        softcap=1.0 if "softcap" in features else None,  # its value decides no config
-        alibi="alibi" in features,
-        sinks="sinks" in features,
-        dropout=0.1 if "dropout" in features else None,  # nor does this one's
-        deterministic="deterministic" in features,
-        kv_dtype=next((name for name in get_args(KvDtype) if name == cache), None),
-        quantize=values.quantize(typed.get("quantize", "none")),
-        out_dtype=next((name for name in get_args(TensorDtype) if name == out_dtype), None),
-        page_size=count("page_size", 0) or None,
-        tokens=tokens or None,
-    )
 
 
 @dataclass(frozen=True)

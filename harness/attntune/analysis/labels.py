@@ -1,7 +1,7 @@
 """Short names that a person would use."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from datetime import UTC, datetime
 
 from attntune.families import registry
@@ -114,6 +114,10 @@ def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
+def span(values: Sequence[float]) -> str:
+    return " to ".join(dict.fromkeys(f"{value:,.0f}" for value in (min(values), max(values))))
+
+
 def moment(when: datetime) -> str:
     return f"{when.astimezone(UTC):%Y-%m-%d %H:%M}"
 
@@ -137,11 +141,10 @@ def load(results: Iterable[ProblemResult]) -> str | None:
     clocks = [result.clock for result in results if result.clock]
     if not clocks:
         return None
-    speeds = [clock.sm_mhz for clock in clocks]
-    span = " to ".join(dict.fromkeys(f"{mhz:,}" for mhz in (min(speeds), max(speeds))))
+    mhz = span([clock.sm_mhz for clock in clocks])
     capped = sum("power cap" in clock.throttle_reasons for clock in clocks)
     races = counted(len(clocks), "race")
-    return f"Under our kernels the clock was {span} MHz, at the power limit in {capped} of {races}."
+    return f"Under our kernels the clock was {mhz} MHz, at the power limit in {capped} of {races}."
 
 
 def run(head: RunHead) -> str:

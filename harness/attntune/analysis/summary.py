@@ -1,20 +1,17 @@
-"""The verdicts of a night or of a comparison, as Markdown and at the head of the HTML report."""
+"""The verdicts of a night or of a comparison, in words and as Markdown."""
 
 import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from datetime import datetime
-from html import escape
 from typing import get_args
 
 from attntune.analysis import labels
 from attntune.analysis.regressions import Judged
-from attntune.store.catalog import Catalog
 from attntune.store.records import ProblemResult, Verdict, Watch
 
-_HEADERS = ("Problem", "Verdict", "Baseline (µs)", "Now (µs)", "Change", "Control", "Config")
-_NUMBERS = range(2, 6)
+HEADERS = ("Problem", "Verdict", "Baseline (µs)", "Now (µs)", "Change", "Control", "Config")
+NUMBERS = HEADERS[2:6]
 _MAX_DETAIL_CHARACTERS = 300
 # What Markdown reads as markup in the middle of a line, or GitHub as a link, emoji or mention.
 _MARKUP = re.compile(r"[\\`*\[\]<>|~&$#@]|(?<![^\W_])_|_(?![^\W_])|:(?=\S)|(?<=www)\.", re.I)
@@ -86,7 +83,7 @@ def _remarks(result: ProblemResult, watch: Watch, run_id: str) -> Iterator[str]:
         yield f"Promoted: {result.name}: {configs} ({why})."
 
 
-def _section(judged: Judged) -> Section:
+def section_of(judged: Judged) -> Section:
     run, watched = judged.run, _watched(judged)
     environment, tally = run.environment, Counter(watch.verdict for _, watch in watched)
     source = f"{'REPLAYED and not measured, ' if run.replayed else ''}{run.regime} regime"
@@ -116,34 +113,13 @@ def markdown(judged: Sequence[Judged], notes: Sequence[str] = ()) -> str:
     def row(cells: Sequence[str]) -> str:
         return f"| {' | '.join(cells)} |"
 
-    rule = row(["--:" if column in _NUMBERS else "---" for column in range(len(_HEADERS))])
+    rule = row(["--:" if header in NUMBERS else "---" for header in HEADERS])
     parts = [f"# attntune: {headline(judged)}", *(f"Note: {_literal(note)}" for note in notes)]
-    for section in map(_section, judged):
+    for section in map(section_of, judged):
         rows = (row([_literal(cell) for cell in cells]) for cells in section.rows)
         parts += [
             f"## {_literal(section.title)}",
             "\n".join(f"- {_literal(line)}" for line in section.lines),
-            "\n".join((row(_HEADERS), rule, *rows)),
+            "\n".join((row(HEADERS), rule, *rows)),
         ]
     return "\n\n".join(parts) + "\n"
-
-
-def html(judged: Sequence[Judged], catalog: Catalog, now: datetime) -> str:
-    """The usual report, with the verdicts ahead of its first section."""
-    from attntune.analysis.report import report_html
-
-    def row(tag: str, cells: Sequence[str]) -> str:
-        styles = (" class=number" if column in _NUMBERS else "" for column in range(len(cells)))
-        tagged = (
-            f"<{tag}{s}>{escape(cell)}</{tag}>" for s, cell in zip(styles, cells, strict=True)
-        )
-        return f"<tr>{''.join(tagged)}</tr>\n"
-
-    verdicts = f'<h2 id="verdicts">Verdicts: {headline(judged)}</h2>\n'
-    for section in map(_section, judged):
-        lines = "".join(f"<p>{escape(line)}</p>\n" for line in section.lines)
-        table = row("th", _HEADERS) + "".join(row("td", cells) for cells in section.rows)
-        verdicts += f"<h3>{escape(section.title)}</h3>\n{lines}"
-        verdicts += f'<div class="scroll"><table>{table}</table></div>\n'
-    head, mark, rest = report_html(catalog, now).rpartition('<h2 id="overview">')
-    return head + verdicts + mark + rest

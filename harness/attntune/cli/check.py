@@ -15,7 +15,9 @@ from attntune.gpu.device import GpuKind
 from attntune.gpu.sources import shipped_tree
 from attntune.gpu.toolchain import why_not_compiled_for
 from attntune.measure.compiler import compile_config
-from attntune.workloads.study import Case, Study, study_keys
+from attntune.store.naming import arch_of_model
+from attntune.workloads.keys import study_keys
+from attntune.workloads.study import Case, Study
 
 _USUAL_ARCH = "sm_90"
 
@@ -25,7 +27,9 @@ def check(
     as_json: JsonOption = False,
     compile_for: Annotated[
         str | None,
-        typer.Option("--compile", metavar="ARCH", help="Also compile first configs, as for sm_90."),
+        typer.Option(
+            "--compile", metavar="ARCH", help="Also compile first configs, as for sm_90 or H100."
+        ),
     ] = None,
 ) -> None:
     """Validate a study, and list its problems, knobs and legal configs. Needs no GPU."""
@@ -53,9 +57,10 @@ def _local_arch() -> str:
 
 
 def _parse_arch(text: str) -> str:
-    arch = "sm_" + text.lower().removeprefix("sm").lstrip("_").replace(".", "").removesuffix("a")
+    digits = text.lower().removeprefix("sm").lstrip("_").replace(".", "").removesuffix("a")
+    arch = f"sm_{digits}" if f"sm_{digits}" in registry.ARCHS else arch_of_model(text) or text
     if arch not in registry.ARCHS:
-        raise InputError(f"No kernel family runs on {text!r}. {suggestion(arch, registry.ARCHS)}")
+        raise InputError(f"No kernel family runs on {text!r}. {suggestion(text, registry.ARCHS)}")
     return arch
 
 

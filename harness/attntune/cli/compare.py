@@ -1,24 +1,20 @@
 """`attntune compare`."""
 
-from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 
 from attntune import paths
-from attntune.cli.options import JsonOption, ResultsOption
-from attntune.cli.output import say, show, show_json
-from attntune.cli.report import check_ready
+from attntune.analysis.regressions import judge_pair
+from attntune.analysis.summary import markdown
+from attntune.cli.options import JsonOption, ResultsOption, require_packages
+from attntune.cli.output import show, show_json
+from attntune.cli.summaries import write_summaries
 from attntune.errors import InputError
-from attntune.files import write_atomically
 from attntune.store.catalog import Catalog, checked_run
-from attntune.store.folder import now
 from attntune.store.naming import find_run
 from attntune.store.records import ProblemResult
-
-if TYPE_CHECKING:
-    from attntune.analysis.regressions import Judged
 
 _RUN_HELP = "A run's folder, a part of its id, latest or previous."
 
@@ -34,10 +30,8 @@ def compare(
     results: ResultsOption = paths.DEFAULT_RESULTS,
 ) -> None:
     """Show what got slower or less correct between two runs, and what changed."""
-    from attntune.analysis.regressions import judge_pair
-    from attntune.analysis.summary import markdown
-
-    check_ready(results, *(["plotly"] if out else []))
+    if out:
+        require_packages("plotly")
     folders = [find_run(name, results) for name in (before, after)]
     old, new = map(checked_run, folders)
     judged = judge_pair(old, new, {(t.problem, t.config): t for t in folders[1].failures()})
@@ -65,13 +59,3 @@ def _as_json(result: ProblemResult) -> dict[str, object]:
     fields = {"verdict", "detail", "causes", "baseline_us", "machine_change"}
     time_us = result.winner.time_us if result.winner else None
     return {"name": result.name, "time_us": time_us} | result.watch.model_dump(include=fields)
-
-
-def write_summaries(folder: Path, text: str, judged: Sequence["Judged"], catalog: Catalog) -> None:
-    from attntune.analysis.summary import html
-
-    folder.mkdir(parents=True, exist_ok=True)
-    write_atomically(folder / "summary.md", text.encode(errors="replace"))
-    page = html(judged, catalog, now())
-    write_atomically(folder / "report.html", page.encode(errors="replace"), durable=False)
-    say(f"Summary: {folder / 'summary.md'}\nReport: {folder / 'report.html'}")

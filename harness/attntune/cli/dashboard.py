@@ -9,9 +9,8 @@ from typing import Annotated
 import typer
 
 from attntune import paths
-from attntune.cli.options import ResultsOption, TableOption
+from attntune.cli.options import ResultsOption, TableOption, require_packages
 from attntune.cli.output import say, show
-from attntune.cli.report import check_ready
 from attntune.dispatch.table import DispatchTable
 from attntune.errors import InputError
 from attntune.store.folder import now
@@ -50,7 +49,7 @@ def dashboard(
     results: ResultsOption = paths.DEFAULT_RESULTS,
 ) -> None:
     """See what is fast, why, and what changed, in a browser. Needs no GPU."""
-    check_ready(results, "plotly", "streamlit")
+    require_packages("plotly", "streamlit")
     table_file = _file_of(table) if table else ""
     free_port = _free_port(port)
     os.environ[RESULTS_VARIABLE] = str(results.absolute())

@@ -8,20 +8,18 @@ import typer
 
 import attntune
 from attntune import paths
-from attntune.cli.options import ResultsOption, TableOption, listed_gpu
+from attntune.cli.options import ResultsOption, TableOption, writing_to
 from attntune.cli.output import percent, say, show
 from attntune.dispatch.schema import Provenance, TableFile, read_table_file
 from attntune.errors import InputError, suggestion
-from attntune.export.selection import Studies, filtered
+from attntune.export.selection import Runs, selected_entries, selected_runs
 from attntune.export.table import merged, stored_table, table_as_of, write_deployed
 from attntune.families import registry
-from attntune.gpu.device import GpuKind
 from attntune.gpu.sources import shipped_tree
-from attntune.store.folder import RunFolder, read_runs
+from attntune.store.folder import read_runs
 from attntune.store.naming import find_run
 from attntune.store.records import Run
 
-Runs = list[tuple[RunFolder, Run]]
 _TRIAL_WRITERS = {"csv": "spreadsheet", "t4": "t4", "optuna": "journal"}
 _FORMATS = ("json", "cpp", *_TRIAL_WRITERS)
 
@@ -55,10 +53,10 @@ def export(
     if as_of and table:
         raise InputError("--as-of takes the table from the results folder. Drop it, or --table.")
     runs = read_runs(results)
-    try:
+    with writing_to(out):
         if form in _TRIAL_WRITERS:
             writer = importlib.import_module(f"attntune.export.{_TRIAL_WRITERS[form]}")
-            chosen = _selected_runs(runs, results, gpu, study)
+            chosen = selected_runs(runs, results, gpu, study)
             out.parent.mkdir(parents=True, exist_ok=True)
             show(f"Trials: {out} ({writer.write(chosen, out)})")
             return
@@ -68,33 +66,8 @@ def export(
             runs += read_runs(file.parent)
         last = find_run(as_of, results).read() if as_of else None
         whole = _whole_table(file, runs, last, with_runs=not table)
-        selected = _selected_entries(whole, runs, gpu, study)
+        selected = selected_entries(whole, runs, gpu, study)
         _write_table(_finished(selected, runs, max_kernels, last), file, form, out)
-    except OSError as error:
-        raise InputError(f"Cannot write {out}: {error.strerror}. Choose another --out.") from None
-
-
-def _gpus_named(names: list[str], kinds: list[GpuKind]) -> set[GpuKind]:
-    found = {name: listed_gpu(name, kinds) for name in names}
-    for name, kind in found.items():
-        if kind is None:
-            known = suggestion(name, (kind.name for kind in kinds))
-            raise InputError(f"Nothing here was tuned on --gpu {name!r}. {known}")
-    return {kind for kind in kinds if kind.name in {own.name for own in found.values() if own}}
-
-
-def _selected_runs(
-    runs: Runs, results: Path, gpus: list[str] | None, studies: list[str] | None
-) -> Runs:
-    if not runs:
-        raise InputError(f"{results} has no run. Run `attntune tune`, or check --results.")
-    if gpus:
-        kinds = _gpus_named(gpus, list(dict.fromkeys(run.environment.gpu for _, run in runs)))
-        runs = [item for item in runs if item[1].environment.gpu in kinds]
-    if studies:
-        wanted = Studies.named(studies, {run.study for _, run in runs})
-        runs = [item for item in runs if wanted.has_run(item[1])]
-    return runs
 
 
 def _whole_table(file: Path, runs: Runs, last: Run | None, *, with_runs: bool) -> TableFile:
@@ -109,20 +82,6 @@ def _whole_table(file: Path, runs: Runs, last: Run | None, *, with_runs: bool) -
             f"{file.parent if with_runs else file} has no tuned entry. Run `attntune tune`, or "
             f"check --results. For the shipped table, pass --table {paths.REFERENCE}."
         )
-    return table
-
-
-def _selected_entries(
-    table: TableFile, runs: Runs, gpus: list[str] | None, studies: list[str] | None
-) -> TableFile:
-    if gpus:
-        kinds = _gpus_named(gpus, [part.gpu for part in table.gpus])
-        table = filtered(table, lambda gpu, _: gpu in kinds)
-    if studies:
-        known = {run.study for _, run in runs} | {e.evidence.study for e in table.entries}
-        table = Studies.named(studies, known).of_table(table, [run for _, run in runs])
-    if not table.gpus:
-        raise InputError("No entry is of that study, on that GPU. Tune it, or select another.")
     return table
 
 

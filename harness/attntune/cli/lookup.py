@@ -6,14 +6,13 @@ from typing import Annotated, Any
 import typer
 
 from attntune import paths
+from attntune.analysis.coverage import own_evidence
 from attntune.cli.options import (
     JsonOption,
     ResultsOption,
     StudyArgument,
     TableOption,
-    listed_gpu,
     local_gpu,
-    name_words,
     open_table,
 )
 from attntune.cli.output import microseconds, say, show_json, show_table
@@ -24,6 +23,7 @@ from attntune.families import registry
 from attntune.families.space import load_checked_study
 from attntune.gpu.archs import ARCHS
 from attntune.gpu.device import GpuKind
+from attntune.store.naming import arch_of_model, listed_gpu
 from attntune.workloads.study import Case
 
 
@@ -74,10 +74,9 @@ def _gpu_named(name: str, table: DispatchTable) -> GpuKind:
     kinds = gpus_in(table)
     if listed := listed_gpu(name, kinds):
         return listed
-    models = {model: arch for arch, facts in ARCHS.items() for model in (*facts.models, arch)}
-    for model, arch in models.items():
-        if name_words(model) <= name_words(name):
-            return GpuKind.of_arch(arch, name)
+    if arch := arch_of_model(name):
+        return GpuKind.of_arch(arch, name)
+    models = (model for arch, facts in ARCHS.items() for model in (*facts.models, arch))
     known = [*(kind.name for kind in kinds), *models]
     raise InputError(
         f"No GPU is known as {name!r}; an arch such as sm_80 works too. {suggestion(name, known)}"
@@ -87,9 +86,7 @@ def _gpu_named(name: str, table: DispatchTable) -> GpuKind:
 def _row(case: Case, answer: Choice | InputError) -> tuple[str, ...]:
     if isinstance(answer, InputError):
         return (case.name, "", "", "", "", str(answer))
-    # Another problem's time, or another GPU's, would say nothing about this one.
-    own = answer.listing if answer.match == "exact" and not answer.borrowed else None
-    time = microseconds(own.entry.evidence.time_us) if own else ""
+    time = microseconds(own.time_us) if (own := own_evidence(answer)) else ""
     regime = answer.listing.entry.evidence.regime if answer.listing else ""
     config = answer.config
     return (case.name, config.family, registry.summary(config), time, regime, answer.reason)

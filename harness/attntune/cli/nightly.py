@@ -9,11 +9,10 @@ from typing import Annotated
 import typer
 
 from attntune import paths
-from attntune.cli.compare import write_summaries
-from attntune.cli.options import ResultsOption, SchedulerOption
+from attntune.cli.options import ResultsOption, SchedulerOption, require_packages
 from attntune.cli.output import say, show
-from attntune.cli.report import check_ready
 from attntune.cli.run_text import INTERRUPTED, exit_status
+from attntune.cli.summaries import write_summaries
 from attntune.errors import InputError, NoGpuError
 from attntune.families.space import load_checked_study
 from attntune.files import write_atomically
@@ -23,7 +22,7 @@ from attntune.workloads.values import duration_s
 
 def nightly(
     studies: Annotated[
-        list[str], typer.Argument(metavar="STUDY...", help="TOML files, or shipped names.")
+        list[str], typer.Argument(metavar="STUDY", help="TOML files, or shipped names.")
     ],
     budget: Annotated[
         str | None,
@@ -51,7 +50,7 @@ def nightly(
     from attntune.search.tuner import Options
     from attntune.store.catalog import Catalog
 
-    check_ready(results, "plotly")
+    require_packages("plotly")
     options = Options(results, None if budget is None else duration_s(budget))
     loaded = [load_checked_study(study) for study in dict.fromkeys(studies)]
     names = [study.name for study in loaded]

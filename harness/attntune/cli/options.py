@@ -1,6 +1,8 @@
-"""Arguments that several commands share."""
+"""Arguments that several commands share, and what they name."""
 
-import re
+import importlib.util
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Annotated
 
@@ -11,12 +13,29 @@ from attntune.dispatch.table import DispatchTable, shipped_table, table_in_resul
 from attntune.errors import InputError, NoGpuError
 from attntune.families import registry
 from attntune.gpu.device import GpuKind, best_ordinal, open_device
+from attntune.store.folder import RUN_FILE
+
+
+def _results_folder(results: Path) -> Path:
+    """It need not exist, since a tune may be about to make it."""
+    if results.exists() and not results.is_dir():
+        raise InputError(f"{results} is not a folder. Give --results the one that holds runs/.")
+    if results.name == "runs" and any(results.glob(f"*/{RUN_FILE}")):
+        raise InputError(f"{results} is inside a results folder. Give --results {results.parent}.")
+    return results
+
 
 StudyArgument = Annotated[
     str, typer.Argument(metavar="STUDY", help="A TOML file, or a shipped study such as quick.")
 ]
 ResultsOption = Annotated[
-    Path, typer.Option("--results", metavar="DIR", help="Where runs and dispatch.json are kept.")
+    Path,
+    typer.Option(
+        "--results",
+        metavar="DIR",
+        callback=_results_folder,
+        help="Where runs and dispatch.json are kept.",
+    ),
 ]
 TableOption = Annotated[
     Path | None,
@@ -46,22 +65,20 @@ def local_gpu() -> GpuKind | None:
     return kind if kind.arch in registry.ARCHS else None
 
 
-def name_words(text: str) -> set[str]:
-    return set(re.findall(r"\w+", text.lower()))
-
-
-def listed_gpu(name: str, kinds: list[GpuKind]) -> GpuKind | None:
-    """By any words of its name that no other has."""
-    words = name_words(name)
-    exact = [kind for kind in kinds if words == name_words(kind.name)]
-    matches = exact or [kind for kind in kinds if words and words <= name_words(kind.name)]
-    if len({kind.name for kind in matches}) > 1:
-        listing = ", ".join(repr(kind.name) for kind in matches)
-        raise InputError(f"--gpu {name!r} fits several GPUs in the table. Choose from {listing}.")
-    return matches[0] if matches else None
-
-
 def open_table(file: Path | None, results: Path) -> DispatchTable:
     table = table_in_results(results) if file is None else DispatchTable.load(file)
     say(f"Table: {table.path}" + (" (shipped)" if table is shipped_table() else ""))
     return table
+
+
+def require_packages(*packages: str) -> None:
+    if missing := " ".join(name for name in packages if importlib.util.find_spec(name) is None):
+        raise InputError(f"This command needs a package that is missing: `pip install {missing}`.")
+
+
+@contextmanager
+def writing_to(out: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise InputError(f"Cannot write {out}: {error.strerror}. Choose another --out.") from None

@@ -3,7 +3,7 @@
 import itertools
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from attntune.analysis import labels
+from attntune.analysis.suites import grouped
 from attntune.dispatch.schema import Entry, GpuEntries
 from attntune.errors import InputError
 from attntune.export.caps import caps_by_key
@@ -93,19 +94,18 @@ def _fields(part: GpuEntries, runs: Sequence[tuple[RunFolder, Run]]) -> list[_Fi
         if run.environment.gpu != part.gpu:
             continue
         names = {result.problem: result.name for result in run.problems}
-        screened, raced = (_by_problem(log) for log in (folder.tried(), folder.finalists()))
+        logs = (folder.tried(), folder.finalists())
+        screened, raced = (grouped(log, lambda trial: trial.problem) for log in logs)
         for source, (all_screened, all_raced) in zip(sources, trials, strict=True):
             if source and source.problem in names and _timed_alike(run, source.run):
                 name = names[source.problem]
-                same = (
-                    run.environment.source_hashes.items()
-                    & source.run.environment.source_hashes.items()
-                )
-                families = {family for family, _ in same}
+                families = run.environment.same_sources(source.run.environment)
                 all_screened += (
-                    t for t in screened[name] if t.config.family in families and not t.disturbed
+                    t
+                    for t in screened.get(name, ())
+                    if t.config.family in families and not t.disturbed
                 )
-                all_raced += raced[name] if run is source.run else ()
+                all_raced += raced.get(name, ()) if run is source.run else ()
     return [
         _field(entry, source, *own)
         for entry, source, own in zip(part.entries, sources, trials, strict=True)
@@ -135,13 +135,6 @@ def _sources(run: Run) -> dict[tuple[Problem, float], _Source]:
         for key, result in zip(keys, run.problems, strict=True)
         if result.winner and result.max_error == caps.get(key)
     }
-
-
-def _by_problem(trials: Iterable[Trial]) -> Mapping[str, list[Trial]]:
-    grouped = defaultdict(list)
-    for trial in trials:
-        grouped[trial.problem].append(trial)
-    return grouped
 
 
 def _cheapest(costs: NDArray[np.float32], ceilings: NDArray[np.float32], count: int) -> list[int]:

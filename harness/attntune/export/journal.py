@@ -19,7 +19,8 @@ from optuna.distributions import (
 from optuna.study import StudyDirection
 from optuna.trial import TrialState
 
-from attntune.export.trials import STAGES, Search, check_replaceable, gathered, replacing, summary
+from attntune.export.replacing import check_replaceable, replacing
+from attntune.export.trials import STAGES, Search, gathered, summary
 from attntune.families.base import KnobValue
 from attntune.store.folder import RunFolder
 from attntune.store.records import Run

@@ -5,7 +5,8 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from attntune.export.trials import STAGES, Search, check_replaceable, gathered, replacing, summary
+from attntune.export.replacing import check_replaceable, replacing
+from attntune.export.trials import STAGES, Search, gathered, summary
 from attntune.gpu.device import GpuKind
 from attntune.problem import Problem
 from attntune.store.folder import RunFolder

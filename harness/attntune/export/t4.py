@@ -12,18 +12,10 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
+from attntune.analysis.labels import counted
 from attntune.errors import InputError
-from attntune.export.trials import (
-    STAGES,
-    Search,
-    Stage,
-    check_replaceable,
-    counted,
-    gathered,
-    replacing,
-    starts_with,
-    summary,
-)
+from attntune.export.replacing import check_replaceable, replacing, starts_with
+from attntune.export.trials import STAGES, Search, Stage, gathered, summary
 from attntune.store.folder import RunFolder
 from attntune.store.records import Outcome, Run, Trial
 

@@ -1,16 +1,15 @@
-"""What the exports of trials share: gathering them by problem, and replacing a file safely."""
+"""What the exports of trials share: gathering them by problem."""
 
 import logging
-import os
 import tempfile
-import uuid
 from array import array
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict
 from pathlib import Path
-from typing import IO, Any, Literal, TextIO
+from typing import IO, Any, Literal
 
+from attntune.analysis.labels import counted
 from attntune.errors import InputError
 from attntune.families.base import Config, KnobValue
 from attntune.store.folder import RunFolder
@@ -42,7 +41,7 @@ class Search:
             self.finalists[trial.config] = trial
         elif trial.timing or trial != finalist:  # RunFolder.tried() repeats failed finalists
             self._offsets.append(self._spool.tell())
-            self._spool.write(trial.model_dump_json(exclude_none=True).encode() + b"\n")
+            self._spool.write(trial.line())
             # Where its recording has no race, a replay logs screening figures as finalists.
             if self.run.replayed and finalist and trial.timing and trial.timing == finalist.timing:
                 del self.finalists[trial.config]
@@ -130,40 +129,3 @@ def summary(searches: Sequence[Search], trials: int | None = None) -> str:
     total = sum(map(len, searches)) if trials is None else trials
     text = f"{counted(total, 'trial')} of {counted(len(replayed), 'run')}"
     return f"{text} ({sum(replayed.values())} replayed)" if any(replayed.values()) else text
-
-
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"
-
-
-def starts_with(path: Path, signature: str) -> bool:
-    if not path.is_file():
-        return False
-    with path.open("rb") as file:
-        return file.read(len(signature.encode())) == signature.encode()
-
-
-def check_replaceable(path: Path, signature: str) -> None:
-    """Only an empty file or an earlier export, known by how it starts, may be overwritten."""
-    if path.exists() and not path.is_file():
-        raise InputError(f"{path} is not a regular file: give --out the name of one.")
-    if path.exists() and path.stat().st_size and not starts_with(path, signature):
-        raise InputError(
-            f"{path} exists and is not an earlier export in this format: "
-            "delete it, or choose another --out."
-        )
-
-
-@contextmanager
-def replacing(path: Path) -> Iterator[TextIO]:
-    """Like `write_atomically`, for text that is too large to hold."""
-    target = path.resolve()  # a symlink stays a symlink
-    temporary = target.with_name(f".{uuid.uuid4().hex}.tmp")
-    try:
-        with temporary.open("w", encoding="utf-8", newline="") as file:
-            yield file
-            file.flush()
-            os.fsync(file.fileno())
-        temporary.replace(target)
-    finally:
-        temporary.unlink(missing_ok=True)

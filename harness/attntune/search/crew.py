@@ -18,7 +18,8 @@ from attntune.export.table import update_table
 from attntune.measure.rig import GpuLostError, OutOfTimeError, Rig
 from attntune.measure.worker import WorkerCrashedError, WorkerTimeoutError
 from attntune.search.ledger import Ledger, Order, open_ledger
-from attntune.search.tuner import MAX_WAVE, Options, Progress
+from attntune.search.planning import MAX_WAVE, OUT_OF_BUDGET, wave_order
+from attntune.search.tuner import Options, Progress
 from attntune.store.folder import RunFolder, now
 from attntune.workloads.study import Study, common_regime
 
@@ -57,6 +58,12 @@ class Card:
             else:
                 yield self.waiting[: room.count]
                 self.ledger.save(self.elapsed_s)
+
+    def search_waves(self) -> Iterator[tuple[list[Order], float]]:
+        """Each with its share of the time that is left."""
+        self.waiting.sort(key=lambda order: wave_order(order.case))
+        for wave in self.waves():
+            yield wave, sum(o.priority for o in wave) / sum(o.priority for o in self.waiting)
 
 
 @dataclass(frozen=True)
@@ -150,7 +157,7 @@ class Crew:
         for ledger in self.ledgers:
             for order in ledger.orders:
                 if self.cards_of(ledger):
-                    order.give_up(status, "the budget ran out first; raise --budget")
+                    order.give_up(status, OUT_OF_BUDGET)
                 else:
                     order.give_up("skipped", "its GPU was lost")
 

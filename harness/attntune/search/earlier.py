@@ -19,7 +19,7 @@ def unchanged_families(then: Environment, now: Environment) -> set[str]:
     """Those whose trials still hold. Any card of the kind will do."""
     if (then.gpu, then.driver, then.nvrtc) != (now.gpu, now.driver, now.nvrtc):
         return set()
-    return {name for name, _ in then.source_hashes.items() & now.source_hashes.items()}
+    return then.same_sources(now)
 
 
 def _measured_tunes(catalog: Catalog, ledger: Ledger) -> list[RunHead]:

@@ -24,9 +24,7 @@ def tune_fleet(study: Study, rigs: Sequence[Rig], options: Options, progress: Pr
 def _tune(card: Card) -> None:
     """As on one GPU, the first wave gets a correct kernel however little time is left."""
     budget_s = card.ledger.run.budget_s or 0.0
-    card.waiting.sort(key=lambda order: (order.case.problem.dtype, order.case.problem.head_dim))
-    for wave in card.waves():
-        share = sum(order.priority for order in wave) / sum(o.priority for o in card.waiting)
+    for wave, share in card.search_waves():
         _tune_wave(card, wave, card.rig.elapsed_s() + share * (budget_s - card.elapsed_s))
         if card.elapsed_s >= budget_s:
             return

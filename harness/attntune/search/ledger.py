@@ -12,9 +12,10 @@ from attntune.families.base import Config
 from attntune.families.space import Space
 from attntune.measure.rig import Rig
 from attntune.problem import Problem
+from attntune.search.planning import new_run, pending_result
 from attntune.search.task import Task
-from attntune.search.tuner import Progress, pending_result
-from attntune.store.folder import Logs, RunFolder, new_run_id, now
+from attntune.search.tuner import Progress
+from attntune.store.folder import Logs, RunFolder
 from attntune.store.records import Measurement, ProblemResult, Run, Trial, Watch
 from attntune.workloads.study import Case, Study
 
@@ -104,14 +105,14 @@ class Ledger:
         return task
 
     def screened(self, order: Order, measurement: Measurement, at_s: float) -> None:
-        trial = Trial(problem=order.case.name, at_s=round(at_s, 3), **dict(measurement))
+        trial = Trial.of(measurement, order.case.name, at_s)
         with self._lock:
             self._logs.trials.append(trial)
             order.add(measurement)
             self._progress.screened(trial)
 
     def raced(self, order: Order, measurement: Measurement, at_s: float) -> None:
-        trial = Trial(problem=order.case.name, at_s=round(at_s, 3), **dict(measurement))
+        trial = Trial.of(measurement, order.case.name, at_s)
         with self._lock:
             self._logs.finalists.append(trial)
             if measurement.timing is None:
@@ -141,21 +142,9 @@ def open_ledger(
 ) -> Iterator[Ledger]:
     """For `rigs` of one kind. Unless it has been completed by the end, the run is interrupted."""
     orders, name = orders_for(studies, rigs[0]), " + ".join(study.name for study in studies)
-    run = Run(
-        id=new_run_id(name),
-        kind="tune",
-        study=name,
-        started_at=now(),
-        budget_s=budget_s,
-        nightly=nightly,
-        cards=len(rigs),
-        replay_of=rigs[0].replay_of,
-        regime=rigs[0].regime,
-        environment=rigs[0].environment,
-        problems=tuple(order.result for order in orders),
-    )
-    for note in dict.fromkeys(note for order in orders for note in order.space.shut_out):
-        progress.note(f"Note: {note}.")
+    pending = (order.result for order in orders)
+    run = new_run(name, rigs[0], pending, budget_s, nightly=nightly, cards=len(rigs))
+    progress.note_shut_out(order.space for order in orders)
     folder = RunFolder.create(results, run)
     with folder.appending() as logs:
         ledger = Ledger(folder, logs, run, orders, table, progress)

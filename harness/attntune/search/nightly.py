@@ -102,9 +102,7 @@ def _search(card: Card, end_s: float) -> None:
         card.waiting.remove(min(card.waiting, key=lambda order: order.priority))
     if _races_s(card, card.waiting) > left_s:
         return
-    card.waiting.sort(key=lambda order: (order.case.problem.dtype, order.case.problem.head_dim))
-    for wave in card.waves():
-        share = sum(order.priority for order in wave) / sum(o.priority for o in card.waiting)
+    for wave, share in card.search_waves():
         spare_s = end_s - card.elapsed_s - _races_s(card, card.waiting)
         _search_wave(card, wave, _races_s(card, wave) + share * spare_s, end_s)
 

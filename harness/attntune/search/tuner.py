@@ -2,6 +2,7 @@
 
 import functools
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -11,14 +12,13 @@ from attntune.export.table import update_table
 from attntune.families.space import Space
 from attntune.measure.rig import Rig
 from attntune.search.confirming import confirm
+from attntune.search.planning import MAX_WAVE, OUT_OF_BUDGET, new_run, pending_result, wave_order
 from attntune.search.resume import find_unfinished, other_unfinished_studies
 from attntune.search.screening import Screening
 from attntune.search.task import Task
-from attntune.store.folder import Logs, RunFolder, TrialLog, new_run_id, now
+from attntune.store.folder import Logs, RunFolder, TrialLog, now
 from attntune.store.records import Measurement, ProblemResult, Run, Trial
 from attntune.workloads.study import Case, Study
-
-MAX_WAVE = 32
 
 
 class Progress:
@@ -26,6 +26,10 @@ class Progress:
 
     def note(self, text: str) -> None:
         """Something that the user should know."""
+
+    def note_shut_out(self, spaces: Iterable[Space]) -> None:
+        for note in dict.fromkeys(note for space in spaces for note in space.shut_out):
+            self.note(f"Note: {note}.")
 
     def started(self, run: Run, candidates: int, earlier: list[Trial]) -> None:
         """`candidates` is the size of all spaces together; `earlier` is what a resume keeps."""
@@ -45,18 +49,6 @@ class Options:
     resume: bool = False
 
 
-def pending_result(case: Case, space: Space) -> ProblemResult:
-    return ProblemResult(
-        name=case.name,
-        weight=case.weight,
-        problem=case.problem,
-        max_error=case.max_error,
-        space=space.knobs,
-        status="pending" if space.configs else "failed",
-        reason=space.why_empty,
-    )
-
-
 class Tuner:
     """Problems are tuned in waves that fit in GPU memory, each with its share of the budget."""
 
@@ -65,15 +57,15 @@ class Tuner:
         rig.time_in(study.regime)
         self._table = table_in_results(options.results)
         self._spaces: dict[str, Space] = {case.name: rig.space(case) for case in study.cases}
-        self._run = self._new_run()
+        budget_s = None if options.exhaustive else options.budget_s or study.budget_s
+        self._run = new_run(study.name, rig, map(self._pending, study.cases), budget_s)
         self._results: dict[str, ProblemResult] = {}
         self._earlier: dict[str, list[Trial]] = {}
         self._offset_s = 0.0
 
     def run(self) -> RunFolder:
         results = self._options.results
-        for note in dict.fromkeys(n for space in self._spaces.values() for n in space.shut_out):
-            self._progress.note(f"Note: {note}.")
+        self._progress.note_shut_out(self._spaces.values())
         unfinished = find_unfinished(results, self._run) if self._options.resume else None
         if self._options.resume and unfinished is None:
             others = ", ".join(other_unfinished_studies(results))
@@ -92,21 +84,6 @@ class Tuner:
         for note in (*overruled(self._run), *update_table(results)):
             self._progress.note(note)
         return folder
-
-    def _new_run(self) -> Run:
-        study, options = self._study, self._options
-        return Run(
-            id=new_run_id(study.name),
-            kind="tune",
-            study=study.name,
-            started_at=now(),
-            budget_s=None if options.exhaustive else options.budget_s or study.budget_s,
-            exhaustive=options.exhaustive,
-            replay_of=self._rig.replay_of,
-            regime=self._rig.regime,
-            environment=self._rig.environment,
-            problems=tuple(map(self._pending, study.cases)),
-        )
 
     def _pending(self, case: Case) -> ProblemResult:
         return pending_result(case, self._spaces[case.name])
@@ -148,14 +125,14 @@ class Tuner:
 
     def _tune_all(self, folder: RunFolder, logs: Logs) -> None:
         waiting = [c for c in self._study.cases if self._results[c.name].status == "pending"]
-        waiting.sort(key=lambda case: (case.problem.dtype, case.problem.head_dim))  # share cubins
+        waiting.sort(key=wave_order)
         budget_s = self._run.budget_s or math.inf
         first_wave = True
         while waiting:
             left_s = budget_s - self._elapsed_s()
             if left_s <= 0 and not first_wave:
                 for case in waiting:
-                    self._give_up(case, "failed", "the budget ran out first; raise --budget")
+                    self._give_up(case, "failed", OUT_OF_BUDGET)
                 return
             room = self._rig.make_room([case.problem for case in waiting[:MAX_WAVE]])
             if room.count == 0:
@@ -191,6 +168,6 @@ class Tuner:
             self._results[name] = confirm(rig, task, self._results[name], allowance_s, keep)
 
     def _append(self, log: TrialLog, task: Task, measurement: Measurement) -> Trial:
-        trial = Trial(problem=task.case.name, at_s=round(self._elapsed_s(), 3), **dict(measurement))
+        trial = Trial.of(measurement, task.case.name, self._elapsed_s())
         log.append(trial)
         return trial

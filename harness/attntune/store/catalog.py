@@ -18,12 +18,11 @@ import pydantic
 from attntune import paths
 from attntune.errors import InputError
 from attntune.problem import Problem
-from attntune.store.folder import RunFolder
+from attntune.store.folder import RUN_FILE, RunFolder
 from attntune.store.records import ProblemResult, Run
 
 Origin = Literal["measured", "shipped", "replayed"]
 
-_RUN = "run.json"
 # The layout of RunFolder.write. A file in any other is parsed whole.
 _PROBLEMS_START, _PROBLEMS_END = b',\n "problems": [\n{"name":', b"}\n]}\n"
 _NAME = re.compile(rb'\n\{"name":("(?:[^"\\]|\\.)*")')
@@ -119,7 +118,7 @@ class Catalog:
     def _run_files(self, results: Path) -> list[FileVersion]:
         runs, files = results / "runs", []
         try:
-            single = (results / _RUN).exists()
+            single = (results / RUN_FILE).exists()
             folders = [results] if single else [runs / name for name in sorted(os.listdir(runs))]  # noqa: PTH208 (Paths sort slowly)
         except FileNotFoundError:
             return []
@@ -128,11 +127,11 @@ class Catalog:
             return []
         for folder in folders:
             try:
-                files.append(FileVersion.of(folder / _RUN))
+                files.append(FileVersion.of(folder / RUN_FILE))
             except (FileNotFoundError, NotADirectoryError):
                 continue  # not a run, or one that is being created
             except OSError as error:
-                self.complain(f"Cannot read {folder / _RUN}: {error.strerror}.")
+                self.complain(f"Cannot read {folder / RUN_FILE}: {error.strerror}.")
         return files
 
 
@@ -154,7 +153,7 @@ def _checked(result: ProblemResult, file: Path) -> ProblemResult:
 def checked_run(folder: RunFolder) -> Run:
     run = folder.read()
     for result in run.problems:
-        _checked(result, folder.path / _RUN)
+        _checked(result, folder.path / RUN_FILE)
     return run
 
 

@@ -10,6 +10,7 @@ import pydantic
 import pydantic_core
 
 from attntune.store.catalog import FileVersion, has_sound_times
+from attntune.store.folder import FINALISTS_FILE, TRIALS_FILE
 from attntune.store.records import Trial
 
 
@@ -23,11 +24,11 @@ class Excerpt:
 
 
 def screened(folder: Path, problem: str) -> Excerpt:
-    return _read(folder / "trials.jsonl", problem)
+    return _read(folder / TRIALS_FILE, problem)
 
 
 def confirmed(folder: Path, problem: str) -> Excerpt:
-    return _read(folder / "finalists.jsonl", problem)
+    return _read(folder / FINALISTS_FILE, problem)
 
 
 def _read(plain: Path, problem: str) -> Excerpt:

@@ -22,7 +22,7 @@ from attntune.files import read_versioned, write_atomically
 from attntune.store.records import SCHEMA_VERSION, Run, Trial
 
 _log = logging.getLogger("attntune")
-_RUN, _TRIALS, _FINALISTS = "run.json", "trials.jsonl", "finalists.jsonl"
+RUN_FILE, TRIALS_FILE, FINALISTS_FILE = "run.json", "trials.jsonl", "finalists.jsonl"
 _DIGEST = "tried.jsonl"  # only ever gzipped
 _DIGESTED = {
     "config",
@@ -64,20 +64,20 @@ class RunFolder:
 
     def read(self) -> Run:
         remedy = "Restore the file, or move its folder away."
-        return read_versioned(self.path / _RUN, Run, SCHEMA_VERSION, "a run", remedy)
+        return read_versioned(self.path / RUN_FILE, Run, SCHEMA_VERSION, "a run", remedy)
 
     def write(self, run: Run) -> None:
         """A line for each problem keeps a large run small, and easy to search and to diff."""
         head = run.model_dump_json(indent=1, exclude={"problems"}).removesuffix("\n}")
         lines = ",\n".join(result.model_dump_json(exclude_none=True) for result in run.problems)
-        write_atomically(self.path / _RUN, f'{head},\n "problems": [\n{lines}\n]}}\n'.encode())
+        write_atomically(self.path / RUN_FILE, f'{head},\n "problems": [\n{lines}\n]}}\n'.encode())
 
     def trials(self) -> list[Trial]:
-        return list(self._records(_TRIALS))
+        return list(self._records(TRIALS_FILE))
 
     def tried(self) -> Iterator[Trial]:
         """One at a time: the trials, then the finalists that failed. Pruning leaves a digest."""
-        yield from self._records(_TRIALS if self._log(_TRIALS) else _DIGEST)
+        yield from self._records(TRIALS_FILE if self._log(TRIALS_FILE) else _DIGEST)
         yield from (trial for trial in self.finalists() if trial.timing is None)
 
     def failures(self) -> Iterator[Trial]:
@@ -85,11 +85,11 @@ class RunFolder:
 
     @property
     def has_tried(self) -> bool:
-        return bool(self._log(_TRIALS) or self._log(_DIGEST))
+        return bool(self._log(TRIALS_FILE) or self._log(_DIGEST))
 
     def finalists(self) -> list[Trial]:
         """A problem that was confirmed again after a resume keeps its later figures."""
-        return list({(t.problem, t.config): t for t in self._records(_FINALISTS)}.values())
+        return list({(t.problem, t.config): t for t in self._records(FINALISTS_FILE)}.values())
 
     def _records(self, name: str) -> Iterator[Trial]:
         """Warns of damaged lines, and leaves them out."""
@@ -118,13 +118,17 @@ class RunFolder:
         The `digest` keeps what became of each config, without its samples, for the next search.
         """
         packed = self.path / f"{_DIGEST}.gz"
-        logs = [self.path / f"{name}{end}" for name in (_TRIALS, _FINALISTS) for end in ("", ".gz")]
-        if not self._log(_TRIALS) and (digest or not packed.exists()):
+        logs = [
+            self.path / f"{name}{end}"
+            for name in (TRIALS_FILE, FINALISTS_FILE)
+            for end in ("", ".gz")
+        ]
+        if not self._log(TRIALS_FILE) and (digest or not packed.exists()):
             return
         with suppress(filelock.Timeout), self._lock().acquire(blocking=False):
             if not digest:
                 packed.unlink(missing_ok=True)
-            elif self._log(_TRIALS):
+            elif self._log(TRIALS_FILE):
                 write_atomically(packed, self._digest())
             for log in logs:
                 log.unlink(missing_ok=True)
@@ -154,7 +158,7 @@ class RunFolder:
         with ExitStack() as stack:
             stack.callback(lock.release)
             logs = []
-            for name in (_TRIALS, _FINALISTS):
+            for name in (TRIALS_FILE, FINALISTS_FILE):
                 write_atomically(self.path / name, b"".join(self._whole_lines(name)))
                 logs.append(TrialLog(stack.enter_context((self.path / name).open("ab"))))
             yield Logs(*logs)
@@ -165,7 +169,7 @@ class TrialLog:
     file: BinaryIO
 
     def append(self, trial: Trial) -> None:
-        self.file.write(trial.model_dump_json(exclude_none=True).encode() + b"\n")
+        self.file.write(trial.line())
         self.file.flush()
 
 
@@ -180,10 +184,10 @@ def read_runs(path: Path) -> list[tuple[RunFolder, Run]]:
 
     In a results folder, a run that cannot be read costs a warning and not the others.
     """
-    if (path / _RUN).exists():
+    if (path / RUN_FILE).exists():
         return [(RunFolder(path), RunFolder(path).read())]
     runs = []
-    for file in sorted(path.glob(f"runs/*/{_RUN}")):
+    for file in sorted(path.glob(f"runs/*/{RUN_FILE}")):
         folder = RunFolder(file.parent)
         try:
             runs.append((folder, folder.read()))

@@ -1,11 +1,14 @@
-"""Finding the run that a person means."""
+"""Finding the run or the GPU that a person means."""
 
+import re
 from pathlib import Path
 
 from attntune import paths
 from attntune.errors import InputError, suggestion
+from attntune.gpu.archs import ARCHS
+from attntune.gpu.device import GpuKind
 from attntune.store.catalog import Catalog
-from attntune.store.folder import RunFolder
+from attntune.store.folder import RUN_FILE, RunFolder
 
 _FROM_THE_END = {"latest": -1, "previous": -2}
 
@@ -16,9 +19,9 @@ def find_run(name: str, results: Path) -> RunFolder:
     The previous run is the one before the latest in the same regime, and on the same kind of
     GPU if there is such a run.
     """
-    path = Path(name).parent if Path(name).name == "run.json" else Path(name)
+    path = Path(name).parent if Path(name).name == RUN_FILE else Path(name)
     for folder in (path, results / "runs" / name):
-        if (folder / "run.json").is_file():
+        if (folder / RUN_FILE).is_file():
             return RunFolder(folder)
 
     own = Catalog(results, shipped=False).heads
@@ -44,3 +47,24 @@ def find_run(name: str, results: Path) -> RunFolder:
             raise InputError(f"{len(matches)} runs match {name!r}, such as {newest}. Name one.")
     ids = [head.info.id for head in reversed(own or shipped)]
     raise InputError(f"{results} has no run {name!r}. {suggestion(name, [*_FROM_THE_END, *ids])}")
+
+
+def _words(text: str) -> set[str]:
+    return set(re.findall(r"\w+", text.lower()))
+
+
+def listed_gpu(name: str, kinds: list[GpuKind]) -> GpuKind | None:
+    """By any words of its name that no other has."""
+    words = _words(name)
+    exact = [kind for kind in kinds if words == _words(kind.name)]
+    matches = exact or [kind for kind in kinds if words and words <= _words(kind.name)]
+    if len({kind.name for kind in matches}) > 1:
+        listing = ", ".join(repr(kind.name) for kind in matches)
+        raise InputError(f"--gpu {name!r} fits several GPUs in the table. Choose from {listing}.")
+    return matches[0] if matches else None
+
+
+def arch_of_model(name: str) -> str | None:
+    """By a word of its name, as in `RTX 4090`."""
+    models = ((model, arch) for arch, facts in ARCHS.items() for model in (*facts.models, arch))
+    return next((arch for model, arch in models if _words(model) <= _words(name)), None)

@@ -71,6 +71,13 @@ class Trial(Measurement):
     problem: str
     at_s: float  # how much of the budget was spent when it ended
 
+    @staticmethod
+    def of(measurement: Measurement, problem: str, at_s: float) -> "Trial":
+        return Trial(problem=problem, at_s=round(at_s, 3), **dict(measurement))
+
+    def line(self) -> bytes:
+        return self.model_dump_json(exclude_none=True).encode() + b"\n"
+
 
 class PeerResult(Record):
     name: str
@@ -95,6 +102,10 @@ class Environment(Record):
     nvrtc: str
     source_hashes: dict[str, str]
     attntune: str
+
+    def same_sources(self, other: "Environment") -> set[str]:
+        """The families whose kernel sources are the same in both."""
+        return {family for family, _ in self.source_hashes.items() & other.source_hashes.items()}
 
 
 class Control(Record):

@@ -6,52 +6,25 @@ import logging
 import math
 import os
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, get_args
 
 from attntune import paths
 from attntune.errors import InputError, suggestion
 from attntune.gpu.archs import ARCHS
 from attntune.gpu.device import GpuKind
-from attntune.problem import Dtype, Problem
+from attntune.problem import Problem
 from attntune.workloads import values
 from attntune.workloads.document import Node, read_document
+from attntune.workloads.keys import AXES, LIST_VALUED, problem_of, tag
 
 SCHEMA_VERSION = 1
 MAX_PROBLEMS = 10_000
 DEFAULT_BUDGET_S = 600.0
 
-_AXES: dict[str, Callable[[object], Any]] = {
-    "op": values.op,
-    "dtype": values.tensor_dtype,
-    "quantize": values.quantize,
-    "out_dtype": values.tensor_dtype,
-    "batch": values.count,
-    "seqlen": values.count,
-    "kv_len": values.count,
-    "heads": values.count,
-    "kv_heads": values.count,
-    "head_dim": values.count,
-    "head_dim_v": values.count,
-    "causal": values.switch,
-    "scale": values.number,
-    "accumulate": values.accumulate,
-    "window": values.window,
-    "softcap": values.number,
-    "alibi": values.switch,
-    "sinks": values.switch,
-    "dropout": values.dropout,
-    "deterministic": values.switch,
-    "kv_dtype": values.kv_dtype,
-    "page_size": values.count,
-    "seqlens": values.lengths,
-    "kv_lens": values.lengths,
-}
-_LIST_VALUED = ("window", "seqlens", "kv_lens")
 _REQUIRED = ("dtype", "heads", "head_dim")
-_WORKLOAD_KEYS = ("name", "weight", "max_error", *_AXES, "families", "space")
+_WORKLOAD_KEYS = ("name", "weight", "max_error", *AXES, "families", "space")
 _STUDY_KEYS = (
     "schema_version",
     "name",
@@ -174,16 +147,6 @@ def common_regime(studies: Sequence[Study]) -> values.Regime:
     return first.regime
 
 
-def study_keys(problem: Problem) -> dict[str, Any]:
-    """The keys of a workload that stands for just this problem."""
-    keys = {key: getattr(problem, key) for key in _AXES}
-    return {
-        key: value
-        for key, value in keys.items()
-        if value is not None and (value is not False or key == "causal")
-    }
-
-
 def _restriction(keys: dict[str, Node]) -> Restriction:
     return Restriction(keys.get("families"), keys.get("space"))
 
@@ -205,8 +168,8 @@ class _Workload:
             raise misplaced.error("a study has one regime. Move it above the first [[workload]].")
         self._keys = keys = node.table(_WORKLOAD_KEYS)
         self._axes = {
-            key: keys[key].parse_each(parser, of_lists=key in _LIST_VALUED)
-            for key, parser in _AXES.items()
+            key: keys[key].parse_each(parser, of_lists=key in LIST_VALUED)
+            for key, parser in AXES.items()
             if key in keys
         }
         if missing := [key for key in _REQUIRED if key not in keys]:
@@ -222,58 +185,10 @@ class _Workload:
         for point in itertools.product(*self._axes.values()):
             given = dict(zip(self._axes, point, strict=True))
             with self._node.blamed():
-                problem = _problem(given)
-            tags = (_tag(key, given[key]) for key in varying)
+                problem = problem_of(given)
+            tags = (tag(key, given[key]) for key in varying)
             label = "-".join((name, *tags)) if name else problem.label
             yield Case(label, weight, problem, restrictions, max_error)
-
-
-def _problem(given: dict[str, Any]) -> Problem:
-    """Fills in what a workload leaves out."""
-    keys = {"batch": 1, "kv_heads": given["heads"]}
-    if "seqlens" in given and not given.keys() & {"kv_len", "kv_lens"}:
-        keys["kv_lens"] = given["seqlens"]
-    if given.get("op") == "decode":
-        keys |= {"seqlen": 1, "causal": True}
-        if not given.keys() & {"kv_len", "kv_lens"}:
-            raise InputError("kv_len must be given: it is the length of a decode's context.")
-    for name in ("seqlen", "kv_len"):
-        if lengths := (keys | given).get(f"{name}s"):
-            keys |= {name: max(lengths), "batch": len(lengths)}
-    keys |= given
-    if "seqlen" not in keys:
-        raise InputError("seqlen must be given.")
-    if keys.get("kv_dtype") in get_args(Dtype) and keys.pop("kv_dtype") != keys["dtype"]:
-        raise InputError("a 16-bit kv_dtype must be the same as dtype.")
-    return Problem(**{"kv_len": keys["seqlen"]} | keys)
-
-
-def _tag(key: str, value: Any) -> str:
-    if key == "causal":
-        return "causal" if value else "full"
-    if isinstance(value, bool):
-        return key if value else f"no-{key}"
-    if key == "quantize":
-        return f"as-{value}" if value else "unquantized"
-    if key == "dropout":
-        return f"drop{value:g}" if value else "no-dropout"
-    if key == "window":
-        return "w{}:{}".format(*value)
-    if isinstance(value, tuple):
-        return f"{key}{len(value)}x{max(value)}"
-    prefixes = {
-        "batch": "b",
-        "seqlen": "s",
-        "kv_len": "kv",
-        "heads": "h",
-        "head_dim": "d",
-        "head_dim_v": "dv",
-        "accumulate": "acc",
-        "kv_dtype": "kv",
-        "out_dtype": "to-",
-        "page_size": "p",
-    }
-    return f"{prefixes.get(key, '' if isinstance(value, str) else key)}{value}"
 
 
 def _with_unique_names(cases: Iterator[Case]) -> Iterator[Case]:

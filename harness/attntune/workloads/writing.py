@@ -5,7 +5,7 @@ import textwrap
 from collections.abc import Mapping
 
 from attntune.problem import Problem
-from attntune.workloads.study import study_keys
+from attntune.workloads.keys import study_keys
 
 _WIDTH = 100
 

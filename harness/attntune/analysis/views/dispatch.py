@@ -6,13 +6,14 @@ import plotly.graph_objects as go
 
 from attntune.analysis import labels
 from attntune.analysis.coverage import (
-    SIZES,
     ChoiceMap,
     OpenTable,
     choice_map,
     is_shipped,
+    own_evidence,
     staleness,
 )
+from attntune.analysis.typed_shape import SIZES
 from attntune.analysis.views.blocks import (
     PERCENT,
     TEXT,
@@ -52,11 +53,8 @@ def table_note(opened: OpenTable) -> Note:
 def lookup(opened: OpenTable, gpu: GpuKind, problem: Problem) -> list[Block]:
     """Raises InputError if no kernel takes the problem."""
     choice, grid = choose(opened.table, problem, gpu), choice_map(opened, gpu, problem)
-    # Another problem's time, or another GPU's, would say nothing about this one.
-    own = choice.listing if choice.match == "exact" and not choice.borrowed else None
     time = Stat("Confirmed time", "not timed", "this shape is not tuned on this GPU")
-    if own:
-        evidence = own.entry.evidence
+    if evidence := own_evidence(choice):
         label = "Confirmed time (replayed)" if evidence.replayed else time.label
         # Such an entry stands for a class of lengths, and was timed at lengths of its own.
         classed = problem.cached or problem.ragged or problem.served_as == "decode"

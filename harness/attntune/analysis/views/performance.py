@@ -84,8 +84,11 @@ def roofline_figure(points: list[Point]) -> go.Figure:
             shown = len(points) <= _MAX_ROOFLINE_POINTS or series[0].contender == labels.OURS
             markers = {"mode": "markers", "error_y": None, "visible": shown or "legendonly"}
             traces.append(trace | markers)
-        peak, clock = _span([r.peak_tflops for r in roofs]), _span([r.sm_mhz for r in roofs])
-        bandwidth = _span([roof.bandwidth_gbs for roof in roofs])
+        peak, clock = (
+            labels.span([r.peak_tflops for r in roofs]),
+            labels.span([r.sm_mhz for r in roofs]),
+        )
+        bandwidth = labels.span([roof.bandwidth_gbs for roof in roofs])
         title = f"{gpu}: {peak} TFLOP/s at {clock} MHz, {bandwidth} GB/s"
         log = {"type": "log", "dtick": "D2", "tickformat": ",~f", "minorloglabels": "complete"}
         xaxis = axis("Arithmetic intensity (FLOP/byte)", **log)
@@ -99,10 +102,6 @@ def roofline_figure(points: list[Point]) -> go.Figure:
 def _roof_name(point: Point) -> str:
     name = f"{point.gpu}, 8-bit" if point.problem.eight_bit else point.gpu
     return f"{name}, sustained" if point.finding.head.info.regime == "sustained" else name
-
-
-def _span(values: list[float]) -> str:
-    return " to ".join(dict.fromkeys(f"{value:,.0f}" for value in (min(values), max(values))))
 
 
 def timing_table(points: list[Point]) -> Table:

@@ -77,14 +77,6 @@ def named_ticks(names: list[str], **settings: Any) -> dict[str, Any]:
     return axis(showgrid=False, tickvals=list(range(len(names))), ticktext=texts, **settings)
 
 
-def rule(value: float, on: str = "x", dash: str = "solid") -> dict[str, Any]:
-    """A line right across the plot."""
-    other = "y" if on == "x" else "x"
-    ends = {f"{on}0": value, f"{on}1": value, f"{other}0": 0, f"{other}1": 1}
-    line = {"color": GREY, "width": 1, "dash": dash}
-    return {"type": "line", f"{other}ref": f"{other} domain", "line": line} | ends
-
-
 def figure(traces: list[dict[str, Any]], height_px: int, **layout: object) -> go.Figure:
     base = {
         "template": {},
@@ -133,6 +125,7 @@ def ranked_bars(bars: list[Bar], base: float, title: str) -> go.Figure:
         )
     extent = [len(bars) - 0.5, -0.5]
     figures = named_ticks([bar.text for bar in bars], range=extent, overlaying="y", side="right")
+    rule = {"type": "line", "x0": base, "x1": base, "yref": "y domain", "y0": 0, "y1": 1}
     # Plotly draws no axis that lacks a trace.
     traces.append({"type": "scatter", "x": [None], "y": [0], "yaxis": "y2", "showlegend": False})
     return figure(
@@ -144,5 +137,5 @@ def ranked_bars(bars: list[Bar], base: float, title: str) -> go.Figure:
         xaxis=axis(title, showgrid=True),
         yaxis=named_ticks([bar.label for bar in bars], range=extent, fixedrange=True),
         yaxis2=figures | {"fixedrange": True},
-        shapes=[rule(base)],
+        shapes=[rule | {"line": {"color": GREY, "width": 1}}],
     )

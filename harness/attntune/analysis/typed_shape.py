@@ -1,0 +1,76 @@
+"""A problem from the fields of the dispatch page's form."""
+
+import re
+from collections.abc import Collection, Mapping
+from typing import get_args
+
+from attntune.errors import InputError
+from attntune.problem import KvDtype, Problem, TensorDtype
+from attntune.workloads import values
+
+SIZES = {
+    "batch": "Batch",
+    "seqlen": "Query length",
+    "kv_len": "Key length",
+    "heads": "Heads",
+    "kv_heads": "KV heads",
+    "head_dim": "Head dim",
+}
+EXTRAS = {
+    "head_dim_v": "V head dim",
+    "window": "Window",
+    "page_size": "Page size",
+    "tokens": "Ragged total",
+}
+FEATURES = ("softcap", "alibi", "sinks", "dropout", "deterministic")
+
+
+def typed_problem(typed: Mapping[str, str], features: Collection[str] = ()) -> Problem:
+    """Values are spelled as in a study. A blank one follows another, or is off."""
+
+    def count(name: str, blank: int | None = None) -> int:
+        text = typed.get(name, "")
+        try:
+            return blank if blank is not None and not text.strip() else values.count(text)
+        except InputError:
+            raise InputError(
+                f"{(SIZES | EXTRAS)[name]}: {text!r} is not a whole number from 1 up. "
+                "Write it like 8192 or 8k."
+            ) from None
+
+    batch, seqlen, heads, tokens = (
+        count("batch"),
+        count("seqlen"),
+        count("heads"),
+        count("tokens", 0),
+    )
+    if tokens > batch * seqlen:
+        raise InputError(
+            f"{batch} sequences of up to {seqlen:,} queries cannot hold {tokens:,} tokens. "
+            "Give the longest sequence's length as the query length."
+        )
+    sides = re.findall(r"[^\s,:;()[\]]+", typed.get("window", ""))
+    cache, out_dtype = typed.get("kv_dtype"), typed.get("out_dtype")
+    return Problem(
+        op=values.op(typed.get("op", "prefill")),
+        dtype=values.tensor_dtype(typed["dtype"]),
+        causal=typed["mask"] == "causal",
+        batch=batch,
+        seqlen=seqlen,
+        kv_len=count("kv_len", seqlen),
+        heads=heads,
+        kv_heads=count("kv_heads", heads),
+        head_dim=count("head_dim"),
+        head_dim_v=count("head_dim_v", 0) or None,
+        window=values.window(sides) if sides else None,
+        softcap=1.0 if "softcap" in features else None,  # its value decides no config
+        alibi="alibi" in features,
+        sinks="sinks" in features,
+        dropout=0.1 if "dropout" in features else None,  # nor does this one's
+        deterministic="deterministic" in features,
+        kv_dtype=next((name for name in get_args(KvDtype) if name == cache), None),
+        quantize=values.quantize(typed.get("quantize", "none")),
+        out_dtype=next((name for name in get_args(TensorDtype) if name == out_dtype), None),
+        page_size=count("page_size", 0) or None,
+        tokens=tokens or None,
+    )

@@ -1,0 +1,94 @@
+"""The keys of a workload that describe a problem: to one, from one, and in its name."""
+
+from collections.abc import Callable
+from typing import Any, get_args
+
+from attntune.errors import InputError
+from attntune.problem import Dtype, Problem
+from attntune.workloads import values
+
+AXES: dict[str, Callable[[object], Any]] = {
+    "op": values.op,
+    "dtype": values.tensor_dtype,
+    "quantize": values.quantize,
+    "out_dtype": values.tensor_dtype,
+    "batch": values.count,
+    "seqlen": values.count,
+    "kv_len": values.count,
+    "heads": values.count,
+    "kv_heads": values.count,
+    "head_dim": values.count,
+    "head_dim_v": values.count,
+    "causal": values.switch,
+    "scale": values.number,
+    "accumulate": values.accumulate,
+    "window": values.window,
+    "softcap": values.number,
+    "alibi": values.switch,
+    "sinks": values.switch,
+    "dropout": values.dropout,
+    "deterministic": values.switch,
+    "kv_dtype": values.kv_dtype,
+    "page_size": values.count,
+    "seqlens": values.lengths,
+    "kv_lens": values.lengths,
+}
+LIST_VALUED = ("window", "seqlens", "kv_lens")
+
+
+def study_keys(problem: Problem) -> dict[str, Any]:
+    """The keys of a workload that stands for just this problem."""
+    keys = {key: getattr(problem, key) for key in AXES}
+    return {
+        key: value
+        for key, value in keys.items()
+        if value is not None and (value is not False or key == "causal")
+    }
+
+
+def problem_of(given: dict[str, Any]) -> Problem:
+    """Fills in what a workload leaves out."""
+    keys = {"batch": 1, "kv_heads": given["heads"]}
+    if "seqlens" in given and not given.keys() & {"kv_len", "kv_lens"}:
+        keys["kv_lens"] = given["seqlens"]
+    if given.get("op") == "decode":
+        keys |= {"seqlen": 1, "causal": True}
+        if not given.keys() & {"kv_len", "kv_lens"}:
+            raise InputError("kv_len must be given: it is the length of a decode's context.")
+    for name in ("seqlen", "kv_len"):
+        if lengths := (keys | given).get(f"{name}s"):
+            keys |= {name: max(lengths), "batch": len(lengths)}
+    keys |= given
+    if "seqlen" not in keys:
+        raise InputError("seqlen must be given.")
+    if keys.get("kv_dtype") in get_args(Dtype) and keys.pop("kv_dtype") != keys["dtype"]:
+        raise InputError("a 16-bit kv_dtype must be the same as dtype.")
+    return Problem(**{"kv_len": keys["seqlen"]} | keys)
+
+
+def tag(key: str, value: Any) -> str:
+    if key == "causal":
+        return "causal" if value else "full"
+    if isinstance(value, bool):
+        return key if value else f"no-{key}"
+    if key == "quantize":
+        return f"as-{value}" if value else "unquantized"
+    if key == "dropout":
+        return f"drop{value:g}" if value else "no-dropout"
+    if key == "window":
+        return "w{}:{}".format(*value)
+    if isinstance(value, tuple):
+        return f"{key}{len(value)}x{max(value)}"
+    prefixes = {
+        "batch": "b",
+        "seqlen": "s",
+        "kv_len": "kv",
+        "heads": "h",
+        "head_dim": "d",
+        "head_dim_v": "dv",
+        "accumulate": "acc",
+        "kv_dtype": "kv",
+        "out_dtype": "to-",
+        "page_size": "p",
+    }
+    return f"{prefixes.get(key, '' if isinstance(value, str) else key)}{value}"
