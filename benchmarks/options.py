@@ -1,8 +1,6 @@
-"""What some options cost or gain, each against our own time without it. Needs a GPU.
+"""What some options cost or gain, each against our own time without it. Needs a GPU."""
 
-Usage: python benchmarks/options.py [RESULTS_DIR]
-"""
-
+import argparse
 import sys
 from dataclasses import replace
 from pathlib import Path
@@ -24,7 +22,9 @@ TABLE_TOKENS = 128 << 10
 
 
 def main() -> None:
-    table = table_in_results(Path(sys.argv[1]) if sys.argv[1:] else paths.DEFAULT_RESULTS)
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("results", nargs="?", type=Path, default=paths.DEFAULT_RESULTS)
+    table = table_in_results(parser.parse_args().results)
     device = open_device(0)
     device.make_current()
     stream = Stream()

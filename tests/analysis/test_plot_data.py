@@ -6,7 +6,7 @@ from attntune.analysis import coverage, history, knobs, suites
 from attntune.analysis.standings import against_default, against_peers
 from attntune.analysis.suites import Filters, select
 from attntune.analysis.throughput import points_of, roof_of, share_of_roof, sweeps
-from attntune.analysis.typed_shape import typed_problem
+from attntune.analysis.typed_shape import SIZES, typed_problem
 from attntune.dispatch.table import choose
 from attntune.errors import InputError
 from attntune.store.catalog import Catalog
@@ -190,7 +190,7 @@ def test_the_map_and_staleness_follow_the_table(tmp_path):
 
 
 def test_a_typed_shape_is_spelled_as_in_a_study():
-    typed = dict(zip(coverage.SIZES, ("1", " 4k", "", "2", "", "64"), strict=True))
+    typed = dict(zip(SIZES, ("1", " 4k", "", "2", "", "64"), strict=True))
     typed |= {"dtype": "bf16", "mask": "full"}
     assert typed_problem(typed) == LONG
     more = {"window": "[127, 0]", "page_size": "16", "kv_dtype": "int8", "tokens": "3k"}

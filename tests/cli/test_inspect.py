@@ -4,6 +4,7 @@ import json
 
 import pytest
 
+from attntune import paths
 from tests.support import samples
 from tests.support.cli import invoke
 
@@ -45,6 +46,7 @@ def test_check_compiles(capsys, tmp_path, nvrtc):
     study = samples.write_study(tmp_path, WORKLOAD)
     status, _, notes = invoke(capsys, "check", study, "--compile", "sm_90a")
     assert (status, "no spills" in notes) == (0, True)
+    assert "Legal on sm_90" in invoke(capsys, "check", study, "--compile", "H100")[1]
     assert invoke(capsys, "check", study, "--compile", "sm_35")[0] == 2
 
 
@@ -68,7 +70,7 @@ def test_lookup_names_its_table_and_reasons(capsys, tmp_path, untuned):
     ("gpu", "status", "words"),
     [
         ("h100", 0, "shipped table"),
-        ("H200", 0, "borrowed from"),
+        ("H800", 0, "borrowed from"),
         ("RTX 4090", 0, "prefill_mma"),
         ("Tesla T4", 0, "runs in fp16"),
         ("H1000", 2, "mean 'H100'?"),
@@ -87,3 +89,20 @@ def test_doctor_says_what_is_missing_and_what_to_do(capsys, machine, tmp_path, m
     output = invoke(capsys, "doctor")[1]
     assert "Install driver 580" in output
     assert "no dispatch table" in output
+
+
+@pytest.mark.parametrize(
+    ("arguments", "status", "words"),
+    [
+        (("lookup", "--results", "config.json"), 2, "is not a folder"),
+        (("lookup", "--results", paths.REFERENCE / "runs"), 2, "inside a results folder"),
+        (("check", "config.json"), 2, "attntune study --model config.json"),
+        (("study", "--model", "org/model"), 2, "Nothing is downloaded"),
+        (("bench",), 3, "`attntune tune` replays"),
+    ],
+)
+def test_a_slip_gets_its_remedy(capsys, tmp_path, arguments, status, words):
+    (tmp_path / "config.json").write_text("{}")
+    found, output, error = invoke(capsys, *arguments)
+    assert (found, output) == (status, "")
+    assert words in error

@@ -133,6 +133,16 @@ def test_compare_finds_a_winner_that_went_wrong_and_keeps_names_as_text(run, tmp
     assert "<img src=x>" not in (tmp_path / "report.html").read_text()
 
 
+def test_compare_keeps_to_one_gpu_where_it_can_and_else_names_the_other(run, tmp_path):
+    def night(day, gpu):
+        return folders.write(tmp_path, [folders.tuned(folders.SHORT, 10)], day, gpu=gpu).read().id
+
+    first, _ = night(0, samples.H100), night(1, samples.H200)
+    assert f"against run {first} on the H100 80GB:" in run("compare", "previous", "latest")[1]
+    night(2, samples.H100)
+    assert f"against run {first}:" in run("compare", "previous", "latest")[1]
+
+
 @pytest.mark.parametrize(
     ("arguments", "words"),
     [
@@ -149,6 +159,7 @@ def test_compare_finds_a_winner_that_went_wrong_and_keeps_names_as_text(run, tmp
         (("compare", SHIPPED["quick"], SHIPPED["grid"]), "has no shape"),
         (("export", "--out", "x", "--format", "jsno"), "Did you mean 'json'?"),
         (("export", "--out", "x"), "no tuned entry"),
+        (("export", "--out", "x.csv", "--table", paths.REFERENCE), "Without --format"),
         (("export", "--out", ".", "--table", paths.REFERENCE), "not a file"),
     ],
 )

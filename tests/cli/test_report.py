@@ -42,6 +42,7 @@ def test_markup_stays_text(capsys, tmp_path):
     [
         ("--out", ".", "is not a file"),
         ("--out", "file/report.html", "Cannot write"),
+        ("--out", "study.toml", "ending in .html"),
         ("--results", "file", "is not a folder"),
     ],
 )

@@ -22,6 +22,7 @@ from attntune.cli import (
 )
 from attntune.cli.output import say
 from attntune.errors import AttntuneError, InputError
+from attntune.gpu.driver import NoHardwareError
 
 app = typer.Typer(
     add_completion=False,
@@ -78,6 +79,9 @@ def main(arguments: list[str] | None = None) -> None:
     logger.addHandler(handler)
     try:
         app(arguments, prog_name="attntune")
+    except NoHardwareError as error:
+        say(f"Error: {error} Run this on one that has; here, `attntune tune` replays a recording.")
+        sys.exit(error.exit_status)
     except AttntuneError as error:
         say(f"Error: {error}")
         sys.exit(error.exit_status)

@@ -26,7 +26,9 @@ _FORMATS = ("json", "cpp", *_TRIAL_WRITERS)
 
 def export(
     out: Annotated[Path, typer.Option("--out", metavar="PATH", help="Where to write it.")],
-    form: Annotated[str, typer.Option("--format", metavar="|".join(_FORMATS))] = "json",
+    form: Annotated[
+        str | None, typer.Option("--format", metavar="|".join(_FORMATS), help="By default json.")
+    ] = None,
     gpu: Annotated[
         list[str] | None, typer.Option(metavar="NAME", help="Only this GPU; can be repeated.")
     ] = None,
@@ -46,7 +48,12 @@ def export(
     results: ResultsOption = paths.DEFAULT_RESULTS,
 ) -> None:
     """Write the table for deployment (json, cpp), or the trials for other tools. Needs no GPU."""
-    if (form := form.lower()) not in _FORMATS:
+    if form is None and out.suffix.lower() not in ("", ".json"):
+        raise InputError(
+            f"Without --format, {out} would hold the table as JSON. Choose from "
+            f"{', '.join(_FORMATS)}."
+        )
+    if (form := "json" if form is None else form.lower()) not in _FORMATS:
         raise InputError(f"{form!r} is not a format. {suggestion(form, _FORMATS)}")
     if form in _TRIAL_WRITERS and (max_kernels or as_of or table):
         raise InputError("--max-kernels, --as-of and --table are for --format json and cpp.")
@@ -99,7 +106,7 @@ def _finished(table: TableFile, runs: Runs, max_kernels: int | None, last: Run |
         cuts = [with_fewer_configs(part, runs, max_kernels) for part in table.gpus]
         for cut in cuts:
             show(
-                f"{cut.part.gpu.name}: {cut.configs} of its configs are kept, for a loss of "
+                f"{cut.part.gpu.name}: keeping {cut.configs} of its configs, for a loss of "
                 f"{percent(cut.kept_us / cut.best_us - 1)} by weight; the worst is "
                 f"{percent(cut.worst)}, on {cut.worst_problem.label} "
                 f"({table.entries[0].evidence.regime} regime)."
@@ -141,7 +148,7 @@ def _write_table(table: TableFile, source: Path, form: str, out: Path) -> None:
             f"Note: {left_out} of the entries are for 8 bits, dropout or the backward pass. They "
             "run from Python with this folder, and the C++ launcher leaves them out."
         )
-    say("Compiling the cubins.")
+    say("Compiling the cubins. Each that is not in the cache takes a core about a second.")
     all_fallbacks = not (table.provenance and table.provenance.max_kernels)
     cubins = write_folder(table, source, out, all_fallbacks=all_fallbacks)
     show(f"Folder: {out} ({len(entries):,} entries, {cubins} cubins)")

@@ -23,6 +23,10 @@ def report(
     require_packages("plotly")
     if out.exists() and not out.is_file():
         raise InputError(f"{out} is not a file. Give --out a name such as report.html.")
+    if out.suffix.lower() not in ("", ".html", ".htm"):
+        raise InputError(
+            f"The report is HTML, and {out} is not. Give --out a name ending in .html."
+        )
 
     from attntune.analysis.report import report_html
     from attntune.analysis.views.sources import provenance

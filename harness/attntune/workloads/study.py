@@ -111,7 +111,13 @@ def find_study(file_or_name: str | os.PathLike[str]) -> Path:
 
 
 def load_study(file_or_name: str | os.PathLike[str]) -> Study:
-    root = read_document(find_study(file_or_name))
+    path = find_study(file_or_name)
+    if path.suffix.lower() == ".json":
+        raise InputError(
+            f"{path} is JSON, and a study is TOML. From a model's config, write one with "
+            f"`attntune study --model {path} > mine.toml`."
+        )
+    root = read_document(path)
     version = root.table().get("schema_version")
     if version and version.parse(values.count) > SCHEMA_VERSION:
         raise version.error(f"this attntune reads up to {SCHEMA_VERSION}. Upgrade attntune.")

@@ -45,6 +45,8 @@ def read_model(path: Path) -> Model:
 
 def _read_json(path: Path) -> dict[str, object]:
     remedy = "Give the model's config.json."
+    if not path.exists():
+        raise InputError(f"There is no file {path}. {remedy} Nothing is downloaded.")
     if path.is_file() and path.stat().st_size > _MAX_CONFIG_BYTES:
         raise InputError(f"{path} is too large to be a config. {remedy}")
     try:
