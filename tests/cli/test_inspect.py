@@ -29,7 +29,8 @@ def test_the_problems_that_check_prints_are_workloads_again(capsys, tmp_path):
 
 
 def test_check_lists_knobs_and_shows_names_as_text(capsys, tmp_path):
-    study = samples.write_study(tmp_path, WORKLOAD + 'name = "[/bold] :smile:"\n')
+    named = 'name = "[/bold] :smile:"\nfamilies = ["prefill_wgmma", "prefill_mma"]\n'
+    study = samples.write_study(tmp_path, WORKLOAD + named)
     status, output, _ = invoke(capsys, "check", study)
     assert status == 0
     assert output.count("[/bold] :smile:") == 3

@@ -17,7 +17,8 @@ from tests.support.nights import EDITED, STUDY, NightRig, scaled
 
 pytestmark = pytest.mark.usefixtures("untuned")
 
-SHIPPED = {run.study: run.id for _, run in read_runs(paths.REFERENCE)}
+BURSTS = [run for _, run in read_runs(paths.REFERENCE) if run.regime == "burst"]
+SHIPPED = {run.study: run.id for run in BURSTS}
 
 
 @pytest.fixture
@@ -115,8 +116,8 @@ def test_compare_judges_any_two_runs(run, tmp_path):
 
 def test_the_shipped_runs_of_one_kernel_show_no_regression(run):
     for study in ("quick", "grid", "models"):
-        pair = [shipped.id for _, shipped in read_runs(paths.REFERENCE) if shipped.study == study]
-        status, output, _ = run("compare", *pair)
+        own = [r.id for r in BURSTS if (r.study, r.environment.gpu) == (study, samples.H100)]
+        status, output, _ = run("compare", *own[-2:])
         assert (status, "no control" in output) == (0, True)
 
 
