@@ -131,7 +131,8 @@ def test_compare_finds_a_winner_that_went_wrong_and_keeps_names_as_text(run, tmp
     assert (status, "less correct" in output, "REPLAYED" in output) == (1, True, True)
     for markup in ("<b>", "**y**", "[l](", " | @all", "www.x", "\n# x", "$z$"):
         assert markup not in output
-    assert "<img src=x>" not in (tmp_path / "report.html").read_text()
+    report = (tmp_path / "report.html").read_text()
+    assert "<img src=x>" not in report and f"2 runs in {tmp_path / 'runs'} " in report
 
 
 def test_compare_keeps_to_one_gpu_where_it_can_and_else_names_the_other(run, tmp_path):

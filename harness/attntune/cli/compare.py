@@ -1,5 +1,6 @@
 """`attntune compare`."""
 
+import os
 from pathlib import Path
 from typing import Annotated
 
@@ -50,6 +51,7 @@ def compare(
     if out:
         catalog, other = (Catalog(folder.path, shipped=False) for folder in folders)
         catalog.heads = sorted({*catalog.heads, *other.heads}, key=lambda h: h.info.started_at)
+        catalog.results = Path(os.path.commonpath([folder.path.resolve() for folder in folders]))
         write_summaries(out, text, [judged], catalog)
     raise typer.Exit(int(judged.regressions > 0))
 
