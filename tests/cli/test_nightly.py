@@ -17,7 +17,8 @@ from tests.support.nights import EDITED, STUDY, NightRig, scaled
 
 pytestmark = pytest.mark.usefixtures("untuned")
 
-SHIPPED = {run.study: run.id for _, run in read_runs(paths.REFERENCE)}
+BURSTS = [run for _, run in read_runs(paths.REFERENCE) if run.regime == "burst"]
+SHIPPED = {run.study: run.id for run in BURSTS}
 
 
 @pytest.fixture
@@ -115,8 +116,8 @@ def test_compare_judges_any_two_runs(run, tmp_path):
 
 def test_the_shipped_runs_of_one_kernel_show_no_regression(run):
     for study in ("quick", "grid", "models"):
-        pair = [shipped.id for _, shipped in read_runs(paths.REFERENCE) if shipped.study == study]
-        status, output, _ = run("compare", *pair)
+        own = [r.id for r in BURSTS if (r.study, r.environment.gpu) == (study, samples.H100)]
+        status, output, _ = run("compare", *own[-2:])
         assert (status, "no control" in output) == (0, True)
 
 
@@ -130,7 +131,18 @@ def test_compare_finds_a_winner_that_went_wrong_and_keeps_names_as_text(run, tmp
     assert (status, "less correct" in output, "REPLAYED" in output) == (1, True, True)
     for markup in ("<b>", "**y**", "[l](", " | @all", "www.x", "\n# x", "$z$"):
         assert markup not in output
-    assert "<img src=x>" not in (tmp_path / "report.html").read_text()
+    report = (tmp_path / "report.html").read_text()
+    assert "<img src=x>" not in report and f"2 runs in {tmp_path / 'runs'} " in report
+
+
+def test_compare_keeps_to_one_gpu_where_it_can_and_else_names_the_other(run, tmp_path):
+    def night(day, gpu):
+        return folders.write(tmp_path, [folders.tuned(folders.SHORT, 10)], day, gpu=gpu).read().id
+
+    first, _ = night(0, samples.H100), night(1, samples.H200)
+    assert f"against run {first} on the H100 80GB:" in run("compare", "previous", "latest")[1]
+    night(2, samples.H100)
+    assert f"against run {first}:" in run("compare", "previous", "latest")[1]
 
 
 @pytest.mark.parametrize(
@@ -149,6 +161,7 @@ def test_compare_finds_a_winner_that_went_wrong_and_keeps_names_as_text(run, tmp
         (("compare", SHIPPED["quick"], SHIPPED["grid"]), "has no shape"),
         (("export", "--out", "x", "--format", "jsno"), "Did you mean 'json'?"),
         (("export", "--out", "x"), "no tuned entry"),
+        (("export", "--out", "x.csv", "--table", paths.REFERENCE), "Without --format"),
         (("export", "--out", ".", "--table", paths.REFERENCE), "not a file"),
     ],
 )

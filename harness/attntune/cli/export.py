@@ -8,27 +8,27 @@ import typer
 
 import attntune
 from attntune import paths
-from attntune.cli.options import ResultsOption, TableOption, listed_gpu
+from attntune.cli.options import ResultsOption, TableOption, writing_to
 from attntune.cli.output import percent, say, show
 from attntune.dispatch.schema import Provenance, TableFile, read_table_file
 from attntune.errors import InputError, suggestion
-from attntune.export.selection import Studies, filtered
+from attntune.export.selection import Runs, selected_entries, selected_runs
 from attntune.export.table import merged, stored_table, table_as_of, write_deployed
 from attntune.families import registry
-from attntune.gpu.device import GpuKind
 from attntune.gpu.sources import shipped_tree
-from attntune.store.folder import RunFolder, read_runs
+from attntune.store.folder import read_runs
 from attntune.store.naming import find_run
 from attntune.store.records import Run
 
-Runs = list[tuple[RunFolder, Run]]
 _TRIAL_WRITERS = {"csv": "spreadsheet", "t4": "t4", "optuna": "journal"}
 _FORMATS = ("json", "cpp", *_TRIAL_WRITERS)
 
 
 def export(
     out: Annotated[Path, typer.Option("--out", metavar="PATH", help="Where to write it.")],
-    form: Annotated[str, typer.Option("--format", metavar="|".join(_FORMATS))] = "json",
+    form: Annotated[
+        str | None, typer.Option("--format", metavar="|".join(_FORMATS), help="By default json.")
+    ] = None,
     gpu: Annotated[
         list[str] | None, typer.Option(metavar="NAME", help="Only this GPU; can be repeated.")
     ] = None,
@@ -48,17 +48,22 @@ def export(
     results: ResultsOption = paths.DEFAULT_RESULTS,
 ) -> None:
     """Write the table for deployment (json, cpp), or the trials for other tools. Needs no GPU."""
-    if (form := form.lower()) not in _FORMATS:
+    if form is None and out.suffix.lower() not in ("", ".json"):
+        raise InputError(
+            f"Without --format, {out} would hold the table as JSON. Choose from "
+            f"{', '.join(_FORMATS)}."
+        )
+    if (form := "json" if form is None else form.lower()) not in _FORMATS:
         raise InputError(f"{form!r} is not a format. {suggestion(form, _FORMATS)}")
     if form in _TRIAL_WRITERS and (max_kernels or as_of or table):
         raise InputError("--max-kernels, --as-of and --table are for --format json and cpp.")
     if as_of and table:
         raise InputError("--as-of takes the table from the results folder. Drop it, or --table.")
     runs = read_runs(results)
-    try:
+    with writing_to(out):
         if form in _TRIAL_WRITERS:
             writer = importlib.import_module(f"attntune.export.{_TRIAL_WRITERS[form]}")
-            chosen = _selected_runs(runs, results, gpu, study)
+            chosen = selected_runs(runs, results, gpu, study)
             out.parent.mkdir(parents=True, exist_ok=True)
             show(f"Trials: {out} ({writer.write(chosen, out)})")
             return
@@ -68,33 +73,8 @@ def export(
             runs += read_runs(file.parent)
         last = find_run(as_of, results).read() if as_of else None
         whole = _whole_table(file, runs, last, with_runs=not table)
-        selected = _selected_entries(whole, runs, gpu, study)
+        selected = selected_entries(whole, runs, gpu, study)
         _write_table(_finished(selected, runs, max_kernels, last), file, form, out)
-    except OSError as error:
-        raise InputError(f"Cannot write {out}: {error.strerror}. Choose another --out.") from None
-
-
-def _gpus_named(names: list[str], kinds: list[GpuKind]) -> set[GpuKind]:
-    found = {name: listed_gpu(name, kinds) for name in names}
-    for name, kind in found.items():
-        if kind is None:
-            known = suggestion(name, (kind.name for kind in kinds))
-            raise InputError(f"Nothing here was tuned on --gpu {name!r}. {known}")
-    return {kind for kind in kinds if kind.name in {own.name for own in found.values() if own}}
-
-
-def _selected_runs(
-    runs: Runs, results: Path, gpus: list[str] | None, studies: list[str] | None
-) -> Runs:
-    if not runs:
-        raise InputError(f"{results} has no run. Run `attntune tune`, or check --results.")
-    if gpus:
-        kinds = _gpus_named(gpus, list(dict.fromkeys(run.environment.gpu for _, run in runs)))
-        runs = [item for item in runs if item[1].environment.gpu in kinds]
-    if studies:
-        wanted = Studies.named(studies, {run.study for _, run in runs})
-        runs = [item for item in runs if wanted.has_run(item[1])]
-    return runs
 
 
 def _whole_table(file: Path, runs: Runs, last: Run | None, *, with_runs: bool) -> TableFile:
@@ -112,20 +92,6 @@ def _whole_table(file: Path, runs: Runs, last: Run | None, *, with_runs: bool) -
     return table
 
 
-def _selected_entries(
-    table: TableFile, runs: Runs, gpus: list[str] | None, studies: list[str] | None
-) -> TableFile:
-    if gpus:
-        kinds = _gpus_named(gpus, [part.gpu for part in table.gpus])
-        table = filtered(table, lambda gpu, _: gpu in kinds)
-    if studies:
-        known = {run.study for _, run in runs} | {e.evidence.study for e in table.entries}
-        table = Studies.named(studies, known).of_table(table, [run for _, run in runs])
-    if not table.gpus:
-        raise InputError("No entry is of that study, on that GPU. Tune it, or select another.")
-    return table
-
-
 def _finished(table: TableFile, runs: Runs, max_kernels: int | None, last: Run | None) -> TableFile:
     """Cut down to `max_kernels`, and with its provenance."""
     loss = None
@@ -140,7 +106,7 @@ def _finished(table: TableFile, runs: Runs, max_kernels: int | None, last: Run |
         cuts = [with_fewer_configs(part, runs, max_kernels) for part in table.gpus]
         for cut in cuts:
             show(
-                f"{cut.part.gpu.name}: {cut.configs} of its configs are kept, for a loss of "
+                f"{cut.part.gpu.name}: keeping {cut.configs} of its configs, for a loss of "
                 f"{percent(cut.kept_us / cut.best_us - 1)} by weight; the worst is "
                 f"{percent(cut.worst)}, on {cut.worst_problem.label} "
                 f"({table.entries[0].evidence.regime} regime)."
@@ -182,7 +148,7 @@ def _write_table(table: TableFile, source: Path, form: str, out: Path) -> None:
             f"Note: {left_out} of the entries are for 8 bits, dropout or the backward pass. They "
             "run from Python with this folder, and the C++ launcher leaves them out."
         )
-    say("Compiling the cubins.")
+    say("Compiling the cubins. Each that is not in the cache takes a core about a second.")
     all_fallbacks = not (table.provenance and table.provenance.max_kernels)
     cubins = write_folder(table, source, out, all_fallbacks=all_fallbacks)
     show(f"Folder: {out} ({len(entries):,} entries, {cubins} cubins)")
