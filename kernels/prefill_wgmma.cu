@@ -25,6 +25,7 @@ constexpr int kPanelColumns = PANEL_COLUMNS;
 constexpr int kOutPanelColumns = OUT_PANEL_COLUMNS;
 constexpr int kOutBuffers = OUT_BUFFERS;
 constexpr int kFlushBlocks = FLUSH_BLOCKS;
+constexpr E4m3Recipe kE4m3Recipe = {CONVERT_WEIGHTS, ROUGH_EIGHTHS};
 constexpr int kBlocksPerSm = BLOCKS_PER_SM;
 constexpr int kProducerRegisters = PRODUCER_REGISTERS;
 constexpr int kConsumerRegisters = CONSUMER_REGISTERS;
@@ -54,17 +55,19 @@ using ValueTile = Either<k8BitWeights, HopperTile<kValueColumns, kKeyTile / 2, k
 using OutPanel = SharedTile<kWarpRows, kOutPanelColumns, kOutPanelColumns>;
 
 struct Storage {
-  QueryTile q[kConsumers][kQueryStages];
-  KeyTile k[kStages];
-  ValueTile v[kStages];
-  OutPanel out[kConsumerWarps][kOutBuffers];
+  // e4m3 rows whose products are kRawZero. wgmma repeats them, but compute-sanitizer checks the
+  // extent of a whole operand, so they cannot come last.
+  uint4 root_of_zero[8];
   Tile tiles[kTileSlots];
   Pipeline<kTileSlots> tile_pipe;
   Pipeline<kQueryStages> q_pipe[kConsumers];
   Pipeline<kStages> k_pipe;
   Pipeline<kStages> v_pipe;
   ptx::Mbarrier tile_wanted;
-  uint4 root_of_zero[8];  // e4m3 rows whose products are kRawZero
+  QueryTile q[kConsumers][kQueryStages];
+  KeyTile k[kStages];
+  ValueTile v[kStages];
+  OutPanel out[kConsumerWarps][kOutBuffers];
 };
 
 static_assert(sizeof(Storage) == SMEM_BYTES, "Python's shared-memory figure is out of date");
@@ -473,7 +476,7 @@ class Consumer {
   Accumulator<kKeyTile> scores_;
   ptx::Fragment weights_[kKeySteps];
   Accumulator<kValueColumns> out_;
-  OnlineSoftmax<kWeightType, kLazyRescale && !k8BitScores> softmax_;
+  OnlineSoftmax<kWeightType, kLazyRescale && !k8BitScores, RowLanes, kE4m3Recipe> softmax_;
 };
 
 DEVICE void init_barriers(Storage& smem) {

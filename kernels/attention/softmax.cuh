@@ -1,5 +1,6 @@
 // The online softmax over a warp's rows, one block of keys at a time.
 #pragma once
+#include "attention/e4m3_weights.cuh"
 #include "attention/raw_scores.cuh"
 #include "attention/row_total.cuh"
 
@@ -10,7 +11,7 @@ constexpr int kMostFp16Keys = 1 << 14;
 // Weights are 2^((score - reference) * scale_log2). The reference is the running row maximum or,
 // with kLazy, an earlier maximum that stands until a score passes its ceiling, which spares most
 // blocks the shuffles and the rescaling of the output.
-template <Dtype kWeightType, bool kLazy, class Lanes = RowLanes>
+template <Dtype kWeightType, bool kLazy, class Lanes = RowLanes, E4m3Recipe kRecipe = E4m3Recipe{}>
 class OnlineSoftmax {
  public:
   // Factors for the output accumulated so far. They hold only while `must_rescale` is set.
@@ -41,7 +42,7 @@ class OnlineSoftmax {
     if (kFirst || !kLazy || passes_ceiling(scores)) {
       raise_reference<kFirst>(scores, scale_log2, offset);
     }
-    weigh<false>(scores, [&](float score, int r) { return fmaf(score, scale_log2, offset[r]); });
+    weigh<false>(scores, {scale_log2, scale_log2}, offset);
     set_raw_limits();
   }
 
@@ -57,9 +58,9 @@ class OnlineSoftmax {
 
   template <bool kFewKeys, int kKeys>
   DEVICE void absorb_covered(Accumulator<kKeys, Lanes>& scores, const RawUnits& raw) {
-    weigh<kFewKeys>(scores, [&](float score, int r) {
-      return fmaf(score, raw.factor(r), raw.offset(raw_offset_[r], r));
-    });
+    // No weight here is a new reference's, which must be exact. Rough ones have no fp32 to sum.
+    weigh<kFewKeys, kFewKeys>(scores, {raw.factor(0), raw.factor(1)},
+                              {raw.offset(raw_offset_[0], 0), raw.offset(raw_offset_[1], 1)});
     must_rescale = false;
   }
 
@@ -87,8 +88,7 @@ class OnlineSoftmax {
       }
     }
     must_rescale = true;
-    weigh<kFewKeys>(scores,
-                    [&](float score, int r) { return fmaf(score, factors[r], offsets[r]); });
+    weigh<kFewKeys>(scores, factors, offsets);
     set_raw_limits();
   }
 
@@ -98,7 +98,7 @@ class OnlineSoftmax {
     if constexpr (kThroughFp16) {
       auto word = [&](int i) {
         const float* v = scores.values + 16 * step + i;
-        return __byte_perm(__float_as_uint(v[0]), __float_as_uint(v[4]), 0x7531);
+        return E4m3::word(__float_as_uint(v[0]), __float_as_uint(v[4]));
       };
       return {word(0), word(2), word(8), word(10)};
     } else {
@@ -118,18 +118,17 @@ class OnlineSoftmax {
 
   DEVICE float reference(int r) const { return reference_[r]; }
   DEVICE RowTotal total(int r) const {
-    return {reference_[r], Lanes::sum(sum_[r]) * (1 << -kWeightLog2)};
+    return {reference_[r], Lanes::sum(sum_[r]) * (8.f / (1 << (kWeightLog2 + 3)))};
   }
 
  private:
-  // e4m3 weights go by way of fp16, in which they hold half the registers, and may be summed in
-  // pairs. An fp16 below 2 has the bits of the e4m3 that is 256 times as large, one place down.
+  using E4m3 = E4m3Weights<kRecipe>;
   static constexpr bool kThroughFp16 = kWeightType == Dtype::kE4m3;
-  static constexpr int kWeightLog2 = kThroughFp16 ? -3 : 0;
+  static constexpr int kWeightLog2 = kThroughFp16 ? E4m3::kLog2Of256 - 3 : 0;  // of the reference
 
   // In log2. A ceiling lies kHeadroom above its reference, or at 0 if that is higher and weights of
   // 2^kWidestHeadroom, which still fit the type, cover it.
-  static constexpr float kHeadroom = kThroughFp16 ? 0.75f - kWeightLog2 : 8.f;
+  static constexpr float kHeadroom = kThroughFp16 ? 3.75f : 8.f;
   static constexpr float kWidestHeadroom = kWeightType == Dtype::kBf16   ? 32.f
                                            : kWeightType == Dtype::kFp16 ? 15.f
                                                                          : kHeadroom;
@@ -154,24 +153,29 @@ class OnlineSoftmax {
     }
   }
 
-  template <bool kFewKeys, int kKeys, class Exponent>
-  DEVICE void weigh(Accumulator<kKeys, Lanes>& scores, Exponent exponent) {
+  template <bool kFewKeys, bool kRough = false, int kKeys>
+  DEVICE void weigh(Accumulator<kKeys, Lanes>& scores, const float (&factors)[kLaneRows],
+                    const float (&offsets)[kLaneRows]) {
+    auto is_rough = [](int column) { return kRough && E4m3::may_be_rough(column); };
     // One by one, weights below 2^-24 of the sum would be lost. That is within the bounds of
     // 16-bit kernels, which have no registers to spare.
     float own_sums[kLaneRows] = {-0.f, -0.f};
-    scores.for_each([&](float& score, int r, int) {
-      score = ptx::exp2(exponent(score, r));
+    scores.for_each([&](float& score, int r, int column) {
+      if (is_rough(column)) return;
+      score = ptx::exp2(fmaf(score, factors[r], offsets[r]));
       (k8BitScores ? own_sums : sum_)[r] += score;
     });
     if constexpr (kThroughFp16) {
       u32 sums[kLaneRows];
 #pragma unroll
       for (int i = 0; i < scores.kCount; i += 2) {
-        const u32 pair = ptx::pack<Dtype::kFp16>(scores.values[i], scores.values[i + 1]);
-        u32& sum = sums[Lanes::row_of(i)];
-        sum = i < 2 * kLaneRows ? pair : ptx::add_fp16(sum, pair);
-        // The upper byte of each half is then its e4m3, rounded.
-        scores.values[i] = __uint_as_float(2 * pair + 0x00800080);
+        const int r = Lanes::row_of(i);
+        const float low = scores.values[i], high = scores.values[i + 1];
+        const u32 pair = is_rough(Lanes::column_of(i))
+                             ? E4m3::rough_exp2(low, high, factors[r], offsets[r])
+                             : ptx::pack<Dtype::kFp16>(low, high);
+        sums[r] = i < 2 * kLaneRows ? pair : ptx::add_fp16(sums[r], pair);
+        scores.values[i] = __uint_as_float(E4m3::kept(pair));
       }
 #pragma unroll
       for (int r = 0; r < kLaneRows && kFewKeys; ++r) {

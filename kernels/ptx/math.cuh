@@ -53,6 +53,12 @@ DEVICE float unpack(u32 pair, int half) {
   return value;
 }
 
+// In one instruction, which the compiler would split where two operands are constants.
+DEVICE u32 select_bits(u32 mask, u32 where_set, u32 where_clear) {
+  asm("lop3.b32 %0, %0, %1, %2, 0xe2;" : "+r"(where_set) : "r"(mask), "r"(where_clear));
+  return where_set;
+}
+
 // On pairs.
 DEVICE u32 fma_fp16(u32 a, u32 b, u32 c) {
   asm("fma.rn.f16x2 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(c));
@@ -64,6 +70,18 @@ DEVICE u32 add_fp16(u32 a, u32 b) {
   return a;
 }
 
+DEVICE u32 multiply_fp16(u32 a, u32 b) {
+  asm("mul.rn.f16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+  return a;
+}
+
+// From Ampere on. Whatever is negative becomes zero.
+DEVICE u32 pack_fp16_or_zero(float low, float high) {
+  u32 pair;
+  asm("cvt.rn.relu.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  return pair;
+}
+
 // From Ada on. Whatever lies past 448 becomes 448.
 DEVICE u32 pack_e4m3(float a, float b, float c, float d) {
   u32 bytes;
@@ -71,6 +89,16 @@ DEVICE u32 pack_e4m3(float a, float b, float c, float d) {
       " cvt.rn.satfinite.e4m3x2.f32 high, %4, %3; mov.b32 %0, {low, high};}"
       : "=r"(bytes)
       : "f"(a), "f"(b), "f"(c), "f"(d));
+  return bytes;
+}
+
+// The same for two pairs of fp16.
+DEVICE u32 narrow_to_e4m3(u32 low, u32 high) {
+  u32 bytes;
+  asm("{.reg .b16 low, high; cvt.rn.satfinite.e4m3x2.f16x2 low, %1;"
+      " cvt.rn.satfinite.e4m3x2.f16x2 high, %2; mov.b32 %0, {low, high};}"
+      : "=r"(bytes)
+      : "r"(low), "r"(high));
   return bytes;
 }
 

@@ -237,6 +237,20 @@ def test_one_decisive_key_among_128k(narrow, name, place):
     assert error_at(128 << 10) <= 2 * error_at(4 << 10)
 
 
+@pytest.mark.parametrize("name", ["e4m3", "e4m3-out"])
+def test_many_faint_keys_keep_their_weight(narrow, name):
+    """The last key outweighs each other 2^14 times, so those may take a rough exponential."""
+    case = narrow(name, seqlen=16, kv_len=8 << 10, heads=1)
+    needle = np.resize([1.0, -1.0], case.problem.head_dim)
+    case.k[...] = real(case.k) / 2
+    case.k[0, -1, 0] = 2 * needle
+    case.q[...] = needle * 7 * np.log(2) / np.sqrt(case.problem.head_dim)
+    _, lse = case.run()
+    (sequence,) = case.sequences()
+    _, expected = case.expected(*sequence)
+    np.testing.assert_allclose(lse, expected, rtol=0, atol=1e-3)
+
+
 @main_configs("e4m3", "int8")
 @pytest.mark.parametrize("view", ["packed", "unaligned", "strided dim"])
 def test_any_strides_and_nothing_outside_them(narrow, name, view):

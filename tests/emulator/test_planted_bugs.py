@@ -104,7 +104,7 @@ BUGS = {
         (CudaError, "in flight"),
     ),
     "one level of sums": ("e4m3", "attention/bank.cuh", "= blocks_left > 0;", "= false;", WRONG),
-    "weights past 448": ("int8", "attention/softmax.cuh", "0.75f - k", "4.f - k", WRONG),
+    "weights past 448": ("int8", "attention/softmax.cuh", "? 3.75f", "? 7.f", WRONG),
     "LSE without the mean": (
         "int8",
         "attention/prepared.cuh",

@@ -30,14 +30,16 @@ def mma(arch, dtype, head_dim, problem=None, gpu_only=False, **knobs):
 
 INT8, FP8 = {"quantize": "int8"}, {"quantize": "fp8"}
 EIGHT_BIT = {
-    "e4m3": wgmma("e4m3", 64, flush_keys=256),
-    "int8": wgmma("bf16", 128, INT8, flush_keys=256),
+    "e4m3": wgmma("e4m3", 64, flush_keys=256, rough_eighths=3),
+    "int8": wgmma("bf16", 128, INT8, flush_keys=256, rough_eighths=2),
     "fp8": wgmma("fp16", 40, FP8 | {"head_dim_v": 72}, query_tile=64, ping_pong=False, key_tile=96),
-    "e4m3-out": wgmma("e4m3", 96, {"out_dtype": "e4m3", "head_dim_v": 80}, query_source="half"),
+    "e4m3-out": wgmma(
+        "e4m3", 96, {"out_dtype": "e4m3", "head_dim_v": 80}, query_source="half", rough_eighths=2
+    ),
     "e4m3-d128": wgmma("e4m3", 128, gpu_only=True, query_tile=128, key_tile=224, stages=2),
     "e4m3-d256": wgmma("e4m3", 256, {"out_dtype": "fp16"}, gpu_only=True),
     "int8-d256": wgmma("fp16", 256, INT8, gpu_only=True),
-    "int8-d64": wgmma("fp16", 64, INT8, gpu_only=True, query_source="registers"),
+    "int8-d64": wgmma("fp16", 64, INT8, gpu_only=True, query_source="registers", rough_eighths=1),
     "fp8-d192x128": wgmma("bf16", 192, FP8 | {"head_dim_v": 128}, gpu_only=True),
     "ada-e4m3": mma("sm_89", "e4m3", 64),
     "ada-int8": mma("sm_89", "bf16", 72, INT8),

@@ -182,7 +182,7 @@ class MmaFamily(Family[SomeKnobs]):
         words = (
             f"mma {knobs.query_tile}x{knobs.key_tile} w{knobs.warps} st{knobs.stages}",
             "Qreg" if knobs.query_source == "registers" else "Qsmem",
-            "lazy" if knobs.lazy_rescale else "",
+            "" if knobs.lazy_rescale else "eager",
             "acc16" if knobs.fp16_accumulate else "",
             "packed" if knobs.pack_heads else "",
             f"L2/{knobs.l2_group_mb}",

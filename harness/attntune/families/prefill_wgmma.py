@@ -52,7 +52,8 @@ class Knobs:
     query_stages: int = knob(1, 2)
     query_source: str = knob("smem", "half", "registers")
     ping_pong: bool = knob(False, True)
-    lazy_rescale: bool = knob(False, True)
+    # Without it, speed does not depend on the data, but is never the highest.
+    lazy_rescale: bool = knob(True, False, opt_in=True)
     tile_order: str = knob(*TILE_ORDERS)
     l2_group_mb: int = knob(0, 8, 16, 32)
     pack_heads: bool = knob(False, True)
@@ -233,7 +234,7 @@ class WgmmaFamily(Family[SomeKnobs]):
             BLOCKS_PER_SM=layout.blocks_per_sm,
             PRODUCER_REGISTERS=producer_registers,
             CONSUMER_REGISTERS=consumer_registers,
-            FLUSH_BLOCKS=self.flush_blocks(knobs),
+            **self.eight_bit_defines(knobs),
         )
         operands = layout.operands
         shapes = wgmma_header(
@@ -241,9 +242,9 @@ class WgmmaFamily(Family[SomeKnobs]):
         )
         return KernelSpec(self.file, "sm_90a", defines, ((HEADER, shapes),))
 
-    def flush_blocks(self, knobs: SomeKnobs) -> int:
-        """It makes no difference to the 16-bit kernel."""
-        return 1
+    def eight_bit_defines(self, knobs: SomeKnobs) -> dict[str, int]:
+        """They make no difference to the 16-bit kernel."""
+        return {"FLUSH_BLOCKS": 1, "CONVERT_WEIGHTS": 0, "ROUGH_EIGHTHS": 0}
 
     def plan(self, knobs: SomeKnobs, variant: Variant) -> LaunchPlan:
         layout = _Layout(knobs, variant)
@@ -270,7 +271,7 @@ class WgmmaFamily(Family[SomeKnobs]):
             f"st{knobs.stages}/{knobs.query_stages}",
             {"smem": "Qsmem", "half": "Qhalf", "registers": "Qreg"}[knobs.query_source],
             "pp" if knobs.ping_pong else "",
-            "lazy" if knobs.lazy_rescale else "",
+            "" if knobs.lazy_rescale else "eager",
             "packed" if knobs.pack_heads else "",
             f"{knobs.tile_order}/{knobs.l2_group_mb}",
         )

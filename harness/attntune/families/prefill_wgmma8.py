@@ -26,9 +26,13 @@ _STANDARD_SHAPES = (
 @dataclass(frozen=True, kw_only=True)
 class Knobs(prefill_wgmma.Knobs):
     key_tile: int = knob(64, 96, 128, 160, 192, 224, 256)
+    ping_pong: bool = knob(False, True, opt_in=True)  # the softmax is the limit, and it idles that
     lazy_rescale: bool = knob(True)  # the short way from raw scores to weights depends on it
     # The most keys that the tensor cores sum alone. See kernels/attention/bank.cuh.
     flush_keys: int = knob(256, 1024, 4096)
+    # See kernels/attention/e4m3_weights.cuh.
+    convert_weights: bool = knob(False, True)
+    rough_eighths: int = knob(0, 1, 2, 3)
 
 
 class PrefillWgmma8(prefill_wgmma.WgmmaFamily[Knobs]):
@@ -55,14 +59,20 @@ class PrefillWgmma8(prefill_wgmma.WgmmaFamily[Knobs]):
                     l2_group_mb=16 if causal or variant.variable_lengths else 0,
                     pack_heads=packing_pays(variant),
                     flush_keys=4096,
+                    convert_weights=variant.head_dim + variant.value_dim > 128,
+                    rough_eighths=0,
                 )
                 for query_tile, key_tile, stages, query_stages, query_source in shapes
             )
             found += [knobs for knobs in candidates if not self.why_illegal(knobs, variant)][:1]
         return found
 
-    def flush_blocks(self, knobs: Knobs) -> int:
-        return ceil_div(knobs.flush_keys, knobs.key_tile)
+    def eight_bit_defines(self, knobs: Knobs) -> dict[str, int]:
+        return {
+            "FLUSH_BLOCKS": ceil_div(knobs.flush_keys, knobs.key_tile),
+            "CONVERT_WEIGHTS": knobs.convert_weights,
+            "ROUGH_EIGHTHS": knobs.rough_eighths,
+        }
 
     def plan(self, knobs: Knobs, variant: Variant) -> LaunchPlan:
         row_bytes = (
@@ -72,4 +82,9 @@ class PrefillWgmma8(prefill_wgmma.WgmmaFamily[Knobs]):
         return replace(super().plan(knobs, variant), preparation=preparation)
 
     def summary(self, knobs: Knobs) -> str:
-        return f"{super().summary(knobs)} flush{knobs.flush_keys}"
+        words = (
+            f"{super().summary(knobs)} flush{knobs.flush_keys}",
+            "cvt" if knobs.convert_weights else "",
+            f"rough{knobs.rough_eighths}" if knobs.rough_eighths else "",
+        )
+        return " ".join(filter(None, words))

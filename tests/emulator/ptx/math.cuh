@@ -19,6 +19,10 @@ float unpack(u32 pair, int half) {
   return emu::widen(kDtype, pair >> 16 * half);
 }
 
+inline u32 select_bits(u32 mask, u32 where_set, u32 where_clear) {
+  return where_set & mask | where_clear & ~mask;
+}
+
 inline u32 fma_fp16(u32 a, u32 b, u32 c) {
   auto own = [&](int half) {
     constexpr Dtype kHalf = Dtype::kFp16;
@@ -29,9 +33,20 @@ inline u32 fma_fp16(u32 a, u32 b, u32 c) {
 
 inline u32 add_fp16(u32 a, u32 b) { return fma_fp16(a, 0x3c003c00, b); }
 
+inline u32 multiply_fp16(u32 a, u32 b) { return fma_fp16(a, b, 0x80008000); }
+
+inline u32 pack_fp16_or_zero(float low, float high) {
+  return pack<Dtype::kFp16>(low <= 0.f ? 0.f : low, high <= 0.f ? 0.f : high);
+}
+
 inline u32 pack_e4m3(float a, float b, float c, float d) {
   auto byte = [](float value) { return emu::narrow(Dtype::kE4m3, value); };
   return byte(a) | byte(b) << 8 | byte(c) << 16 | byte(d) << 24;
+}
+
+inline u32 narrow_to_e4m3(u32 low, u32 high) {
+  constexpr auto half = unpack<Dtype::kFp16>;
+  return pack_e4m3(half(low, 0), half(low, 1), half(high, 0), half(high, 1));
 }
 
 inline u32 widen_e4m3(u16 bytes) {
