@@ -11,6 +11,7 @@
 
 constexpr int kKeyTile = KEY_TILE;
 constexpr bool kQueryInRegisters = QUERY_IN_REGISTERS;
+constexpr bool kKeysFirst = KEYS_FIRST;
 constexpr bool kDependentLaunch = DEPENDENT_LAUNCH;
 
 constexpr Dtype kMathType = k8BitCache ? Dtype::kFp16 : kDtype;
@@ -143,16 +144,20 @@ class Octet {
   }
 
   DEVICE void publish(PartialRow* rows, int lane) const {
+    PartialRow* own = rows + lane % 4 * 2;
 #pragma unroll
     for (int r = 0; r < kLaneRows; ++r) {
-      const RowTotal total = softmax_.total(r);
 #pragma unroll
       for (int index = 0; index < ValueSlice::kColumns; index += kQuadColumns) {
         const float* v = out_.values + 2 * index + r;
         const int quad = ValueSlice::column(index, lane / 4) / kQuadColumns;
-        if (quad < kQuads) rows[lane % 4 * 2 + r].put(quad, {{v[0], v[2], v[4], v[6]}, total});
+        const bool inside = 8 * ValueSlice::kColumns == kValueDim || quad < kQuads;
+        if (inside) own[r].out[swizzled(quad)] = {v[0], v[2], v[4], v[6]};
       }
     }
+    const RowTotal totals[kLaneRows] = {softmax_.total(0), softmax_.total(1)};
+#pragma unroll
+    for (int r = 0; r < kLaneRows; ++r) own[r].total = {totals[r].reference, totals[r].sum};
   }
 
  private:
@@ -193,7 +198,8 @@ class Octet {
 };
 
 // One warp's walk through its keys. K is loaded again as soon as it is scored, and V as soon as it
-// is added.
+// is added. With kKeysFirst, V waits for its K to arrive, and then travels during the softmax. That
+// suits a walk of a single step.
 class Stream {
  public:
   DEVICE Stream(const Params& params, const Task& task, const Share& share, WarpStorage& smem)
@@ -224,9 +230,10 @@ class Stream {
   // with the first keys, and nothing is used in between.
   DEVICE void walk(Entries entries) {
     load(keys_, k_, entries, key_);
-    load(values_, v_, entries, key_);
+    if constexpr (!kKeysFirst) load(values_, v_, entries, key_);
     for_each_octet(
         [&](Octet& octet, int o) { octet.load_queries(params_, task_, o * kOctetRows, lane_); });
+    Entries of_values = entries;
     entries = entries_at(key_ + stride_);
     for_each_octet([&](Octet& octet, int o) {
       octet.begin(params_, task_, o * kOctetRows, lane_, smem_.queries[o]);
@@ -236,6 +243,7 @@ class Stream {
 #pragma unroll 1
     for (;; key_ += stride_) {
       const int next = key_ + stride_;
+      if constexpr (kKeysFirst) load(values_, v_, of_values, key_);
       for_each_octet([&](Octet& octet, int o) { octet.score(keys_, lane_, smem_.queries[o]); });
       if (next < end_) load(keys_, k_, entries, next);
       for_each_octet([&](Octet& octet, int) {
@@ -244,7 +252,8 @@ class Stream {
       });
       for_each_octet([&](Octet& octet, int) { octet.add_values(values_); });
       if (next >= end_) return;
-      load(values_, v_, entries, next);
+      of_values = entries;
+      if constexpr (!kKeysFirst) load(values_, v_, of_values, next);
       entries = entries_at(next + stride_);
     }
   }

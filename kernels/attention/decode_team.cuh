@@ -84,9 +84,15 @@ struct alignas(16) PartialRow {
   DEVICE void send(int rank, int quad, const Partial& partial, ptx::Mbarrier& barrier) {
     ptx::send_to_block(rank, &out[quad], partial.out, barrier);
     const float2 both = {partial.total.reference, partial.total.sum};
-    if (quad == 0) ptx::send_to_block(rank, &total, both, barrier);
+    ptx::send_to_block_if(quad == 0, rank, &total, both, barrier);
   }
 };
+
+// Where a warp publishes a quad. Neighbouring lanes hold every second or fourth one, which would
+// otherwise share their banks with the next row's.
+DEVICE int swizzled(int quad) {
+  return quad ^ (quad >> (k8BitCache && kValueDim > 64 ? 2 : 1) & 1);
+}
 
 union WarpStorage {
   uint4 queries[kOctets][kQueryChunks][kWarpSize];  // each lane reads back only what it wrote
@@ -112,21 +118,38 @@ struct Merger {
   const int rank = blockIdx.x % kCluster;
 
   DEVICE void run() const {
+    if constexpr (kCluster > 1) ptx::cluster_wait();  // every block has emptied its inbox
     __syncthreads();
     if constexpr (kCluster > 1) deliver_to_cluster();
+    // The deliveries take a while, which is time to work out where the results go.
+    const Destination first = destination(rank + threadIdx.x / kQuads * kCluster);
+    if constexpr (kCluster > 1) smem.inbox_full.wait(inbox_parity);
     if (share.splits == 1) {
-      for_each_own_quad([&](int row, int quad) { finish(row, quad, of_team(row, quad)); });
+      finish_rows(first, [&](int row, int quad) { return of_team(row, quad); });
     } else if (rank < task.rows) {
-      merge_splits();
+      merge_splits(first);
     }
   }
 
  private:
-  template <class Visit>
-  DEVICE void for_each_quad(int first_row, int row_step, Visit visit) const {
-#pragma unroll 1
-    for (u32 i = threadIdx.x;; i += kThreads) {
-      const int row = first_row + i / kQuads * row_step;
+  struct Destination {
+    ptx::GlobalPointer<uint2> out;
+    ptx::GlobalPointer<float> lse;
+  };
+
+  DEVICE Destination destination(int row) const {
+    float* lse = lse_of_head(params, task.batch, task.head(row));
+    return {ptx::GlobalPointer(reinterpret_cast<uint2*>(task.address(params.out, row))),
+            ptx::GlobalPointer(lse + task.sequence.own_queries.start + task.token(row))};
+  }
+
+  template <int kRowStep, class Visit>
+  DEVICE void for_each_quad(int first_row, Visit visit) const {
+    constexpr int kPasses = ceil_div(kRows / kRowStep * kQuads, kThreads);
+#pragma unroll(kPasses <= 2 ? 2 : 1)
+    for (u32 pass = 0; pass < kPasses; ++pass) {
+      const u32 i = pass * kThreads + threadIdx.x;
+      const int row = first_row + i / kQuads * kRowStep;
       if (row >= task.rows) break;
       visit(row, i % kQuads);
     }
@@ -134,12 +157,13 @@ struct Merger {
 
   template <class Visit>
   DEVICE void for_each_own_quad(Visit visit) const {
-    for_each_quad(rank, kCluster, visit);
+    for_each_quad<kCluster>(rank, visit);
   }
 
   DEVICE Partial of_block(int row, int quad) const {
-    return Partial::merged<kWarps>(kWarps, params.scale_log2,
-                                   [&](int warp) { return smem.warps[warp].rows[row].get(quad); });
+    return Partial::merged<kWarps>(kWarps, params.scale_log2, [&](int warp) {
+      return smem.warps[warp].rows[row].get(swizzled(quad));
+    });
   }
 
   DEVICE Partial of_team(int row, int quad) const {
@@ -150,19 +174,17 @@ struct Merger {
   }
 
   DEVICE void deliver_to_cluster() const {
-    const int own_rows = ceil_div(task.rows - rank, kCluster);
-    if (threadIdx.x == 0)
-      smem.inbox_full.arrive_expecting(own_rows * kCluster * PartialRow::kSentBytes);
-    ptx::sync_warp();
-    ptx::cluster_wait();  // every block has started, and has emptied its inbox
-    for_each_quad(0, 1, [&](int row, int quad) {
+    for_each_quad<1>(0, [&](int row, int quad) {
       smem.inbox[row / kCluster * kCluster + rank].send(row % kCluster, quad, of_block(row, quad),
                                                         smem.inbox_full);
     });
-    smem.inbox_full.wait(inbox_parity);
+    const u32 own_rows = (task.rows + kCluster - 1 - rank) / static_cast<u32>(kCluster);
+    if (threadIdx.x == 0)
+      smem.inbox_full.arrive_expecting(own_rows * kCluster * PartialRow::kSentBytes);
+    ptx::sync_warp();
   }
 
-  DEVICE void merge_splits() const {
+  DEVICE void merge_splits(Destination first) const {
     PartialRow* results =
         static_cast<PartialRow*>(params.workspace) + share.first_result(params) * kRows;
     for_each_own_quad([&](int row, int quad) {
@@ -178,31 +200,35 @@ struct Merger {
     // A wide merge has all its loads in flight at once, but runs its whole length for two splits.
     constexpr int kNarrow = 4, kWide = kBlocksPerSm * kWarps > 12 ? 12 : 16;  // as registers allow
     if (share.splits <= kNarrow) {
-      finish_splits<kNarrow>(results);
+      finish_splits<kNarrow>(first, results);
     } else {
-      finish_splits<kWide>(results);
+      finish_splits<kWide>(first, results);
     }
   }
 
   template <int kAtOnce>
-  DEVICE void finish_splits(const PartialRow* results) const {
-    for_each_own_quad([&](int row, int quad) {
-      finish(row, quad, Partial::merged<kAtOnce>(share.splits, params.scale_log2, [&](int split) {
-               return (results + row)[static_cast<i64>(split) * kRows].get_from_l2(quad);
-             }));
+  DEVICE void finish_splits(Destination first, const PartialRow* results) const {
+    finish_rows(first, [&](int row, int quad) {
+      return Partial::merged<kAtOnce>(share.splits, params.scale_log2, [&](int split) {
+        return (results + row)[static_cast<i64>(split) * kRows].get_from_l2(quad);
+      });
     });
   }
 
-  DEVICE void finish(int row, int quad, const Partial& partial) const {
-    float normalizer, lse;
-    finish_row(params, task.head(row), partial.total, normalizer, lse);
-    if constexpr (k8BitCache) normalizer *= task.scale(params.v_scales, params.v_scale);
-    reinterpret_cast<uint2*>(task.address(params.out, row))[quad] =
-        partial.packed<kDtype>(normalizer);
-    if (quad == 0 && params.lse) {
-      float* own_lse = lse_of_head(params, task.batch, task.head(row));
-      own_lse[task.sequence.own_queries.start + task.token(row)] = lse;
-    }
+  // `target` is that of the thread's first row.
+  template <class Merged>
+  DEVICE void finish_rows(Destination target, Merged merged) const {
+    bool later = false;
+    for_each_own_quad([&](int row, int quad) {
+      if (later) target = destination(row);
+      later = true;
+      const Partial partial = merged(row, quad);
+      float normalizer, lse;
+      finish_row(params, task.head(row), partial.total, normalizer, lse);
+      if constexpr (k8BitCache) normalizer *= task.scale(params.v_scales, params.v_scale);
+      target.out.store(quad, partial.packed<kDtype>(normalizer));
+      if (params.lse && quad == 0) target.lse.store(0, lse);
+    });
   }
 };
 

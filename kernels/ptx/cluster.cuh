@@ -34,11 +34,14 @@ DEVICE void send_to_block(int rank, float4* place, float4 value, Mbarrier& barri
       : "memory");
 }
 
-DEVICE void send_to_block(int rank, float2* place, float2 value, Mbarrier& barrier) {
+DEVICE void send_to_block_if(bool condition, int rank, float2* place, float2 value,
+                             Mbarrier& barrier) {
   asm volatile(
-      "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v2.f32"
-      " [%0], {%2, %3}, [%1];" ::"r"(address_in_block(rank, place)),
-      "r"(address_in_block(rank, &barrier)), "f"(value.x), "f"(value.y)
+      "{.reg .pred p; setp.ne.u32 p, %4, 0;"
+      " @p st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v2.f32"
+      " [%0], {%2, %3}, [%1];}" ::"r"(address_in_block(rank, place)),
+      "r"(address_in_block(rank, &barrier)), "f"(value.x), "f"(value.y),
+      "r"(static_cast<u32>(condition))
       : "memory");
 }
 

@@ -1,4 +1,4 @@
-// Accesses to global memory that stay out of the L1.
+// Accesses to global memory that need more than plain C++.
 #pragma once
 #include "ptx/base.cuh"
 
@@ -35,6 +35,20 @@ template <class T>
 DEVICE T load_from_l2(const T* source) {
   return __ldcg(source);
 }
+
+// Worked out where it is made, and not just before its first use.
+template <class T>
+class GlobalPointer {
+ public:
+  DEVICE explicit GlobalPointer(T* address) : address_(address) {
+    asm volatile("" : "+l"(address_));
+  }
+
+  DEVICE void store(int index, T value) const { __stwb(address_ + index, value); }
+
+ private:
+  T* address_;
+};
 
 // Adds this many floats, each atomically.
 constexpr int kWidestAdd = kArch >= 90 ? 4 : 1;

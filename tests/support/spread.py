@@ -126,6 +126,7 @@ SERVED = {
             "warps": 2,
             "key_tile": 16,
             "split_rounds": 1,
+            "keys_first": True,
             "dependent_launch": True,
         },
     ),
@@ -159,6 +160,13 @@ SERVED = {
     ),
     "decode-ragged": served(
         "decode", gpu_only=True, knobs={"cluster": 4, "query_rows": 32, "key_tile": 16}
+    ),
+    "decode-keys-first": served(
+        "decode",
+        gpu_only=True,
+        page_size=8,
+        head_dim=128,
+        knobs={"cluster": 8, "key_tile": 32, "keys_first": True},
     ),
     "sm80-decode-e4m3": served(
         "decode", "sm_80", True, page_size=16, kv_dtype="e4m3", head_dim=128

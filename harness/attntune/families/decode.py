@@ -24,6 +24,7 @@ class Knobs:
     cluster: int = knob(1, 2, 4, 8)
     query_rows: int = knob(8, 16, 32)
     query_source: str = knob("smem", "registers")
+    keys_first: bool = knob(False, True)
     split_warps: int = knob(2, 4, 6, 8, 12, 16, 32)
     split_rounds: int = knob(1, 2, 4)
     # The timer launches a kernel back to back, so overlapping launches would flatter it.
@@ -120,6 +121,7 @@ class Decode(Family[Knobs]):
                 cluster=1,
                 query_rows=rows,
                 query_source=source,
+                keys_first=False,
                 split_warps=8,
                 split_rounds=1,
                 dependent_launch=False,
@@ -162,6 +164,7 @@ class Decode(Family[Knobs]):
             KEY_TILE=knobs.key_tile,
             QUERY_ROWS=knobs.query_rows,
             QUERY_IN_REGISTERS=knobs.query_source == "registers",
+            KEYS_FIRST=knobs.keys_first,
             DEPENDENT_LAUNCH=knobs.dependent_launch,
             BLOCKS_PER_SM=layout.blocks_per_sm,
         )
@@ -189,6 +192,7 @@ class Decode(Family[Knobs]):
         words = (
             f"decode {knobs.query_rows}x{knobs.key_tile} w{knobs.warps} c{knobs.cluster}",
             "Qreg" if knobs.query_source == "registers" else "Qsmem",
+            "Kfirst" if knobs.keys_first else "",
             f"split{knobs.split_warps}/{knobs.split_rounds}",
             "pdl" if knobs.dependent_launch else "",
         )

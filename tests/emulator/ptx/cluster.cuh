@@ -12,6 +12,11 @@ void send_to_block(int rank, T* place, T value, Mbarrier& barrier) {
   emu::send(emu::in_block(place, rank), &value, sizeof value, emu::in_block(&barrier, rank));
 }
 
+inline void send_to_block_if(bool condition, int rank, float2* place, float2 value,
+                             Mbarrier& barrier) {
+  if (condition) send_to_block(rank, place, value, barrier);
+}
+
 inline bool arrive_last(u32* counter, u32 total) {
   return atomicInc(counter, total - 1) == total - 1;
 }

@@ -21,6 +21,20 @@ T load_from_l2(const T* source) {
   return *reinterpret_cast<T*>(emu::global_bytes(reinterpret_cast<u64>(source), sizeof(T)));
 }
 
+template <class T>
+class GlobalPointer {
+ public:
+  explicit GlobalPointer(T* address) : address_(address) {}
+
+  void store(int index, T value) const {
+    *reinterpret_cast<T*>(emu::global_bytes(reinterpret_cast<u64>(address_ + index), sizeof(T))) =
+        value;
+  }
+
+ private:
+  T* address_;
+};
+
 constexpr int kWidestAdd = kArch >= 90 ? 4 : 1;
 
 inline void add_to_global(float* target, const float* values) {
