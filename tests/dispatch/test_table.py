@@ -146,6 +146,16 @@ def test_a_damaged_table_gets_a_clear_error(tmp_path, spoil, words):
         DispatchTable.load(path)
 
 
+def test_whole_numbers_that_another_tool_saved_as_floats_stay_numbers(tmp_path):
+    one = config(key_tile=96, l2_group_mb=0)
+    text = table_file([entry(SHORT, one)]).model_dump_json()
+    floated = text.replace('"l2_group_mb":0', '"l2_group_mb":0.0')
+    assert floated != text
+    (tmp_path / "dispatch.json").write_text(floated)
+    choice = choose(DispatchTable.load(tmp_path), SHORT, H100)
+    assert (choice.match, choice.config, choice.unusable) == ("exact", one, ())
+
+
 def test_a_missing_table_is_an_error_and_not_the_default(tmp_path):
     with pytest.raises(InputError, match="no dispatch table"):
         DispatchTable.load(tmp_path / "nothing.json")

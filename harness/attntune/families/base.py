@@ -15,7 +15,7 @@ from attntune.gpu.sources import KernelSpec
 from attntune.problem import Problem, Variant
 from attntune.workloads.values import SWITCHES
 
-KnobValue = bool | int | str
+KnobValue = int | bool | str  # in this order, pydantic reads a stored 1.0 as 1 and not as true
 Knobs = TypeVar("Knobs")
 
 
