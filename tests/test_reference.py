@@ -13,7 +13,7 @@ from attntune.store.folder import read_runs
 from attntune.workloads.study import load_study
 from benchmarks.write_docs import rewritten
 from tests.support import folders, samples
-from tests.support.samples import H100
+from tests.support.samples import H100, H200
 
 ROOT = Path(__file__).parents[1]
 RUNS = [run for _, run in read_runs(paths.REFERENCE)]
@@ -26,23 +26,16 @@ def test_the_shipped_table_is_what_the_shipped_runs_give():
 
 
 @pytest.mark.parametrize(
-    "study",
+    ("gpu", "studies"),
     [
-        "quick",
-        "coverage",
-        "grid",
-        "models",
-        "varlen",
-        "decode",
-        "serving",
-        "fp8",
-        "int8",
-        "backward",
+        (H100, "quick coverage grid models varlen decode serving fp8 int8 backward"),
+        (H200, "models decode"),
     ],
 )
-def test_every_shipped_problem_is_tuned(study):
-    choices = [choose(shipped_table(), case.problem, H100) for case in load_study(study).cases]
-    assert {choice.match for choice in choices} == {"exact"}
+def test_every_shipped_problem_is_tuned(gpu, studies):
+    for study in studies.split():
+        choices = [choose(shipped_table(), case.problem, gpu) for case in load_study(study).cases]
+        assert {(choice.match, choice.borrowed) for choice in choices} == {("exact", False)}, study
 
 
 def test_the_mma_runs_are_of_that_family_alone():
@@ -80,7 +73,7 @@ def test_new_studies_gpus_and_regimes_appear_with_their_losses_and_errors(tmp_pa
     bench(0, "grid", folders.benched(folders.SHORT, 99, "short", fa3=1))
     bench(1, "grid", folders.benched(folders.SHORT, 10, "short", fa3=20))
     bench(2, "grid", folders.benched(folders.SHORT, 25, "short", fa3=20), regime="sustained")
-    bench(3, "grid", folders.benched(folders.SHORT, 8, "short", fa3=24), failed, gpu=samples.H200)
+    bench(3, "grid", folders.benched(folders.SHORT, 8, "short", fa3=24), failed, gpu=H200)
     bench(4, "int8", rounded.model_copy(update={"peers": peers}))
 
     text = rewritten(page_of("hardware", "summary", "bench grid", "other benches"), tmp_path)
