@@ -74,6 +74,19 @@ def test_gpus_stand_side_by_side_on_one_scale_with_noise_and_units(tmp_path):
     assert "(µs)" in layout.yaxis.title.text and "(tokens)" in layout.xaxis.title.text
 
 
+def test_what_ran_on_one_gpu_of_two_gets_no_empty_panel_beside_it(tmp_path):
+    dims = [tuned(samples.problem(head_dim=dim), 5) for dim in range(8, 168, 8)]
+    write(tmp_path, [tuned(SHORT, 10)], 0, study="both")
+    write(tmp_path, [tuned(SHORT, 8)], 1, study="both", gpu=samples.H200)
+    write(tmp_path, dims, 2, study="one")
+    blocks = curve_blocks(points_of(selected(tmp_path)))
+    both, one = (block.figure for block in blocks if isinstance(block, Chart))
+    gpus = [[note.text.split(" · ")[1] for note in f.layout.annotations] for f in (both, one)]
+    assert gpus == [["H100 80GB", "H200"], ["H100 80GB"] * 16]
+    assert (len(both.data), len(one.data)) == (2, 16)
+    assert blocks[1].text.startswith("17 of 21 kinds")
+
+
 def test_decode_is_drawn_as_bandwidth_against_keys_and_unlike_problems_stay_apart(tmp_path):
     serving.write_serving(tmp_path)
     blocks = curve_blocks(points_of(selected(tmp_path)))

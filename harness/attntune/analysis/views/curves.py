@@ -1,5 +1,6 @@
 """Time or a rate against a size, in a panel for each kind of problem."""
 
+import itertools
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -37,26 +38,32 @@ _UNPAGED_PEERS = ("fa3", "cudnn", "fa2")
 
 def curves(points: list[Point], metric: str = AUTO, along: str = AUTO) -> list[Block]:
     by_op = grouped(points, lambda point: point.problem.served_as)
+    name_gpus = len(_gpus(points)) > 1
     blocks: list[Block] = []
     for op in get_args(Op):
         if own := by_op.get(op):
             usual = "bandwidth" if op == "decode" else "tflops"
             size = length_axis(own[0].problem) if along == AUTO else along
-            blocks += _of_op(op, own, usual if metric == AUTO else metric, size)
+            blocks += _of_op(op, own, usual if metric == AUTO else metric, size, name_gpus)
     return blocks
 
 
-def _of_op(op: Op, points: list[Point], metric: str, along: str) -> list[Block]:
-    kinds = _kinds(points, along)
-    limit = max(1, _MAX_PANELS // len(grouped(points, _gpu)))
-    shown = [point for _, group in kinds[:limit] for point in group]
-    cut = f"{limit} of {len(kinds)} kinds of problem are drawn: filter for the others."
+def _of_op(op: Op, points: list[Point], metric: str, along: str, name_gpus: bool) -> list[Block]:
+    """Kinds that ran on the same GPUs share a chart, so that no panel is empty."""
+    kinds = [group for _, group in _kinds(points, along)]
+    panel_counts = itertools.accumulate(len(_gpus(group)) for group in kinds)
+    drawn = kinds[: max(1, sum(count <= _MAX_PANELS for count in panel_counts))]
+    cut = f"{len(drawn)} of {len(kinds)} kinds of problem are drawn: filter for the others."
     title = f"{op.capitalize()}: {METRICS[metric].name} against {SIZES[along].lower()}"
-    return [
-        Heading(title.replace(": Time", ": time"), _caption(op, shown)),
-        *([Note(cut)] if len(kinds) > limit else []),
-        Chart(f"{op} {metric} by {along}", curve_figure(shown, METRICS[metric], along)),
+    blocks: list[Block] = [
+        Heading(title.replace(": Time", ": time"), _caption(op, [*itertools.chain(*drawn)])),
+        *([Note(cut)] if len(drawn) < len(kinds) else []),
     ]
+    for gpus, alike in grouped(drawn, _gpus).items():
+        name = f"{op} {metric} by {along}" + (f" on {', '.join(gpus)}" if name_gpus else "")
+        figure = curve_figure([*itertools.chain(*alike)], METRICS[metric], along, name_gpus)
+        blocks.append(Chart(name, figure))
+    return blocks
 
 
 def _caption(op: Op, points: list[Point]) -> str:
@@ -132,13 +139,15 @@ def _study(point: Point) -> str:
     return labels.marked(labels.clipped(head.info.study, 20), head)
 
 
-def _gpu(point: Point) -> str:
-    return point.gpu
+def _gpus(points: list[Point]) -> tuple[str, ...]:
+    return tuple(sorted({point.gpu for point in points}))
 
 
-def curve_figure(points: list[Point], metric: Metric, along: str) -> go.Figure:
+def curve_figure(
+    points: list[Point], metric: Metric, along: str, name_gpus: bool = False
+) -> go.Figure:
     """A panel for each study and kind of problem. Several GPUs stand side by side, on one scale."""
-    gpus = sorted(grouped(points, _gpu))
+    gpus = _gpus(points)
     top = 1.06 * max(*map(metric.of, points), *_ceilings(points, metric), 0)
     scale: dict[str, Any] = {"type": "log", "dtick": "D2"} if metric.log else {"range": [0, top]}
     if metric.log and top > 300 * min(map(metric.of, points)):
@@ -152,22 +161,18 @@ def curve_figure(points: list[Point], metric: Metric, along: str) -> go.Figure:
     panels = []
     for kind, group in _kinds(points, along):
         title, xaxis = f"{kind.study}: {kind.title}", xaxes[kind.study]
-        for gpu in gpus:
-            own = [point for point in group if _gpu(point) == gpu]
+        for gpu in _gpus(group):
+            own = [point for point in group if point.gpu == gpu]
             traces = [_ceiling_trace(level, xaxis) for level in _ceilings(own, metric)] + [
                 point_trace(sweeps(series, along), lambda p: getattr(p.problem, along), metric.of)
                 for series in by_contender(own)
             ]
-            name = f"{title} · {gpu}" if len(gpus) > 1 else title
+            name = f"{title} · {gpu}" if name_gpus or len(gpus) > 1 else title
             subtitle = ", ".join((*kind.size_words, *kind.features))
-            panels.append(Panel(name, traces or [_EMPTY], xaxis, yaxis, subtitle=subtitle))
+            panels.append(Panel(name, traces, xaxis, yaxis, subtitle=subtitle))
     columns = len(gpus) if len(gpus) > 1 else 2 if len(panels) == 4 else _COLUMNS
     rows = [panels[first : first + columns] for first in range(0, len(panels), columns)]
     return panel_grid(rows, 200 if len(rows) > 1 else 320, share_y=True)
-
-
-# Plotly draws no axes for a panel without a trace.
-_EMPTY = {"type": "scatter", "name": "", "x": [None], "y": [None], "showlegend": False}
 
 
 def _ceilings(points: list[Point], metric: Metric) -> list[float]:
