@@ -81,7 +81,8 @@ def test_what_ran_on_one_gpu_of_two_gets_no_empty_panel_beside_it(tmp_path):
     write(tmp_path, dims, 2, study="one")
     blocks = curve_blocks(points_of(selected(tmp_path)))
     both, one = (block.figure for block in blocks if isinstance(block, Chart))
-    gpus = [[note.text.split(" · ")[1] for note in f.layout.annotations] for f in (both, one)]
+    titles = [[n.text.removesuffix("</b>") for n in f.layout.annotations] for f in (both, one)]
+    gpus = [[title.split(" · ")[1] for title in row] for row in titles]
     assert gpus == [["H100 80GB", "H200"], ["H100 80GB"] * 16]
     assert (len(both.data), len(one.data)) == (2, 16)
     assert blocks[1].text.startswith("17 of 21 kinds")
