@@ -15,7 +15,11 @@ from attntune.analysis.compare import speedup, suite_speedup
 from attntune.analysis.history import measured_runs
 from attntune.analysis.suites import grouped, newest_findings, of_kind
 from attntune.analysis.views.style import rank_of
+from attntune.dispatch.schema import TableFile
 from attntune.errors import InputError
+from attntune.export.table import merged
+from attntune.families import registry
+from attntune.gpu.sources import shipped_tree
 from attntune.search.confirming import TIE_MARGIN
 from attntune.store.catalog import Catalog
 from attntune.store.records import Measurement, PeerResult, ProblemResult, Run
@@ -103,6 +107,17 @@ def hardware(runs: Sequence[Run]) -> str:
     return table(("GPU", ">SMs", "Driver", "NVRTC", ">Runs"), rows)
 
 
+def staleness(runs: Sequence[Run]) -> str:
+    """A change to a kernel changes this, so the page cannot pass old figures off as today's."""
+    today = registry.source_hashes(shipped_tree())
+    entries = [entry for part in merged(TableFile(), runs).gpus for entry in part.entries]
+    stale = sum(e.evidence.source_hash != today.get(e.config.family) for e in entries)
+    return paragraph(
+        f"Of the shipped table's entries, {len(entries) - stale} were measured on today's kernel",
+        f"sources, and {stale or 'none'} on earlier ones.",
+    )
+
+
 def _figures(bench: Bench) -> tuple[str, ...]:
     suite = suite_speedup(bench.results)
     ratios = (f"{suite.geometric_mean:.2f}", f"{suite.worst:.2f}") if suite else ("n/a", "n/a")
@@ -176,6 +191,16 @@ def _with_version(peer: PeerResult) -> str:
     return f"{labels.peer(peer.name)} ({version})"
 
 
+def _throttling(bench: Bench) -> str | None:
+    clocks = {result.name: bench.run.unexpected(result.clock) for result in bench.results}
+    races = [
+        f"{name} ({', '.join(clock.throttle_reasons)}, at {clock.sm_mhz:,} MHz)"
+        for name, clock in clocks.items()
+        if clock and clock.throttle_reasons
+    ]
+    return f"The GPU was throttled in {' and '.join(races)}." if races else None
+
+
 def section(bench: Bench) -> str:
     results, sustained = bench.results, bench.run.regime == "sustained"
     timed = (peer for result in results for peer in result.peers if peer.timing)
@@ -189,6 +214,7 @@ def section(bench: Bench) -> str:
         if any(result.trades_accuracy for result in results)
         else None,
         labels.load(results) if sustained else None,
+        _throttling(bench),
     )
     title = f"### {bench.run.study} on the {bench.gpu}, {bench.run.regime}"
     return "\n\n".join((title, "\n".join(_commands(bench)), notes, _cases(results)))
@@ -232,7 +258,8 @@ def self_gaps(runs: Sequence[Run]) -> str:
 def rewritten(page: str, reference: Path) -> str:
     """A study without a `bench STUDY` block of its own goes into `other benches`."""
     benches, mma = read_benches(reference), reference / "mma"
-    runs = read_runs(reference)[1] + read_runs(mma)[1]
+    shipped = read_runs(reference)[1]
+    runs = shipped + read_runs(mma)[1]
     marked = [match[2] for match in _BLOCK.finditer(page)]
     if len(marked) != page.count("<!-- generated: "):
         raise InputError("A generated block has no end. Close it with <!-- end -->.")
@@ -240,6 +267,7 @@ def rewritten(page: str, reference: Path) -> str:
     homes["other benches"] = [b for b in benches if f"bench {b.run.study}" not in marked]
     blocks = {name: "\n\n".join(map(section, group)) for name, group in homes.items()} | {
         "hardware": hardware(runs),
+        "staleness": staleness(shipped),
         "headline": headline(benches),
         "summary": summary(benches),
         "prefill_mma": "\n\n".join(map(against_fa2, read_benches(mma))),

@@ -9,6 +9,7 @@ from attntune.dispatch.schema import TableFile, read_table_file
 from attntune.dispatch.table import choose, shipped_table
 from attntune.errors import InputError
 from attntune.export.table import merged
+from attntune.gpu.nvml import Clock
 from attntune.store.folder import read_runs
 from attntune.workloads.study import load_study
 from benchmarks.write_docs import rewritten
@@ -49,7 +50,7 @@ def test_the_mma_runs_are_of_that_family_alone():
         ("README.md", ["headline"]),
         (
             "docs/performance.md",
-            ["hardware", "summary", "other benches", "prefill_mma", "self gaps"],
+            ["hardware", "staleness", "summary", "other benches", "prefill_mma", "self gaps"],
         ),
     ],
 )
@@ -90,6 +91,25 @@ def test_new_studies_gpus_and_regimes_appear_with_their_losses_and_errors(tmp_pa
     others = text.partition("other benches")[2]
     assert "| 10.0 (0.2%) |" in others and "| 15.0 (3%) | 1.50 |" in others
     assert rewritten(text, tmp_path) == text
+
+
+def test_entries_of_earlier_kernel_sources_are_counted(tmp_path):
+    folders.write(tmp_path, [folders.tuned(folders.SHORT, 10)])
+    assert "and none on earlier ones" in rewritten(page_of("staleness"), tmp_path)
+
+    earlier = samples.environment(source_hashes={"prefill_wgmma": "older"})
+    folders.write(tmp_path, [folders.tuned(folders.LONG, 10)], 1, environment=earlier)
+    text = rewritten(page_of("staleness"), tmp_path)
+    assert "1 were measured on today's kernel sources, and 1 on earlier" in text
+
+
+@pytest.mark.parametrize(("regime", "told"), [("burst", True), ("sustained", False)])
+def test_a_race_is_named_if_its_regime_does_not_explain_its_throttling(tmp_path, regime, told):
+    raced = folders.benched(folders.SHORT, 10, "short", fa3=20)
+    capped = raced.model_copy(update={"clock": Clock(1400, ("power cap",))})
+    folders.write(tmp_path, [capped], kind="bench", study="grid", regime=regime)
+    words = " ".join(rewritten(page_of("bench grid"), tmp_path).split())
+    assert ("throttled in short (power cap, at 1,400 MHz)" in words) == told
 
 
 @pytest.mark.parametrize(
