@@ -4,13 +4,24 @@ import pytest
 
 from attntune.dispatch import loading
 from attntune.families import registry
-from attntune.gpu import cache
+from attntune.gpu import cache, driver, nvrtc
+from tests.emulator.driver import EmulatedDriver
 from tests.support import gpu, oracle, samples
 from tests.support.spread import SPREAD, problem_and_config
 
 
 def _number(arch):
     return int(arch.removeprefix("sm_").removesuffix("a"))
+
+
+def why_no_ptx():
+    """A driver loads the cubins of a newer NVRTC, but not its PTX."""
+    if isinstance(driver.api(), EmulatedDriver):
+        return None
+    major, minor = map(int, nvrtc.version().split(".")[:2])
+    if 1000 * major + 10 * minor <= driver.cuda_version():
+        return None
+    return f"older GPUs' code runs from PTX, and NVRTC {major}.{minor} is newer than the driver"
 
 
 def pose_as(device, arch, monkeypatch):
@@ -20,6 +31,8 @@ def pose_as(device, arch, monkeypatch):
         return
     if _number(arch) > _number(real.arch) or arch == "sm_90":
         pytest.skip(f"{real.arch} cannot run the code of {arch}")
+    if reason := why_no_ptx():
+        pytest.skip(reason)
 
     def build_ptx(tree, spec):
         # NVRTC 13 starts at compute_75, which has all of Volta's instructions. ARCH picks the code.
