@@ -28,6 +28,7 @@ __device__ int chosen_key(const Shape& shape, int b, int row, unsigned long long
 // A warp takes a token at a time.
 extern "C" __global__ void peaked(const PeakedParams params) {
   const Shape shape = params.shape;
+  const int stride = shape.kv_stride(kDim);
   const Index tokens = static_cast<Index>(shape.batch) * shape.longest_q;
   for (Index token = thread_index() / kLanes; token < tokens; token += thread_count() / kLanes) {
     const int b = token / shape.longest_q, row = token % shape.longest_q;
@@ -38,7 +39,7 @@ extern "C" __global__ void peaked(const PeakedParams params) {
       const Index vector = shape.q_row(b, row, head);
       const int key = chosen_key(shape, b, row, scramble(vector + 1));
       for (int dim = threadIdx.x % kLanes; dim < kDim; dim += kLanes) {
-        const float k = key < 0 ? 0.f : params.k[shape.kv_row(b, key, head) * kDim + dim].get();
+        const float k = key < 0 ? 0.f : params.k[shape.kv_row(b, key, head) * stride + dim].get();
         params.q[vector * kDim + dim].set(gain * k);
       }
     }

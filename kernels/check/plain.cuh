@@ -1,5 +1,6 @@
 // Plain C++ for the kernels that judge the families. It shares nothing with them, so that one
-// mistake cannot hide in both. All tensors are dense, and the capitals are given.
+// mistake cannot hide in both. All tensors are dense but for a packed cache, and the capitals are
+// given.
 #pragma once
 
 using Half = unsigned short;  // the bits of an fp16 or a bf16
@@ -19,6 +20,10 @@ struct Shape {
   const int* page_table;  // or null
   int batch, heads, kv_heads, longest_q, lse_stride, page_size, table_width;
   int left, right;  // the keys that a query sees on each side of its own
+  int packed_kv;    // whether each row of K is followed by its row of V
+
+  // The distance in values between the rows of K or V, whose own width is given.
+  __device__ int kv_stride(int width) const { return packed_kv ? kDim + kValueDim : width; }
 
   // These count vectors, not values.
   __device__ Index q_row(Index b, Index row, int head) const {

@@ -52,6 +52,7 @@ struct Rows {
   template <int kWidth>
   __device__ void stage(const Stored* tensor, int first_key) const {
     constexpr int kPadded = (kWidth + 3) / 4 * 4;
+    const int stride = params.shape.kv_stride(kWidth);
     if (threadIdx.x < kLanes) {
       const bool exists = first_key + lane < params.shape.sequences[batch].kv_len;
       smem.kv_rows[lane] = exists ? params.shape.kv_row(batch, first_key + lane, head) : -1;
@@ -62,7 +63,7 @@ struct Rows {
       const int key = i / kPadded, dim = i % kPadded;
       const Index row = smem.kv_rows[key];
       const bool exists = row >= 0 && dim < kWidth;
-      smem.keys_or_values[key][dim] = exists ? tensor[row * kWidth + dim].get() : 0.f;
+      smem.keys_or_values[key][dim] = exists ? tensor[row * stride + dim].get() : 0.f;
     }
     __syncthreads();
   }

@@ -113,7 +113,8 @@ class PlainLibrary(Library):
 def _host_tensor(bridge, array):
     view = array.view
     memory = (ctypes.c_char * byte_span(view)[1]).from_address(view.address)
-    return torch.frombuffer(memory, dtype=getattr(torch, TYPE_NAMES[view.dtype])).view(view.shape)
+    flat = torch.frombuffer(memory, dtype=getattr(torch, TYPE_NAMES[view.dtype]))
+    return flat.as_strided(view.shape, view.strides)
 
 
 class _LocalWorker:

@@ -122,6 +122,7 @@ def features(problem: Problem) -> tuple[str, ...]:
         "ragged" if problem.ragged else "uneven" if len(set(problem.kv_lens or ())) > 1 else "",
         f"{problem.kv_dtype} cache" if problem.kv_dtype else "",
         f"page {problem.page_size}" if problem.page_size else "",
+        "packed K and V" if problem.packed_kv else "",
         "fp16 sums" if problem.accumulate == "fp16" else "",
         *(
             f"{feature.title} {getattr(problem, name):g}" if feature.tag else feature.title

@@ -88,6 +88,8 @@ class Backend(ABC):
         reason = self.why_other_pass(problem.op == "backward")
         if reason := reason or self.why_unsupported(problem.features):
             return reason
+        if problem.packed_kv and (self.cuda_source or not self.any_strides):
+            return f"{self.name} takes only contiguous K and V, and not packed_kv"
         with blaming(self._files):
             reason = self.why_refused(problem, arch)
         return f"{self.name} {reason}" if reason else None

@@ -41,6 +41,7 @@ class Shape(ctypes.Structure):
             for name in ("batch", "heads", "kv_heads", "longest_q", "lse_stride")
         ),
         *((name, ctypes.c_int) for name in ("page_size", "table_width", "left", "right")),
+        ("packed_kv", ctypes.c_int),
     )
 
 
@@ -185,6 +186,7 @@ class CheckKernels:
             problem.page_size or 0,
             table.view.shape[1] if table else 0,
             *problem.sides,
+            problem.packed_kv,
         )
         share = problem.dropout or 0
         self._dropping = Dropping(SEED, share, round(share * _DROPOUT_LEVELS))

@@ -52,6 +52,12 @@ class Fixture(Generic[Tensors]):
         return [buffer.array(shape, dtype, index * size) for index in range(count)]
 
 
+def _columns(array: Array, first: int, count: int) -> Array:
+    view = array.view
+    address = view.address + first * element_bytes(view.dtype)
+    return Array(array.buffer, view._replace(address=address, shape=(*view.shape[:3], count)))
+
+
 @dataclass(frozen=True)
 class _Exam:
     name: str
@@ -99,16 +105,14 @@ class ForwardFixture(Fixture[Operands]):
     def _gaussian_copies(self) -> list[Operands]:
         p = self.problem
         kv_dtype = p.kv_dtype or p.dtype
-        q, k, v, out = (
-            self._copies_of(shape, dtype)
-            for shape, dtype in (
-                (p.q_shape, p.dtype),
-                (p.k_shape, kv_dtype),
-                (p.v_shape, kv_dtype),
-                (p.out_shape, p.result_dtype),
-            )
-        )
-        for seed, copies in enumerate((q, k, v)):
+        q, out = self._copies_of(p.q_shape, p.dtype), self._copies_of(p.out_shape, p.result_dtype)
+        if p.packed_kv:
+            both = self._copies_of((*p.k_shape[:3], p.head_dim + p.value_dim), kv_dtype)
+            k = [_columns(each, 0, p.head_dim) for each in both]
+            v = [_columns(each, p.head_dim, p.value_dim) for each in both]
+        else:
+            k, v = (self._copies_of(shape, kv_dtype) for shape in (p.k_shape, p.v_shape))
+        for seed, copies in enumerate((q, k) if p.packed_kv else (q, k, v)):
             self._kernels.fill_gaussian(copies[0], seed, in_cache=copies is not q)
         return list(map(Operands, q, k, v, out))
 

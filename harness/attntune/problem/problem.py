@@ -45,6 +45,7 @@ class Problem:
     sinks: bool = False
     kv_dtype: KvDtype | None = None  # None is dtype
     page_size: int | None = None
+    packed_kv: bool = False  # each head's K and V lie side by side in one cache, as in vLLM
     seqlens: tuple[int, ...] | None = None
     kv_lens: tuple[int, ...] | None = None
     quantize: Quantize | None = None  # 16-bit tensors are rounded to this on the way
@@ -103,6 +104,8 @@ class Problem:
                 "e4m3 queries and quantize are for prefill without a cache. For a cache in 8 bits, "
                 "keep the queries in 16, and set kv_dtype."
             )
+        if self.packed_kv and not self.cached:
+            raise InputError("packed_kv is a layout of a KV cache. Set page_size, or leave it out.")
         if self.eight_bit and self.accumulate == "fp16":
             raise InputError("accumulate = 'fp16' does not go with quantize. Leave one out.")
 
@@ -208,7 +211,7 @@ class Problem:
         """The problem as the dispatch table knows it: what the host sees, and decides a config."""
         _, seqlen, kv_len, _ = entry_sizes(self.sizes, self.cached or self.served_as == "decode")
         changes: dict[str, Any] = {"op": self.served_as, "seqlen": seqlen, "kv_len": kv_len}
-        changes |= {"scale": None, "seqlens": None, "kv_lens": None}
+        changes |= {"scale": None, "seqlens": None, "kv_lens": None, "packed_kv": False}
         changes |= {f.name: f.tuned_as for f in _WITH_VALUES if f.tuned_as and f.is_on(self)}
         same = all(getattr(self, name) == value for name, value in changes.items())
         return self if same else replace(self, **changes)
@@ -358,6 +361,7 @@ class Problem:
             "causal" if self.causal else "" if self.window else "full",
             *(f.tag_of(getattr(self, f.name)) for f in COMPILED.values() if f.is_on(self)),
             f"p{self.page_size}" if self.page_size else "",
+            "packed" if self.packed_kv else "",
         )
         return "-".join(filter(None, words))
 

@@ -23,6 +23,7 @@ AXES: dict[str, Callable[[object], Any]] = {
     "accumulate": values.accumulate,
     "kv_dtype": values.kv_dtype,
     "page_size": values.count,
+    "packed_kv": values.switch,
     "seqlens": values.lengths,
     "kv_lens": values.lengths,
 }

@@ -37,6 +37,7 @@ class Family(Backend, Generic[Knobs]):
 
     archs: tuple[str, ...]
     knobs_type: type[Knobs]
+    any_strides = True
     eight_bit = False  # as the variants that it is for
 
     @abstractmethod

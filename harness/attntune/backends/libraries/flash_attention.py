@@ -12,7 +12,7 @@ _PACKING = {"auto": None, "packed": True, "unpacked": False}
 CHOOSE_SPLITS = 0
 
 
-def why_knobs_are_idle(knobs: Any, problem: Problem) -> str | None:
+def _why_knobs_are_idle(knobs: Any, problem: Problem) -> str | None:
     if knobs.splits != CHOOSE_SPLITS and problem.served_as != "decode":
         return "splits the keys only in a decode"
     if getattr(knobs, "heads", "auto") != "auto" and not problem.grouped:
@@ -51,7 +51,7 @@ class FlashAttention3(Library):
             problem.page_size if knobs.call == "paged" else problem.cached
         ):
             return "has no such cache"
-        return why_knobs_are_idle(knobs, problem)
+        return _why_knobs_are_idle(knobs, problem)
 
     def takes_pages(self, knobs: Any) -> bool:
         return bool(knobs.call == "paged")
@@ -105,7 +105,7 @@ class FlashAttention4(Library):
         return "needs Ampere or newer" if arch in ("sm_70", "sm_75") else None
 
     def why_infeasible(self, knobs: Any, problem: Problem, arch: str) -> str | None:
-        return why_knobs_are_idle(knobs, problem)
+        return _why_knobs_are_idle(knobs, problem)
 
     def _all_options(self, knobs: Any, problem: Problem) -> dict[str, Any]:
         window = tuple(None if side < 0 else side for side in problem.window or (-1, -1))

@@ -4,7 +4,7 @@ import itertools
 from typing import Any
 
 from attntune.backends.functions import Function
-from attntune.backends.libraries.flash_attention import CHOOSE_SPLITS, why_knobs_are_idle
+from attntune.backends.libraries.flash_attention import CHOOSE_SPLITS
 from attntune.backends.libraries.library import COMMON_FEATURES, Library
 from attntune.problem import Problem
 
@@ -23,7 +23,7 @@ class VllmFlashAttention3(_Vllm):
 
     name, modules = "vllm_fa3", ("vllm.vllm_flash_attn",)
     features = (*COMMON_FEATURES, "head_dim_v", "ragged", "window", "softcap", "sinks", "kv_dtype")
-    knobs = {"splits": (CHOOSE_SPLITS, 32)}
+    knobs = {"splits": (CHOOSE_SPLITS, 32)}  # vLLM passes 32 for any step in a CUDA graph
 
     def is_relevant(self, problem: Problem) -> bool:
         return problem.page_size is not None
@@ -32,9 +32,6 @@ class VllmFlashAttention3(_Vllm):
         if problem.kv_dtype == "int8":
             return "has no int8 cache"
         return super().why_refused(problem, arch) if problem.page_size else "is raced over pages"
-
-    def why_infeasible(self, knobs: Any, problem: Problem, arch: str) -> str | None:
-        return why_knobs_are_idle(knobs, problem)
 
     def untimed(self, problem: Problem, tensors: dict[str, Any]) -> dict[str, Any]:
         """Over an FP8 cache it needs FP8 queries, and it takes sinks only in bf16."""
