@@ -44,19 +44,21 @@ __device__ void compare_block(const CompareParams& params, Index block, int bloc
   const int rows = min(kBlockRows, shape.sequences[b].q_len - first_row);
   if (rows <= 0) return;
   const Index first = shape.q_row(b, first_row, head);
+  // Outside the sample the reference is 0, and a value times 0 equals that only if it is finite.
+  const bool sampled = shape.is_sampled(b, first_row, head);
 
   float error = 0.f, magnitude = 0.f, error_squares = 0.f, squares = 0.f, lse_error = 0.f;
 #pragma unroll 4
   for (int i = lane; i < rows * kValueDim; i += kLanes) {
     const Index at = (first + i / kValueDim * shape.heads) * kValueDim + i % kValueDim;
     const float expected = params.reference_out[at];
-    const float difference = distance(params.out[at].get(), expected);
+    const float difference = distance(params.out[at].get() * sampled, expected);
     error = fmaxf(error, difference);
     magnitude = fmaxf(magnitude, fabsf(expected));
     error_squares += difference * difference;
     squares += expected * expected;
   }
-  if (params.lse && lane < rows) {
+  if (params.lse && sampled && lane < rows) {
     const Index at = shape.lse_index(b, first_row + lane, head);
     const float expected = params.reference_lse[at];
     const float size = expected == -infinity() ? 1.f : fmaxf(fabsf(expected), 1.f);

@@ -8,6 +8,7 @@ using Index = long long;
 
 constexpr int kDim = HEAD_DIM, kValueDim = VALUE_DIM;
 constexpr int kLanes = 32;
+constexpr int kSampleRows = 32;  // a multiple of the rows that any kernel here takes at a time
 
 // The host works these out, so nothing here reads cu_seqlens or kv_lens.
 struct Sequence {
@@ -21,6 +22,12 @@ struct Shape {
   int batch, heads, kv_heads, longest_q, lse_stride, page_size, table_width;
   int left, right;  // the keys that a query sees on each side of its own
   int packed_kv;    // whether each row of K is followed by its row of V
+  int head_step;    // a block of rows is compared in one of this many heads
+
+  // The heads rotate with the sequence and the block of rows.
+  __device__ bool is_sampled(Index b, int row, int head) const {
+    return (b + row / kSampleRows + head) % head_step == 0;
+  }
 
   // The distance in values between the rows of K or V, whose own width is given.
   __device__ int kv_stride(int width) const { return packed_kv ? kDim + kValueDim : width; }

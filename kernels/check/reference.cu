@@ -104,7 +104,9 @@ extern "C" __global__ void __launch_bounds__(kWarps* kLanes)
   const int q_len = shape.sequences[rows.batch].q_len;
   if (first_row >= q_len) return;
   const int begin = shape.first_key(rows.batch, first_row);
-  const int end = shape.end_key(rows.batch, first_row + kRows - 1);
+  // Rows outside the sample see no keys, and so get zeros.
+  const bool sampled = shape.is_sampled(rows.batch, first_row, rows.head);
+  const int end = sampled ? shape.end_key(rows.batch, first_row + kRows - 1) : begin;
   rows.stage_queries();
 
   // First pass: each row's maximum and denominator.

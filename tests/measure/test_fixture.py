@@ -12,7 +12,7 @@ from attntune.gpu.sources import shipped_tree
 from attntune.gpu.stream import Stream
 from attntune.measure.batch import extras_of, kv_gain
 from attntune.measure.candidates import ApiCandidate, ProgramCandidate
-from attntune.measure.check_kernels import CheckKernels, Operands
+from attntune.measure.check_kernels import CheckKernels, Operands, head_step_for
 from attntune.measure.compiler import compile_config
 from attntune.measure.fixture import ForwardFixture
 from tests.support import gpu, oracle, samples
@@ -172,6 +172,35 @@ def test_the_check_rejects_plain_rounding_of_activations_like_a_models(device, q
 
     verdict = small_fixture(device, problem).check(numpy_kernel(round_plainly), with_lse=True)
     assert "relative error" in verdict.complaint and "model-like inputs" in verdict.complaint
+
+
+@pytest.mark.parametrize(
+    ("place", "value", "words"),
+    [
+        ((0, 0, 0), 0.5, "head 0, from row 0"),
+        ((0, 40, 1), 0.5, "head 1, from row 32"),
+        ((0, 0, 1), 0.5, None),
+        ((0, 0, 1), np.nan, "NaN or never written"),
+        ((0, 40, 0), np.inf, "NaN or never written"),
+    ],
+)
+def test_a_sampled_check_compares_every_block_and_wants_the_rest_written(
+    device, place, value, words
+):
+    problem = samples.problem(seqlen=64, kv_len=300)
+    with mock.patch.object(device, "l2_bytes", 1):
+        fixture = ForwardFixture(device, problem, Stream(), head_step=problem.heads)
+
+    def spoil(operands, inputs, out, lse):
+        out[place] = value
+
+    complaint = fixture.check(numpy_kernel(spoil)).complaint
+    assert complaint is None if words is None else words in complaint
+
+
+def test_only_a_costly_reference_is_sampled():
+    assert head_step_for(samples.problem(seqlen=512, kv_len=512, heads=32)) == 1
+    assert head_step_for(samples.problem(seqlen=8192, kv_len=131072, heads=32)) == 32
 
 
 def write(array, host, offset_bytes=0):

@@ -7,8 +7,10 @@ from dataclasses import dataclass
 from attntune.analysis import labels
 from attntune.analysis.standings import OTHER_SOURCES
 from attntune.analysis.suites import Finding, Suite, grouped
+from attntune.gpu.device import GpuKind
+from attntune.gpu.nvml import Clock
 from attntune.problem import Problem
-from attntune.store.records import Timing
+from attntune.store.records import ProblemResult, Run, Timing
 
 # Dense 16-bit tensor-core FLOP per clock and SM; 8 bits double it. It goes by the model, because
 # cards of one architecture differ: an H20's SM has about a quarter of an H100's rate.
@@ -67,14 +69,30 @@ class Roof:
 def roof_of(point: Point) -> Roof | None:
     """From that run's own clock and bandwidth. There is none without those, or a known peak."""
     info, clock = point.finding.head.info, point.finding.result.clock
-    gpu = info.environment.gpu
+    peak = _peak_tflops(info.environment.gpu, clock, point.eight_bit)
+    if not (peak and clock and info.bandwidth_gbs and info.bandwidth_gbs > 0):
+        return None
+    return Roof(clock.sm_mhz, peak, info.bandwidth_gbs)
+
+
+def _peak_tflops(gpu: GpuKind, clock: Clock | None, eight_bit: bool) -> float | None:
     per_clock = next(filter(None, map(_FLOP_PER_CLOCK_PER_SM.get, re.split(r"\W", gpu.name))), None)
-    if not (per_clock and clock and info.bandwidth_gbs):
+    if not (per_clock and clock and clock.sm_mhz > 0 and gpu.sm_count > 0):
         return None
-    if not (clock.sm_mhz > 0 and gpu.sm_count > 0 and info.bandwidth_gbs > 0):
+    return per_clock * (2 if eight_bit else 1) * gpu.sm_count * clock.sm_mhz / 1e6
+
+
+def floor_us(run: Run, result: ProblemResult) -> float | None:
+    """A model: the larger of the memory time and, if the peak rate is known, the compute time."""
+    problem = result.problem
+    if result.floor:
+        memory_us = result.floor.time_us
+    elif run.bandwidth_gbs:
+        memory_us = problem.moved_bytes / run.bandwidth_gbs / 1e3
+    else:
         return None
-    per_clock *= 2 if point.eight_bit else 1
-    return Roof(clock.sm_mhz, per_clock * gpu.sm_count * clock.sm_mhz / 1e6, info.bandwidth_gbs)
+    peak = _peak_tflops(run.environment.gpu, result.clock, problem.eight_bit)
+    return max(memory_us, problem.flops / peak / 1e6 if peak else 0)
 
 
 def share_of_roof(point: Point) -> float | None:

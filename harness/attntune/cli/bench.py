@@ -1,5 +1,6 @@
 """`attntune bench`."""
 
+import random
 import time
 from pathlib import Path
 from typing import Annotated
@@ -30,6 +31,7 @@ from attntune.cli.run_text import (
     shows_errors,
     winner_columns,
 )
+from attntune.cli.worst_cases import progress_line, show_worst
 from attntune.errors import InputError
 from attntune.export.table import update_table
 from attntune.gpu.device import best_ordinal, open_device
@@ -38,6 +40,10 @@ from attntune.measure.bench import Bench, BenchPlan
 from attntune.measure.environment import environment_of
 from attntune.store.folder import RunFolder, new_run_id, now
 from attntune.store.records import OtherSources, ProblemResult, Run
+from attntune.workloads.random_problems import random_study
+from attntune.workloads.study import MAX_PROBLEMS
+
+_FRESH_SEEDS = 1_000_000
 
 
 def bench(
@@ -53,6 +59,19 @@ def bench(
     only: Annotated[
         str | None, typer.Option(metavar="PATTERN", help="Just the problems named so; * matches.")
     ] = None,
+    count: Annotated[
+        int | None,
+        typer.Option(
+            "--random",
+            metavar="N",
+            min=1,
+            max=MAX_PROBLEMS,
+            help="Draw N problems round the study's, and list the worst.",
+        ),
+    ] = None,
+    seed: Annotated[
+        int | None, typer.Option(metavar="N", min=0, help="For --random; a fresh one by default.")
+    ] = None,
     without: WithoutOption = None,
     regime: RegimeOption = None,
     device: Annotated[int | None, typer.Option(metavar="N", help="Which GPU.")] = None,
@@ -62,6 +81,12 @@ def bench(
 ) -> None:
     """Time the table's choices through the public calls, beside the installed peers."""
     loaded = load_checked_study(study).in_regime(regime)
+    if count:
+        seed = random.randrange(_FRESH_SEEDS) if seed is None else seed
+        say(f"Drawing with --seed {seed}.")
+        loaded = random_study(loaded, count, seed)
+    elif seed is not None:
+        raise InputError("--seed is for --random. Add --random N, or leave it out.")
     if only is not None:
         loaded = loaded.only(only)
     knobs = None if config is None else _parse_knobs(config)
@@ -73,15 +98,20 @@ def bench(
         family,
         tuple(without or ()),
         loaded.regime,
+        survey=bool(count) and only is None,
     )
     gpu = open_device(best_ordinal(registry.ARCHS) if device is None else device)
     environment, started_at, began = environment_of(gpu, shipped_tree()), now(), time.monotonic()
 
     loaded = loaded.for_gpu(gpu.kind)
     runner, problems = Bench(gpu, plan), []
+    runner.compile_ahead(case.problem for case in loaded.cases)
     for number, case in enumerate(loaded.cases, start=1):
-        say(f"[{number}/{len(loaded.cases)}] {case.name}")
+        if not count:
+            say(f"[{number}/{len(loaded.cases)}] {case.name}")
         problems.append(runner.run(case))
+        if count:
+            say(f"[{time.monotonic() - began:.0f} s] {progress_line(problems[-1])}")
     run = Run(
         id=new_run_id(loaded.name),
         kind="against" if plan.against else "bench",
@@ -99,6 +129,8 @@ def bench(
 
     if as_json:
         show_json(run.model_dump(mode="json"))
+    elif plan.survey and plan.is_plain:
+        show_worst(run)
     else:
         _show_run(run, against)
     for sentence in over_cap_notes(run):

@@ -3,13 +3,16 @@
 This runs in the calling process, so that a profiler sees the kernels.
 """
 
+import contextlib
 import math
+from collections.abc import Iterable
+from concurrent import futures
 from dataclasses import dataclass
 from typing import Any
 
 from attntune.backends import registry
 from attntune.backends.base import Config
-from attntune.dispatch.table import DispatchTable, choose, preferred_for
+from attntune.dispatch.table import DispatchTable, candidates_for, choose, preferred_for
 from attntune.errors import BackendError, InputError
 from attntune.gpu.device import Device
 from attntune.gpu.nvml import Monitor
@@ -17,13 +20,14 @@ from attntune.gpu.sources import KernelTree, shipped_tree
 from attntune.gpu.stream import Stream
 from attntune.measure.bandwidth import Reader, measure_bandwidth_gbs
 from attntune.measure.candidates import ApiCandidate, Candidate
-from attntune.measure.compiler import compile_config
+from attntune.measure.compiler import CompilePool, compile_config
 from attntune.measure.fixture import Fixture
 from attntune.measure.footprint import why_too_big
+from attntune.measure.gradient_kernels import check_specs
 from attntune.measure.op_classes import fixture_for
 from attntune.measure.peers import screen_peers
 from attntune.measure.programs import FunctionProgram, candidate_for
-from attntune.measure.timer import SCREEN, Timer, confirming
+from attntune.measure.timer import SCREEN, SURVEY, Timer, confirming
 from attntune.problem import Problem
 from attntune.store.records import Measurement, PeerResult, ProblemResult
 from attntune.workloads.study import Case
@@ -42,6 +46,7 @@ class BenchPlan:
     family: str | None = None  # in place of the table's
     without: tuple[str, ...] = ()  # patterns of the peers' ways to leave out
     regime: Regime = "burst"
+    survey: bool = False  # of many problems: the races are shorter, and the checks take a sample
 
     @property
     def is_plain(self) -> bool:
@@ -77,6 +82,21 @@ class Bench:
     def bandwidth_gbs(self) -> float | None:
         return measure_bandwidth_gbs(self._device, self._stream, self._timer)
 
+    def compile_ahead(self, problems: Iterable[Problem]) -> None:
+        """Compiles in parallel all that the problems' checks and public calls will load."""
+        plan, gpu = self._plan, self._device.kind
+        with contextlib.closing(CompilePool(shipped_tree())) as pool:
+            jobs = []
+            for problem in problems:
+                with contextlib.suppress(InputError):  # which `run` reports
+                    configs = [plan.config_for(problem, self._device)]
+                    if plan.is_plain:
+                        options = candidates_for(plan.table, problem, gpu).options
+                        configs += [option.config for option in options]
+                    jobs += [pool.start_config(config, problem, gpu.arch) for config in configs]
+                    jobs += map(pool.start, check_specs(problem, gpu.arch))
+            futures.wait(jobs)
+
     def run(self, case: Case) -> ProblemResult:
         problem, plan = case.problem, self._plan
         result = ProblemResult(
@@ -90,7 +110,7 @@ class Bench:
         if reason := why_too_big(problem, self._device.l2_bytes, free):
             return result.model_copy(update={"status": "skipped", "reason": reason})
 
-        fixture = fixture_for(self._device, problem, self._stream)
+        fixture = fixture_for(self._device, problem, self._stream, sampled=plan.survey)
         candidates: Candidates = {}
         own = {"winner": self._enter_config("winner", shipped_tree(), config, fixture, candidates)}
         if plan.against:
@@ -111,9 +131,8 @@ class Bench:
         if plan.is_plain and (problem.cached or problem.window or problem.served_as == "decode"):
             reader = Reader(self._device, self._stream, problem.moved_bytes, len(fixture.copies))
             captures["floor"] = reader.capture
-        race = self._timer.race(
-            list(captures.values()), len(fixture.copies), confirming(plan.regime)
-        )
+        protocol = SURVEY if plan.survey and plan.regime == "burst" else confirming(plan.regime)
+        race = self._timer.race(list(captures.values()), len(fixture.copies), protocol)
         timings = dict(zip(captures, race.timings, strict=True))
         for candidate in candidates.values():
             candidate.release()

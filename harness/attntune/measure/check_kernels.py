@@ -27,6 +27,8 @@ _BLOCKS_PER_SM = 16
 _DROPOUT_LEVELS = 1 << 16
 _PEAK_LOGIT = 16.0  # outweighs 100k other keys, and forces a lazy softmax to rescale
 _LARGEST_GAIN = 1000.0  # keeps peaked fp16 queries finite
+_SAMPLE_ROWS = 32  # as kSampleRows
+_SAMPLE_PRODUCTS = 3e10  # the multiply-adds that a sampled reference aims for
 
 _TYPE_NUMBERS = {"fp16": 0, "bf16": 0, "e4m3": 1, "int8": 2}
 
@@ -41,7 +43,7 @@ class Shape(ctypes.Structure):
             for name in ("batch", "heads", "kv_heads", "longest_q", "lse_stride")
         ),
         *((name, ctypes.c_int) for name in ("page_size", "table_width", "left", "right")),
-        ("packed_kv", ctypes.c_int),
+        *((name, ctypes.c_int) for name in ("packed_kv", "head_step")),
     )
 
 
@@ -156,6 +158,17 @@ def spec_of(kernel: str, variant: Variant) -> KernelSpec:
     return KernelSpec(f"check/{kernel}.cu", variant.arch, pairs)
 
 
+def head_step_for(problem: Problem) -> int:
+    """The sparsest sample still has one head of each block of rows in each sequence."""
+    lengths = zip(problem.query_lengths, problem.key_lengths, strict=True)
+    keys_walked = sum(
+        math.ceil(queries / _SAMPLE_ROWS) * min(keys, problem.keys_seen)
+        for queries, keys in lengths
+    )
+    products = keys_walked * _SAMPLE_ROWS * problem.heads * (problem.head_dim + problem.value_dim)
+    return min(int(products / _SAMPLE_PRODUCTS) + 1, problem.heads)
+
+
 def address_of(array: Array | None) -> int:
     return array.view.address if array else 0
 
@@ -172,7 +185,12 @@ def _sequences(problem: Problem) -> bytes:
 
 class CheckKernels:
     def __init__(
-        self, device: Device, problem: Problem, extras: dict[str, Array], stream: Stream
+        self,
+        device: Device,
+        problem: Problem,
+        extras: dict[str, Array],
+        stream: Stream,
+        head_step: int = 1,
     ) -> None:
         self._device, self._problem, self._stream = device, problem, stream
         self._variant = problem.variant(device.kind.arch)
@@ -186,7 +204,7 @@ class CheckKernels:
             problem.page_size or 0,
             table.view.shape[1] if table else 0,
             *problem.sides,
-            problem.packed_kv,
+            *(problem.packed_kv, head_step),
         )
         share = problem.dropout or 0
         self._dropping = Dropping(SEED, share, round(share * _DROPOUT_LEVELS))

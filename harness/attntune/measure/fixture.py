@@ -66,11 +66,13 @@ class _Exam:
 
 
 class ForwardFixture(Fixture[Operands]):
-    """For a forward problem."""
+    """For a forward problem. Each block of rows is compared in every `head_step`th head."""
 
-    def __init__(self, device: Device, problem: Problem, stream: Stream) -> None:
+    def __init__(
+        self, device: Device, problem: Problem, stream: Stream, head_step: int = 1
+    ) -> None:
         super().__init__(device, problem, stream)
-        self._kernels = CheckKernels(device, problem, self.extras, stream)
+        self._kernels = CheckKernels(device, problem, self.extras, stream, head_step)
         self.copies = self._gaussian_copies()
         self._guarded = Guarded(device, problem.out_shape, problem.result_dtype, problem.lse_shape)
         self._out, self._lse = self._guarded.tensor, self._guarded.floats

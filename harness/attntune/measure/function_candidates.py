@@ -120,7 +120,8 @@ class LibraryCandidate(_TorchCandidate):
                 inputs[name] = inputs[name][pages].flatten(1, 2)[:, : problem.kv_len].contiguous()
         inputs = self._backend.untimed(problem, inputs)
         if problem.op != "backward":
-            return lambda: {"out": self._function(**inputs)}
+            function = self._function  # a reference to self would keep the fixture alive in a cycle
+            return lambda: {"out": function(**inputs)}
         d_out, *_ = map(inputs.pop, ("d_out", "out", "lse"))
         leaves = [inputs[name].requires_grad_() for name in (*"qkv", "sinks") if name in inputs]
         with torch.enable_grad():

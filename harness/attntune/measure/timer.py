@@ -49,6 +49,8 @@ class Protocol:
 
 SCREEN = Protocol(sample_us=1000, rest_s=0.002, min_rounds=3, max_rounds=3)
 CONFIRM = Protocol(sample_us=2500, rest_s=0.020, min_rounds=9, max_rounds=25)
+# For hundreds of problems, where a difference of 1% does not matter.
+SURVEY = Protocol(sample_us=1000, rest_s=0.004, min_rounds=5, max_rounds=9, wanted_noise=0.004)
 AnyProtocol = Protocol | SustainedProtocol
 
 
