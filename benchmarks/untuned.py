@@ -12,7 +12,8 @@ from pathlib import Path
 
 import attntune
 from attntune.backends import registry
-from attntune.dispatch.table import choose, shipped_table
+from attntune.dispatch.table import choose, compile_variant, shipped_table
+from attntune.gpu.device import open_device
 from attntune.problem import Problem
 from attntune.store.folder import read_runs
 from attntune.workloads.writing import workload, workload_keys
@@ -71,6 +72,8 @@ def main() -> None:
     arguments = parser.parse_args()
     chance = random.Random(arguments.seed)
     problems = [random_problem(chance) for _ in range(arguments.shapes)]
+    for problem in problems:  # as a first call does, so that lookup knows which kernels spill
+        compile_variant(shipped_table(), problem, open_device(0).kind)
 
     with tempfile.TemporaryDirectory() as scratch:
         study, results = Path(scratch) / "untuned.toml", arguments.results or Path(scratch)
@@ -79,16 +82,19 @@ def main() -> None:
         folder, run = read_runs(results)[-1]
         finalists = folder.finalists()
 
-    losses = []
+    losses, untimed = [], 0
     for result in run.problems:
         choice = choose(shipped_table(), result.problem, run.environment.gpu)
-        raced = {t.config: t.time_us for t in finalists if t.problem == result.name}
-        if choice.match != "exact":
+        raced = {t.config: t.time_us for t in finalists if t.problem == result.name and t.timing}
+        if choice.config not in raced:
+            untimed += 1
+            print(f"{result.name:52}{choice.match:9}not raced: {registry.summary(choice.config)}")
+        elif choice.match != "exact":
             losses.append(raced[choice.config] / min(raced.values()) - 1)
             print(f"{result.name:52}{choice.match:9}{result.candidates:5} tried{losses[-1]:8.1%}")
-    mean, worst = statistics.mean(losses), max(losses)
-    print(f"{len(losses)} shapes: {mean:.1%} on average, {worst:.1%} at worst")
-    sys.exit(mean > 0.02 or worst > 0.10)
+    mean, worst = statistics.mean(losses or [0]), max(losses, default=0)
+    print(f"{len(losses)} shapes: {mean:.1%} on average, {worst:.1%} at worst; {untimed} not raced")
+    sys.exit(untimed > 0 or mean > 0.02 or worst > 0.10)
 
 
 if __name__ == "__main__":

@@ -85,6 +85,7 @@ def _one_kernel_a_call(request, monkeypatch):
 def _no_cubin_stays(monkeypatch):
     """Loading an exported folder keeps its helper kernels, and those of some tests are hollow."""
     monkeypatch.setattr(loader, "cubins", {})
+    monkeypatch.setattr(loader, "slow", set())
 
 
 @pytest.fixture(autouse=True)

@@ -104,7 +104,8 @@ struct Choice {
 
 inline auto kind_of(const Problem& key) {
   const Dtype cache = key.kv_dtype == key.dtype ? Dtype::kBf16 : key.kv_dtype;
-  return std::tuple(key.decode(), key.head_dim, key.value_dim, key.causal, key.ragged(), key.cached,
+  const bool ragged = key.ragged() && !key.decode();  // a decode's configs suit either form
+  return std::tuple(key.decode(), key.head_dim, key.value_dim, key.causal, ragged, key.cached,
                     key.fp16_accumulate, cache, key.features & ~kConfigSharingFeatures);
 }
 

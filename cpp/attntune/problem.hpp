@@ -86,6 +86,7 @@ struct Problem {
     Problem key = *this;
     if (ragged()) key.seqlen = length_class(seqlen);
     if (cached || ragged() || decode()) key.kv_len = length_class(kv_len);
+    if (decode() && tokens == batch * seqlen) key.tokens = 0;  // known as the dense decode
     key.cached = cached || decode();
     key.negative_scale = false;
     return key;
@@ -171,7 +172,9 @@ inline Problem problem_of(const Call& call) {
   Problem p = {};
   p.dtype = q.dtype, p.kv_dtype = k.dtype;
   p.batch = batch_of(call), p.heads = q.heads, p.kv_heads = k.heads;
-  p.seqlen = std::max<i64>(hinted(ragged, call.max_seqlen_q, q.rows), 1);
+  // Without a hint, a step over a cache has at most this many, if every sequence has a query.
+  const i64 most_queries = cached ? std::max<i64>(q.rows - p.batch + 1, 1) : q.rows;
+  p.seqlen = std::max<i64>(hinted(ragged, call.max_seqlen_q.value_or(most_queries), q.rows), 1);
   p.kv_len = hinted(ragged || cached, call.max_seqlen_k, key_capacity(call));
   p.head_dim = q.dim, p.value_dim = call.v.dim;
   p.causal = call.causal || call.window_right == 0;

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import attntune
+from attntune import paths
 from attntune.backends import registry
 from attntune.backends.families.launch import ForwardLauncher
 from attntune.dispatch import shortlist
@@ -85,6 +86,47 @@ def test_a_first_call_compiles_a_few_kernels_and_no_later_size_compiles(compiled
     for _ in range(500):
         call()
     assert compiled == first
+
+
+@pytest.mark.loads_variant
+def test_a_call_never_gets_a_kernel_that_spills(compiled, monkeypatch):
+    problem = samples.problem(
+        batch=3, seqlen=1, kv_len=3000, heads=32, kv_heads=8, head_dim=128, causal=True
+    )
+
+    def spec_of(choice):
+        return registry.recipe(choice.config, problem.variant("sm_90")).spec
+
+    table = attntune.DispatchTable.load(paths.REFERENCE)
+    spilling = spec_of(choose(table, problem, samples.H100))
+    monkeypatch.setattr(
+        cache, "build", lambda _, spec: Build(b"", f"{8 * (spec == spilling)} bytes spill stores")
+    )
+    dense(1, 3000, 3, table=table)
+    (plan,) = table._plans.values()
+    assert spec_of(plan.choice) != spilling
+    assert plan.choice == choose(table, problem, samples.H100)
+
+
+@pytest.mark.parametrize(("queries", "hint"), [(1, 1), (1, None), (4, 4)])
+def test_a_decode_with_cu_seqlens_gets_the_dense_ones_entry(compiled, queries, hint):
+    batch, keys = (64, 8192) if queries == 1 else (16, 4096)
+    table = attntune.DispatchTable.load(paths.REFERENCE)
+    pages, lengths = tensor(9999, 16, 8, 128), tensor(batch, dtype="int32")
+    cache_arguments = (pages, pages, tensor(batch, keys // 16, dtype="int32"), lengths)
+    starts = {"cu_seqlens_q": tensor(batch + 1, dtype="int32"), "max_seqlen_q": hint}
+    for shape, options in (((batch, queries), {}), ((batch * queries,), starts)):
+        q = tensor(*shape, 32, 128)
+        out = Array(None, q.view._replace(address=1 << 44))
+        attntune.paged_attention(q, *cache_arguments, out=out, table=table, **options)
+    plain, packed = (plan.choice for plan in table._plans.values())
+    assert plain.match == "exact" and packed == plain
+
+
+def test_uneven_drafts_get_the_configs_of_dense_neighbours():
+    sizes = {"batch": 16, "seqlen": 4, "kv_len": 4096, "tokens": 50, "page_size": 16}
+    problem = samples.problem(heads=32, kv_heads=8, head_dim=128, causal=True, **sizes)
+    assert choose(shipped_table(), problem, samples.H100).match == "nearest"
 
 
 def test_every_shipped_entry_stays_on_its_shortlist():

@@ -16,7 +16,8 @@ def kind_of(problem: Problem) -> tuple[object, ...]:
     """What an entry must share with a problem. Features change which configs spill."""
     p = problem
     cached = p.cached or p.served_as == "decode"  # as in its key
-    shape = (p.served_as, p.head_dim, p.head_dim_v, p.causal, p.ragged, cached)
+    ragged = p.ragged and p.served_as != "decode"  # a decode's configs suit either form
+    shape = (p.served_as, p.head_dim, p.head_dim_v, p.causal, ragged, cached)
     precision = (p.accumulate, p.kv_dtype, p.dtype == "e4m3", p.quantize)
     features = (feature.is_on(p) for feature in COMPILED.values() if not feature.shares_configs)
     return (*shape, *precision, *features)

@@ -3,11 +3,12 @@
 import os
 from collections.abc import Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 from attntune.backends import registry
 from attntune.backends.families.helpers import HELPER_THREADS, helper_specs
 from attntune.backends.families.params import LaunchPlan
-from attntune.dispatch.lookup import Choice, Option
+from attntune.dispatch.lookup import Candidates, Choice, Option
 from attntune.gpu import loader
 from attntune.gpu.counters import counter_pool
 from attntune.gpu.device import Device
@@ -40,6 +41,28 @@ def _compile_side_by_side(specs: Iterable[KernelSpec], arch: str) -> None:
         require_compatible(arch)
         with ThreadPoolExecutor(min(os.cpu_count() or 1, _MAX_COMPILES)) as threads:
             list(threads.map(loader.cubin_of, missing))
+
+
+def without_slow_kernels(candidates: Candidates, variant: Variant) -> Candidates:
+    """Compiles them all. A config may spill on another variant or NVRTC than it was tuned with.
+
+    It stays only if nothing could take its place: under a cap, or if all defaults are as slow.
+    """
+    compiled = (option for option in candidates.options if not option.prebuilt)
+    specs = {option.config: registry.recipe(option.config, variant).spec for option in compiled}
+    _compile_side_by_side(specs.values(), variant.arch)
+    slow = {config for config, spec in specs.items() if spec in loader.slow}
+    return replace(
+        candidates,
+        neighbours=[
+            each._replace(option=None)
+            if each.option and each.option.config in slow and not each.has_cap
+            else each
+            for each in candidates.neighbours
+        ],
+        defaults=[each for each in candidates.defaults if each.config not in slow]
+        or candidates.defaults,
+    )
 
 
 def load_kernels(device: Device, options: Sequence[tuple[Option, Variant | None]]) -> None:

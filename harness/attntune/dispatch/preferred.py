@@ -15,7 +15,8 @@ from attntune.problem import Problem, Sizes, entry_sizes
 def has_same_options(checked: Problem, other: Problem) -> bool:
     """For problems of one model, whose keys leave these out."""
     same_scale = math.isclose(checked.softmax_scale, other.softmax_scale, rel_tol=1e-7)
-    return same_scale and (checked.cached, checked.softcap) == (other.cached, other.softcap)
+    same_form = (checked.cached, checked.ragged) == (other.cached, other.ragged)
+    return same_scale and same_form and checked.softcap == other.softcap
 
 
 def has_same_sizes(checked: Problem, sizes: Sizes) -> bool:

@@ -20,7 +20,7 @@ from attntune.dispatch.candidates import compilable_candidates, legal_config
 from attntune.dispatch.distance import MAX_DISTANCE, distances, kind_of, position_of
 from attntune.dispatch.entries import LoadedEntry
 from attntune.dispatch.export_folder import ExportFolder, read_export_folder
-from attntune.dispatch.loading import load_helpers, load_kernels
+from attntune.dispatch.loading import load_helpers, load_kernels, without_slow_kernels
 from attntune.dispatch.lookup import Candidates, Choice, look_up
 from attntune.dispatch.preferred import has_same_options, has_same_sizes
 from attntune.dispatch.schema import Entry, Preferred, TableFile, read_table_file
@@ -58,6 +58,7 @@ class DispatchTable:
         self._parts = contents.gpus
         self._own_gpus = [part.gpu for part in contents.gpus]
         self._candidates: dict[tuple[object, ...], Candidates] = {}
+        self._compiled: set[tuple[object, ...]] = set()  # those candidates that have no slow kernel
         self._loaded: set[tuple[Device, int]] = set()  # the candidates whose kernels are, by id
         # The runtime keeps its plans and prepared calls here, so they are freed with the table.
         self._plans: OrderedDict[object, Any] = OrderedDict()
@@ -212,10 +213,13 @@ def configs_to_try(
     return [config for config in legal if config]
 
 
+def _index_of(problem: Problem, gpu: GpuKind) -> tuple[object, ...]:
+    return (gpu, problem.variant(gpu.arch), model_of(problem.key))
+
+
 def candidates_for(table: DispatchTable, problem: Problem, gpu: GpuKind) -> Candidates:
     """What lookup chooses from for any problem that differs from this one only in its sizes."""
-    key = problem.key
-    index = (gpu, problem.variant(gpu.arch), model_of(key))
+    index = _index_of(problem, gpu)
     if known := table._candidates.get(index):
         return known
     registry.preferred_family(problem, gpu.arch)  # raises if no kernel takes it
@@ -232,13 +236,20 @@ def candidates_for(table: DispatchTable, problem: Problem, gpu: GpuKind) -> Cand
     return table._candidates.setdefault(index, found)
 
 
+def compile_variant(table: DispatchTable, problem: Problem, gpu: GpuKind) -> Candidates:
+    """Compiles every kernel that a size of the problem could get. Lookup drops those that spill."""
+    index, candidates = _index_of(problem, gpu), candidates_for(table, problem, gpu)
+    if not table._strict and index not in table._compiled:
+        table._candidates[index] = without_slow_kernels(candidates, problem.variant(gpu.arch))
+        table._compiled.add(index)
+    return table._candidates[index]
+
+
 def load_variant(table: DispatchTable, problem: Problem, device: Device) -> None:
     """Loads every kernel that another size of the problem could get, so none compiles later."""
-    candidates, variant = (
-        candidates_for(table, problem, device.kind),
-        problem.variant(device.kind.arch),
-    )
+    candidates = compile_variant(table, problem, device.kind)
     if not table._strict and (device, id(candidates)) not in table._loaded:
+        variant = problem.variant(device.kind.arch)
         load_kernels(device, [(option, variant) for option in candidates.options])
         table._loaded.add((device, id(candidates)))
 

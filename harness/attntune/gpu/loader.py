@@ -10,6 +10,7 @@ from attntune.gpu.sources import KernelSpec, shipped_tree
 from attntune.gpu.stream import outside_capture
 
 cubins: dict[KernelSpec, bytes] = {}  # an exported folder puts its helpers here too
+slow: set[KernelSpec] = set()  # those among them that spill, or that ptxas has serialized
 
 
 def cubin_of(spec: KernelSpec, *, may_compile: bool = True) -> bytes:
@@ -20,6 +21,8 @@ def cubin_of(spec: KernelSpec, *, may_compile: bool = True) -> bytes:
                 f"This call would compile {spec.file}, and the table is strict. Call "
                 "table.warm_up() first, or load a folder from `attntune export --format cpp`."
             )
+        if build.why_rejected():
+            slow.add(spec)
         cubins[spec] = build.cubin
     return cubins[spec]
 

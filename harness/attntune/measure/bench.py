@@ -12,7 +12,13 @@ from typing import Any
 
 from attntune.backends import registry
 from attntune.backends.base import Config
-from attntune.dispatch.table import DispatchTable, candidates_for, choose, preferred_for
+from attntune.dispatch.table import (
+    DispatchTable,
+    candidates_for,
+    choose,
+    compile_variant,
+    preferred_for,
+)
 from attntune.errors import BackendError, InputError
 from attntune.gpu.device import Device
 from attntune.gpu.nvml import Monitor
@@ -103,6 +109,8 @@ class Bench:
             name=case.name, weight=case.weight, problem=problem, max_error=case.max_error
         )
         try:
+            if plan.is_plain:  # as a public call would, before it chooses
+                compile_variant(plan.table, problem, self._device.kind)
             config = plan.config_for(problem, self._device)
         except InputError as error:
             return result.model_copy(update={"status": "failed", "reason": str(error)})

@@ -209,8 +209,11 @@ class Problem:
     @property
     def key(self) -> "Problem":
         """The problem as the dispatch table knows it: what the host sees, and decides a config."""
-        _, seqlen, kv_len, _ = entry_sizes(self.sizes, self.cached or self.served_as == "decode")
-        changes: dict[str, Any] = {"op": self.served_as, "seqlen": seqlen, "kv_len": kv_len}
+        sizes = entry_sizes(self.sizes, self.cached or self.served_as == "decode")
+        changes: dict[str, Any] = dict(
+            zip(("batch", "seqlen", "kv_len", "tokens"), sizes, strict=True)
+        )
+        changes["op"] = self.served_as
         changes |= {"scale": None, "seqlens": None, "kv_lens": None, "packed_kv": False}
         changes |= {f.name: f.tuned_as for f in _WITH_VALUES if f.tuned_as and f.is_on(self)}
         same = all(getattr(self, name) == value for name, value in changes.items())

@@ -19,8 +19,13 @@ def length_class(length: int) -> int:
 
 
 def entry_sizes(sizes: Sizes, keys_are_hinted: bool) -> Sizes:
-    """The sizes by which the table knows a problem. Hints are rounded up, and the rest is exact."""
+    """The sizes by which the table knows a problem. Hints are rounded up, and the rest is exact.
+
+    A ragged decode in which all sequences have as many queries is known as the dense one.
+    """
     batch, seqlen, kv_len, tokens = sizes
+    if keys_are_hinted and seqlen <= MAX_DECODE_TOKENS and tokens == batch * seqlen:
+        return (batch, seqlen, length_class(kv_len), None)
     if tokens is not None:
         return (batch, length_class(seqlen), length_class(kv_len), tokens)
     return (batch, seqlen, length_class(kv_len), None) if keys_are_hinted else sizes

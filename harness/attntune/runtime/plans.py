@@ -65,10 +65,10 @@ class Plan:
         self.device = device = open_device(signature.device)
         registry.require_supported(device.kind)
         warn_of_other_gpus(table, device.kind)
+        load_variant(table, problem, device)
         self.choice, self.may_compile = choose(table, problem, device.kind), may_compile(table)
         for note in self.choice.unusable:
             warnings.warn(note, stacklevel=_CALLERS_FRAME)
-        load_variant(table, problem, device)
         self._kernel, self._launch_plan = load_kernel(
             device, self.choice, problem.variant(device.kind.arch), may_compile=self.may_compile
         )

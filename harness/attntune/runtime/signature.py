@@ -207,6 +207,8 @@ class Signature:
         seqlen, tokens = q_len, None
         if self._ragged:
             hint, tokens = call.max_seqlen_q, q_len
+            if hint is None and self._cached:  # the most, if every sequence of a step has a query
+                hint = max(q_len - batch + 1, 1)
             seqlen = q_len if hint is None or hint >= q_len else min(length_class(hint) or 1, q_len)
         if call.max_seqlen_k is not None and (self._ragged or self._cached):
             kv_len = min(length_class(call.max_seqlen_k), room)
