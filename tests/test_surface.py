@@ -36,6 +36,11 @@ SIGNATURES = {
     "without=()",
     "load_results": "path=PosixPath('results')",
     "register_transformers": "",
+    "register_sdpa": "",
+    "scaled_dot_product_attention": (
+        "query, key, value, attn_mask=None, dropout_p=0.0, is_causal=False, *, scale=None, "
+        "enable_gqa=False"
+    ),
     "register_backend": "source",
     "Backend.why_refused": "self, problem, arch",
     "Backend.why_infeasible": "self, knobs, problem, arch",

@@ -9,6 +9,7 @@ if TYPE_CHECKING:
     from attntune.backends.backend import Backend
     from attntune.backends.cuda_kernel import CudaKernel
     from attntune.dispatch.table import DispatchTable, register_backend
+    from attntune.integrations.sdpa import register_sdpa, scaled_dot_product_attention
     from attntune.integrations.transformers import register_transformers
     from attntune.search.api import tune
     from attntune.store.frames import load_results
@@ -24,7 +25,9 @@ __all__ = [
     "merge_states",
     "paged_attention",
     "register_backend",
+    "register_sdpa",
     "register_transformers",
+    "scaled_dot_product_attention",
     "tune",
 ]
 __version__ = "0.1.0"
@@ -40,7 +43,9 @@ _HOMES = {
     "merge_states": "attntune.api",
     "paged_attention": "attntune.api",
     "register_backend": "attntune.dispatch.table",
+    "register_sdpa": "attntune.integrations.sdpa",
     "register_transformers": "attntune.integrations.transformers",
+    "scaled_dot_product_attention": "attntune.integrations.sdpa",
     "tune": "attntune.search.api",
 }
 

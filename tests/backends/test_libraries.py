@@ -55,6 +55,27 @@ def library(lab):
     return made
 
 
+def test_the_drop_in_follows_the_table_to_a_library_that_calls_pytorchs_own(
+    lab, library, tmp_path, monkeypatch
+):
+    from attntune.integrations import support
+
+    def attend(q, k, v):
+        by_head = (x.transpose(1, 2) for x in (q, k, v))
+        sdpa = torch.nn.functional.scaled_dot_product_attention
+        return sdpa(*by_head, is_causal=True).transpose(1, 2)
+
+    lab.tune(study(tmp_path))
+    expected, callers = attend(*tensors()), []
+    library.build_for_calls = lambda *_: lambda **qkv: callers.append(1) or attend(**qkv)
+    monkeypatch.setenv("ATTNTUNE_TABLE", str(lab.results))
+    monkeypatch.setattr(support, "KERNEL_DEVICE", "cpu")
+    support.why_unsupported.cache_clear()
+    with attntune.register_sdpa():
+        assert all(torch.equal(attend(*tensors()), expected) for _ in range(2))
+    assert len(callers) == 2
+
+
 def test_a_library_takes_just_the_calls_that_it_was_checked_on(lab, library, tmp_path, capsys):
     (result,) = lab.tune(study(tmp_path)).read().problems
     assert (result.library.config.family, result.peers[0].timing.time_us) == ("plain", 50)

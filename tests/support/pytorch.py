@@ -15,6 +15,7 @@ from tests.support import gradients
 
 torch = pytest.importorskip("torch", reason="needs PyTorch")
 
+from attntune.integrations import support  # noqa: E402
 from attntune.integrations.pytorch import arrays  # noqa: E402
 
 
@@ -37,6 +38,9 @@ class TorchOnCpu(arrays.TorchLibrary):
         for tensor in filter(torch.is_tensor, tensors.values()):
             _adopted(tensor)
         return super().read(tensors, stream)
+
+    def addresses(self, tensors):
+        return list(map(_adopted, tensors))
 
     def view(self, tensor, name):
         plain = isinstance(tensor, torch.Tensor) and not tensor.is_meta
@@ -67,8 +71,10 @@ def torch_device(device, monkeypatch):
     """A test module imports this to use it."""
     if why_no_gpu():
         monkeypatch.setattr(arrays.TORCH, "__class__", TorchOnCpu)
+        monkeypatch.setattr(support, "KERNEL_DEVICE", "cpu")
     elif not torch.cuda.is_available():
         pytest.skip("needs a CUDA build of PyTorch")
+    support.why_unsupported.cache_clear()
     torch.manual_seed(0)
     torch.compiler.reset()
     return DEVICE

@@ -7,12 +7,12 @@ from attntune.dispatch.resolve import resolve_table
 from attntune.dispatch.table import DispatchTable, may_compile
 from attntune.gpu.device import open_device
 from attntune.gpu.driver import api, checked
-from attntune.gpu.memory import View, element_bytes
+from attntune.gpu.memory import Layout, View, element_bytes
 from attntune.problem import TENSOR_ARGUMENTS
 from attntune.runtime.arrays import Library, release, stream_handle
 from attntune.runtime.call import HINTS, Call, Tensors, seed_bits
 from attntune.runtime.helpers import copy_tensor
-from attntune.runtime.plans import prepare
+from attntune.runtime.plans import MAX_CALLS, PreparedCall, prepare, remember
 
 _OUT, _OUT_AND_LSE = ("out",), ("out", "lse")
 _LEARNED = [name for name, argument in TENSOR_ARGUMENTS.items() if argument.differentiable]
@@ -38,6 +38,29 @@ def forward_again(library: Library, tensors: Tensors, options: tuple[Any, ...]) 
     addresses.append(address)
     prepared.run(library, addresses, library.current_stream(prepared.signature.device), 0)
     return out
+
+
+def prepared_as(alias: object) -> PreparedCall | None:
+    """What `prepare_as` has lately given."""
+    return resolve_table(None)._calls.get(alias)
+
+
+def prepare_as(
+    alias: object,
+    library: Library,
+    call: Call,
+    layouts: tuple[Layout, ...],
+    results: tuple[str, ...],
+) -> PreparedCall | None:
+    """For a caller that runs it by itself. None if the table prefers another backend to ours.
+
+    The call has the default table and stream. The `layouts` count in place of its tensors' own, and
+    `alias` is any key that stands for them and for the options.
+    """
+    table = resolve_table(None)
+    key = (tuple(call.tensors), layouts, results, call[HINTS:])
+    prepared, other = prepare(library, call, key, table, None)
+    return None if other else remember(table._calls, alias, prepared, MAX_CALLS)
 
 
 def backward(library: Library, call: Call) -> Tensors:

@@ -52,7 +52,7 @@ Value = TypeVar("Value")
 _signatures: OrderedDict[object, Signature] = OrderedDict()
 
 
-def _remember(cache: OrderedDict[Any, Value], key: object, value: Value, limit: int) -> Value:
+def remember(cache: OrderedDict[Any, Value], key: object, value: Value, limit: int) -> Value:
     if len(cache) >= limit:
         cache.popitem(last=False)
     cache[key] = value
@@ -109,7 +109,7 @@ class PreparedCall:
         if sizes is None:
             return
         key = (signature, fixed, size_class_in(table, sizes, signature.keys_are_hinted(sizes)))
-        self.plan = plan = table._plans.get(key) or _remember(
+        self.plan = plan = table._plans.get(key) or remember(
             table._plans, key, Plan(signature, signature.problem(sizes, fixed), table), MAX_PLANS
         )
         self._sizes = sizes
@@ -244,11 +244,11 @@ def prepare(
             return prepare(library, call, key, table, stream)
         if (signature := _signatures.get((tensors, call[OPTIONS:]))) is None:
             signature = Signature(call, library.views(call.tensors, stream).views, results)
-            _remember(_signatures, (tensors, call[OPTIONS:]), signature, MAX_PLANS)
+            remember(_signatures, (tensors, call[OPTIONS:]), signature, MAX_PLANS)
     prepared = PreparedCall(signature, shapes, strides, call, table)
     plan = prepared.plan
     if plan and plan.preferred and (other := prepared.for_other_backend(library, call)):
-        _remember(table._preferred_calls, key, (prepared, other), MAX_PLANS)
+        remember(table._preferred_calls, key, (prepared, other), MAX_PLANS)
         return prepared, other
-    _remember(table._calls, key, prepared, MAX_CALLS)
+    remember(table._calls, key, prepared, MAX_CALLS)
     return prepared, None

@@ -50,6 +50,9 @@ class TorchLibrary(AllocatingLibrary):
         except (AttributeError, RuntimeError, TypeError):  # some are not plain tensors of PyTorch
             return super().read(tensors, stream)
 
+    def addresses(self, tensors: list[Any]) -> list[int]:
+        return [x.data_ptr() for x in tensors]
+
     def current_stream(self, device: int) -> int:
         handle: int = torch._C._cuda_getCurrentRawStream(device)
         return handle

@@ -23,7 +23,7 @@ def with_seed(call: Call) -> Call:
         return call if seed is None else call._replace(seed=None)
     if seed is None:
         return call.with_tensors(
-            {**call.tensors, "seed": _new_seed(next(iter(call.tensors.values())))}
+            {**call.tensors, "seed": new_seed(next(iter(call.tensors.values())))}
         )
     if not isinstance(seed, int) and isinstance(seed, Integral):
         seed = int(seed)
@@ -34,7 +34,7 @@ def with_seed(call: Call) -> Call:
     return call._replace(seed=seed - (1 << 64) if seed >= 1 << 63 else seed)
 
 
-def _new_seed(like: Any) -> Any:
+def new_seed(like: Any) -> Any:
     """Drawn on the GPU, so that each replay of a graph gets another."""
     if not torch.compiler.is_dynamo_compiling():
         return torch.randint(SEED_LIMIT, (1,), device=like.device)
@@ -42,11 +42,11 @@ def _new_seed(like: Any) -> Any:
     # draw another seed. A checkpoint's policy can make it keep this one. With no memory at all it
     # keeps nothing, but restores the generator for what is inside a checkpoint.
     if _compiler_keeps_nothing():
-        return checkpoint(_draw, like.device, use_reentrant=False)
-    return checkpoint(_draw, like.device, use_reentrant=False, context_fn=_keep_everything)
+        return checkpoint(draw_seed, like.device, use_reentrant=False)
+    return checkpoint(draw_seed, like.device, use_reentrant=False, context_fn=_keep_everything)
 
 
-def _draw(device: Any) -> Any:
+def draw_seed(device: Any) -> Any:
     """Inductor would rewrite `randint`, and lose the checkpoint's mark on it."""
     return torch.ops.aten.random.to(torch.empty(1, dtype=torch.int64, device=device), SEED_LIMIT)
 

@@ -1,0 +1,136 @@
+"""Launches and autograd for tensors of `[batch, heads, tokens, dim]`, outside any graph.
+
+A view of a tensor costs a tenth of a whole call, and a node of autograd more. So the runtime gets
+the tensors' addresses and their layouts with two axes swapped, and nothing is transposed.
+"""
+
+import operator
+import threading
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from attntune.integrations.pytorch.arrays import TORCH
+from attntune.runtime.call import Call, Tensors
+from attntune.runtime.execute import execute, prepare_as, prepared_as
+
+Names = tuple[str, ...]
+_OUT, _OUT_AND_LSE, _GRADIENTS = ("out",), ("out", "lse"), ("dq", "dk", "dv")
+_BY_HEAD = frozenset(("q", "k", "v", "out", "d_out", *_GRADIENTS))
+_swap = operator.itemgetter(0, 2, 1, 3)
+_state = threading.local()
+
+
+@dataclass(frozen=True, eq=False)
+class Route:
+    """The options of a call. It stands for the layouts that it was made for, too."""
+
+    call: Call
+
+
+def attend(route: Route, tensors: Tensors, addresses: list[int], trains: bool) -> Any:
+    """None for a call from inside a backend, which would otherwise be asked again without end."""
+    if _state.__dict__.get("in_backend"):
+        return None
+    if route.call.dropout:
+        import attntune.integrations.pytorch.dropout as dropout
+
+        tensors["seed"] = dropout.new_seed(tensors["q"])
+        addresses += TORCH.addresses([tensors["seed"]])
+    if trains:
+        return Attntune.apply((route, tensors, addresses), *tensors.values())
+    out = empty_output(tensors["q"], tensors["v"].shape[3])
+    return _launch(route, route.call, tensors, addresses, _OUT, [out])[0]
+
+
+def empty_output(q: Any, dim: int) -> Any:
+    """With its axes in the order of q's, as PyTorch has it. Programs call `view` on it."""
+    if q.shape[3] == dim and q.stride(3) == 1:
+        return torch.empty_like(q)
+    order = [axis for axis in q.dim_order() if axis != 3] if q.stride(3) == 1 else [0, 1, 2]
+    return torch.empty_permuted((*q.shape[:3], dim), (*order, 3), dtype=q.dtype, device=q.device)
+
+
+def _launch(
+    alias: object,
+    call: Call,
+    tensors: Tensors,
+    addresses: list[int],
+    names: Names,
+    results: list[Any],
+) -> list[Any]:
+    """Fills the results, or gives others of the same layouts."""
+    prepared = prepared_as(alias) or _prepare(alias, call, tensors, names, results)
+    if prepared is None:
+        return _launch_preferred(call, tensors, names, results)
+    addresses += TORCH.addresses(results)
+    prepared.run(TORCH, addresses, TORCH.current_stream(prepared.signature.device), 0)
+    return results
+
+
+def _prepare(alias: object, call: Call, tensors: Tensors, names: Names, results: list[Any]) -> Any:
+    """Results that lie as the runtime would make them are left out, which spares it some checks."""
+    named = dict(zip(names, results, strict=True))
+    if not all(x.transpose(1, 2).is_contiguous() for name, x in named.items() if name in _BY_HEAD):
+        tensors = tensors | named
+    layouts = [
+        (_swap(x.shape), _swap(x.stride()), x.dtype, x.device)
+        if name in _BY_HEAD
+        else (x.shape, x.stride(), x.dtype, x.device)
+        for name, x in tensors.items()
+    ]
+    return prepare_as(alias, TORCH, call.with_tensors(tensors), tuple(layouts), names)
+
+
+def _launch_preferred(call: Call, tensors: Tensors, names: Names, results: list[Any]) -> list[Any]:
+    """A library or a user's backend makes results of its own."""
+    given = {name: x.transpose(1, 2) if name in _BY_HEAD else x for name, x in tensors.items()}
+    _state.in_backend = True
+    try:
+        made = execute(TORCH, call.with_tensors(given), names)
+    finally:
+        _state.in_backend = False
+    # Autograd would forbid changing a view in place that was made without it.
+    pairs = zip(made, results, strict=True)
+    return [x.as_strided(like.shape, like.stride()).detach() for x, like in pairs]
+
+
+class Attntune(torch.autograd.Function):  # type: ignore[misc]
+    @staticmethod
+    def forward(ctx: Any, arguments: tuple[Route, Tensors, list[int]], *_: Any) -> Any:
+        route, tensors, addresses = arguments
+        q = tensors["q"]
+        out = empty_output(q, tensors["v"].shape[3])
+        lse = q.new_empty(q.shape[:3], dtype=torch.float32)
+        alias = (route, _OUT_AND_LSE)
+        out, lse = _launch(alias, route.call, tensors, addresses, _OUT_AND_LSE, [out, lse])
+        ctx.save_for_backward(*tensors.values(), out, lse)
+        ctx.route, ctx.names = route, (*tensors, *_OUT_AND_LSE, "d_out")
+        return out
+
+    @staticmethod
+    def backward(ctx: Any, d_out: Any) -> tuple[Any, ...]:
+        tensors = dict(zip(ctx.names, (*ctx.saved_tensors, d_out), strict=True))
+        if not torch.is_grad_enabled():
+            gradients = _gradients(ctx.route, tensors)
+        else:  # under create_graph=True
+            from attntune.integrations.pytorch.refusal import detached, without_gradient
+
+            why = (
+                "attntune's scaled_dot_product_attention has no second derivative. Make the call "
+                "under torch.nn.attention.sdpa_kernel(SDPBackend.MATH)."
+            )
+            found = _gradients(ctx.route, detached(tensors))
+            gradients = list(without_gradient(found, tensors.values(), why))
+        return (None, *gradients, *[None] * (len(tensors) - 3 - len(gradients)))
+
+
+def _gradients(route: Route, tensors: Tensors) -> list[Any]:
+    call = route.call
+    if deterministic := torch.are_deterministic_algorithms_enabled():
+        call = call._replace(deterministic=True)
+    # Hooks on saved tensors may give them back with other strides.
+    layouts, addresses, _ = TORCH.read(tensors, None)
+    results = [torch.empty_like(tensors[name]) for name in "qkv"]
+    return _launch((route, layouts, deterministic), call, tensors, addresses, _GRADIENTS, results)

@@ -1,0 +1,160 @@
+"""Whether the kernels compute a call of PyTorch's attention, and as which call of ours."""
+
+import functools
+from typing import Any
+
+import torch
+from torch._subclasses.fake_tensor import FakeTensor
+from torch._subclasses.functional_tensor import FunctionalTensor
+from torch.autograd import forward_ad
+from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
+
+from attntune.dispatch.table import warn_once
+from attntune.integrations import support
+from attntune.integrations.pytorch.arrays import TORCH
+from attntune.integrations.sdpa import eager
+from attntune.integrations.sdpa.eager import Route
+from attntune.runtime.call import Call
+
+PLAIN = (torch.Tensor, torch.nn.Parameter)
+_FAKE = (FakeTensor, FunctionalTensor)
+READABLE = (*PLAIN, *_FAKE)
+_RESHAPED = "reshaped"  # the route of a call that is ours once its tensors have other shapes
+
+
+def attend(
+    q: Any,
+    k: Any,
+    v: Any,
+    mask: Any = None,
+    dropout: float = 0.0,
+    causal: bool = False,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> Any:
+    """The output, or None if PyTorch's own must compute it. Every line is a model's host time."""
+    if q.dtype not in support.TYPES:  # such a program is to lose as little time as it can
+        return _left_for_type(q.dtype)
+    tensors = {"q": q, "k": k, "v": v}
+    if mask is not None:
+        tensors["mask"] = mask
+    is_eager, trains = not torch._C._len_torch_dispatch_stack(), False
+    for x in tensors.values():
+        if x.__class__ not in PLAIN:
+            if not isinstance(x, torch.Tensor):
+                return None
+            is_eager = False
+        trains = trains or x.requires_grad
+    trains = trains and torch.is_grad_enabled()
+    if torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0:
+        return _left("it is under a transform such as vmap, or under forward-mode autograd")
+    if not torch._C._get_flash_sdp_enabled():
+        return _left("the program has chosen other back ends than flash attention")
+
+    if is_eager:
+        try:
+            layouts, addresses, _ = TORCH.read(tensors, None)
+        except (RuntimeError, ValueError):
+            return _left("its tensors are nested or sparse")
+        route = _cached_route(layouts, trains, dropout, causal, scale, enable_gqa)
+        if route.__class__ is Route:
+            return eager.attend(route, tensors, addresses, trains)
+    elif reason := _why_not_traced(tensors, dropout):
+        return _left(reason)
+    else:
+        shapes = tuple((x.shape, None, x.dtype, x.device) for x in tensors.values())
+        route = _route(shapes, trains, dropout, causal, scale, enable_gqa)
+        if isinstance(route, Route):
+            import attntune.integrations.sdpa.traced as traced
+
+            return traced.attend(route.call, tensors)
+    return route and _attend_reshaped(q, k, v, mask, dropout, causal, scale, enable_gqa)
+
+
+def _left(reason: str) -> None:
+    warn_once(f"attntune leaves a call of scaled_dot_product_attention to PyTorch: {reason}.")
+
+
+@functools.cache
+def _left_for_type(dtype: torch.dtype) -> None:
+    _left(f"it is in {dtype}, and the kernels take fp16 or bf16")
+
+
+def _why_not_traced(tensors: dict[str, Any], dropout: float) -> str | None:
+    """Only a compiler gets our operators. Other modes, such as a count of FLOPs or a policy of what
+    to recompute, know only PyTorch's, and so do the readers of an exported program."""
+    if not all(map(_is_the_compilers, _get_current_dispatch_mode_stack())):
+        return "a dispatch mode is watching it"
+    if torch.compiler.is_exporting():
+        return "it is being exported"
+    if not all(type(x) in _FAKE for x in tensors.values()):
+        return "its tensors are of a subclass, or are being traced"
+    sizes = (size for x in tensors.values() for size in x.shape)
+    if any(isinstance(size, torch.SymInt) and not size.node.has_hint() for size in sizes):
+        return "its sizes depend on values that a graph computes"
+    if dropout and torch._functorch.config.activation_memory_budget < 1:
+        return "the compiler might draw its dropout again, to keep to a memory budget"
+    return None
+
+
+def _is_the_compilers(mode: Any) -> bool:
+    """It traces a plain checkpoint under a policy of its own, which treats all operators alike."""
+    policy = getattr(mode, "policy_fn", None)
+    return mode.is_infra_mode() or getattr(policy, "__module__", "").startswith("torch.")
+
+
+def _route(
+    layouts: tuple[Any, ...], trains: bool, dropout: float, causal: bool, scale: Any, gqa: bool
+) -> Any:
+    """A `Route`, `_RESHAPED`, or None. PyTorch reports a call that is wrong, in its own words."""
+    (q, _, dtype, device), (k, *_), (v, *_), *masks = layouts
+    if not layouts[0][2:] == layouts[1][2:] == layouts[2][2:]:
+        return None
+    if min(len(q), len(k), len(v)) < 2 or q[-1] != k[-1] or k[-2] != v[-2]:
+        return None
+    if masks:
+        return _left("it has a mask")
+    if 0 in q or 0 in k or 0 in v:
+        return None
+    # A checkpoint runs a call first without a gradient and then with one. Both must drop alike.
+    trains = trains or dropout > 0
+    q_len, kv_len, is_4d = q[-2], k[-2], len(q) == len(k) == len(v) == 4
+    if trains and not is_4d:
+        return _left("it is not four-dimensional, and for that PyTorch has a second derivative")
+    # Our causal mask ends bottom right. With more queries than keys, PyTorch's is a window.
+    window = (-1, q_len - kv_len) if causal and q_len > kv_len else None
+    grouped = bool(is_4d and q[1] != k[1])
+    features = {"window": window and (-1, 1), "dropout": dropout, "scale": scale}
+    if reason := support.why_unsupported(
+        device, dtype, trains, grouped, head_dim=int(q[-1]), head_dim_v=int(v[-1]), **features
+    ):
+        return _left(reason)
+    if causal and q_len < kv_len:
+        return _RESHAPED
+    if not (is_4d and q[0] == k[0] == v[0] and k[1] == v[1]):
+        return _RESHAPED if not gqa else _left("its keys or values are both grouped and broadcast")
+    if q[1] % k[1] if gqa else (q[1] != k[1] and k[1] != 1):
+        return None if gqa else _RESHAPED
+    # One query sees all keys whether it is causal or not, and tables tune the former.
+    causal = bool(q_len == 1) or (causal and window is None)
+    return Route(Call({}, causal=causal, scale=scale, window=window, dropout=dropout or None))
+
+
+_cached_route = functools.lru_cache(maxsize=128)(_route)
+
+
+def _attend_reshaped(
+    q: Any, k: Any, v: Any, mask: Any, dropout: float, causal: bool, scale: Any, gqa: bool
+) -> Any:
+    if causal and q.shape[-2] < k.shape[-2]:  # no query sees the keys that lie beyond the last one
+        k, v = (x[..., : q.shape[-2], :] for x in (k, v))
+        return attend(q, k, v, mask, dropout, causal, scale, gqa)
+    try:
+        outer = torch.broadcast_shapes(q.shape[:-2], k.shape[:-2], v.shape[:-2])
+    except RuntimeError:
+        return None
+    heads = outer[-1] if len(outer) > 1 else 1
+    q, k, v = (x.expand(*outer, -1, -1).reshape(-1, heads, *x.shape[-2:]) for x in (q, k, v))
+    out = attend(q, k, v, mask, dropout, causal, scale)
+    # PyTorch computes such calls in plain operations, whose result is contiguous.
+    return None if out is None else out.contiguous().view(*outer, *out.shape[2:])
