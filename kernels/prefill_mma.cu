@@ -5,6 +5,7 @@
 // operands this file is compiled as part of prefill_mma8.cu.
 //
 // The capitalized constants come from attntune/backends/families/prefill_mma.py.
+#include "attention/bias.cuh"
 #include "attention/dropout.cuh"
 #include "attention/prepared.cuh"
 #include "attention/scoring.cuh"
@@ -83,8 +84,9 @@ class Loader {
             smem.q, warp * kRowsPerWarp, slab.row);
 #pragma unroll
     for (int stage = 0; stage < kStages; ++stage) {
-      load_keys(smem.k[stage], block_ - stage);
-      if (stage < kStages - 1) load_values(stage, block_ - stage);
+      load_keys(smem.k[stage], ahead(stage));
+      if (stage < kStages - 1) load_values(stage, ahead(stage));
+      if constexpr (kMask) later_[stage] = tile.block_after<kShape>(params, ahead(stage));
     }
   }
 
@@ -101,17 +103,26 @@ class Loader {
   // Lends out the current block's K and then its V, by stage, and moves on.
   template <class UseKeys, class UseValues>
   DEVICE void step(UseKeys use_keys, UseValues use_values) {
-    load_values(stage_ == 0 ? kStages - 1 : stage_ - 1, block_ - (kStages - 1));
+    load_values(stage_ == 0 ? kStages - 1 : stage_ - 1, ahead(kStages - 1));
     use_keys(stage_);
     await();
-    load_keys(smem_.k[stage_], block_ - kStages);
+    load_keys(smem_.k[stage_], ahead(kStages));
     use_values(stage_);
     await();
-    --block_;
+    block_ = ahead(1);
+#pragma unroll
+    for (int i = 0; kMask && i < kStages; ++i) {
+      later_[i] = i + 1 < kStages ? later_[i + 1] : tile_.block_after<kShape>(params_, later_[i]);
+    }
     stage_ = kStages == 1 || stage_ == kStages - 1 ? 0 : stage_ + 1;
   }
 
  private:
+  // The block that comes this many after the current one.
+  DEVICE int ahead(int count) const {
+    return kMask && count > 0 ? later_[count - 1] : block_ - count;
+  }
+
   template <class Rows, class Buffer>
   DEVICE void load(const Rows& rows, Buffer& buffer, int block) {
     if (block >= first_block_) rows.template load<kThreads, kKeyTile>(buffer, 0, block * kKeyTile);
@@ -150,6 +161,7 @@ class Loader {
   const HeadRows<kValueDim, kAligned, (kPageSize > 0)> v_;
   const int first_block_;  // reading it from the tile makes NVRTC 13.5 spill at head dim 128
   int block_, stage_ = 0;
+  int later_[kStages];
 };
 
 class WarpRows {
@@ -188,7 +200,23 @@ class WarpRows {
            !mask_.hides(slab_.row, last_row(), key, kKeyTile);
   }
 
+  // Starts to load the warp's bits of a block that it sees. False if the mask leaves it nothing.
+  DEVICE bool load_mask(int key) {
+    bool any = !kMask;
+#pragma unroll
+    for (int s = 0; kMask && s < kSlabs; ++s) {
+      any |= kept_[s].load<false>(params_, tile_.batch, slab_.head, slab_.row + s * kWarpRows,
+                                  key / kKeyTile, lane_);
+    }
+    return any;
+  }
+
   DEVICE void score(int key, int stage) {
+#pragma unroll
+    for (int s = 0; kBias && s < kSlabs; ++s) {
+      bias_[s].load<false, kAligned>(params_, tile_.batch, slab_.head, slab_.row + s * kWarpRows,
+                                     key, lane_);
+    }
     block_ = KeySlot<kKeyTile>::of(params_, tile_, key).load_scales(params_);
 #pragma unroll
     for (int s = 0; s < kSlabs; ++s) scores_[s].clear();
@@ -223,7 +251,12 @@ class WarpRows {
         }
       } else {
         units_[s].make_true(scores_[s], block_);
+        if constexpr (kBias) {
+          scoring_.cap(params_, scores_[s]);
+          scoring_.add_bias(params_, scores_[s], bias_[s]);
+        }
         scoring_.apply(params_, mask_, scores_[s], row_of, key, lane_, cuts_begin, cuts_end);
+        if (kept_[s].drops_any()) kept_[s].apply(scores_[s]);
         softmax_[s].absorb<false>(scores_[s], params_.scale_log2);
         dropout_.apply(params_, scores_[s], slab_.row + s * kWarpRows, dropped_keys_ + key, lane_);
       }
@@ -318,6 +351,8 @@ class WarpRows {
   Dropout dropout_;
   RowUnits units_[kSlabs];
   BlockScales block_;
+  KeptScores<kKeyTile> kept_[kSlabs];
+  HeldBias<kKeyTile> bias_[kSlabs];
 
   ptx::Fragment queries_[kQueryInRegisters ? kSlabs * kDimSteps : 1];
   ptx::Fragment query_outliers_[kSlabs];
@@ -342,6 +377,10 @@ extern "C" __global__ void __launch_bounds__(kThreads, kBlocksPerSm)
   while (!loader.done() && !rows.sees(loader.key())) loader.step([](int) {}, [](int) {});
 #pragma unroll 1
   while (!loader.done() && (!kWindow || rows.sees(loader.key()))) {
+    if (!rows.load_mask(loader.key())) {
+      loader.step([](int) {}, [](int) {});
+      continue;
+    }
     loader.step([&](int stage) { rows.score(loader.key(), stage); },
                 [&](int stage) { rows.add_values(loader.key(), stage); });
   }

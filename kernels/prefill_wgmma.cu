@@ -9,6 +9,7 @@
 #include "attention/output_flush.cuh"
 #include "attention/dropout.cuh"
 #include "attention/hopper_loader.cuh"
+#include "attention/hopper_mask.cuh"
 #include "attention/scoring.cuh"
 
 constexpr int kConsumers = CONSUMERS;
@@ -39,8 +40,11 @@ constexpr int kOutPanels = ceil_div(kOutColumns, kOutPanelColumns);
 // Outlier columns always stay in shared memory.
 constexpr bool kQueryInRegisters = kQueryRegisterSteps == kDimSteps && !kQuantizes;
 // Blocks that no mask cuts get a loop of their own. In 16 bits, only one layout gains by that.
-constexpr bool kPlainRuns =
-    !kSoftcap && !kAlibi && !kDropout && (k8BitScores || (kConsumers == 3 && !kPingPong));
+constexpr bool kPlainRuns = !kSoftcap && !kAlibi && !kDropout && !kMaskOrBias &&
+                            (k8BitScores || (kConsumers == 3 && !kPingPong));
+// Where lengths vary, or with a mask, finding a tile takes a search and more registers than a
+// loader has to spare. So the scheduler then runs in a warp of its own, a little ahead of the keys.
+constexpr bool kSchedulesAhead = kVariableLengths || kMaskOrBias;
 constexpr int kTileSlots = 8;  // enough for K to run all its stages ahead on one-block tiles
 constexpr TileShape kShape = {kConsumerWarps, kWarpRows, kKeyTile, kPackHeads,
                               kPageSize > 0 || k8BitScores ? kKeyBoxRows : Dropout::kAlignment};
@@ -56,6 +60,8 @@ using KeyTile = ScoreOperand<HeadTile<kKeyTile>>;
 using ValueTile = Either<k8BitWeights, HopperTile<kValueColumns, kKeyTile / 2, kKeysPerStep / 2>,
                          HopperTile<kKeyTile, round_up(kValueDim, kPanelColumns), kPanelColumns>>;
 using OutPanel = SharedTile<kWarpRows, kOutPanelColumns, kOutPanelColumns>;
+using BlockMask = StagedMask<false, kShape.rows(), kKeyTile>;
+using BlockBias = BiasTile<kShape.rows(), kKeyTile>;
 
 struct Storage {
   uint4 unused[8];  // the shipped configs were timed with the barriers at these offsets
@@ -69,6 +75,9 @@ struct Storage {
   KeyTile k[kStages];
   ValueTile v[kStages];
   OutPanel out[kConsumerWarps][kOutBuffers];
+  // These two belong to K's stages.
+  [[no_unique_address]] ArrayIf<kBias, BlockBias, kStages> bias;
+  [[no_unique_address]] ArrayIf<kMask, BlockMask, kStages> mask;
 };
 
 static_assert(sizeof(Storage) == SMEM_BYTES, "Python's shared-memory figure is out of date");
@@ -81,8 +90,6 @@ DEVICE TileFeed feed_of(Storage& smem) { return {smem.tiles, smem.tile_pipe}; }
 
 using KeyLoader = RingLoader<KeyTile, kStages, kKeyBoxRows>;
 
-// Where lengths vary, finding a tile takes a search and more registers than a loader has to spare.
-// So this then runs in a warp of its own, a little ahead of the keys.
 DEVICE void schedule(const Params& params, Storage& smem) {
   Scheduler<kShape> scheduler(params);
   Cursor<kTileSlots> tile_at;
@@ -94,7 +101,7 @@ DEVICE void schedule(const Params& params, Storage& smem) {
     published.arrive_if(true);
     tile_at.advance();
     if (!tile.exists()) return;
-    if constexpr (kVariableLengths) {
+    if constexpr (kSchedulesAhead) {
       smem.tile_wanted.wait(parity);
     } else {
       keys.load(tile, [] {});
@@ -109,12 +116,52 @@ DEVICE void load_keys(const Params& params, Storage& smem) {
   }
 }
 
+DEVICE void load_keys_with_mask_or_bias(const Params& params, Storage& smem) {
+  // Finding a tile in a mask takes several trips to the L2, so it is asked for this much sooner.
+  constexpr int kLeadBlocks = kMask ? 256 / kKeyTile : 0;
+  Cursor<kStages> at;
+  for (TileFeed feed = feed_of(smem); feed.wait().exists(); feed.pop()) {
+    const Tile& tile = feed.front();
+    bool asked = false;
+#pragma unroll 1
+    for (int block = tile.end_block - 1, next; block >= tile.first_block; block = next) {
+      const int key = block * kKeyTile;
+      const bool has_keys = key < params.kv_len, has_bias = kBias && has_keys;
+      BlockMask::Cells cells = {};
+      if (kMask && has_keys) cells = cells.of(tile.mask_rows<kShape>(params), block);
+      next = tile.block_after<kShape>(params, block);
+      const bool near_end = next < tile.first_block + kLeadBlocks;
+      smem.tile_wanted.arrive_if(near_end && !asked);
+      asked = near_end;
+
+      ptx::Mbarrier& full = smem.k_pipe.acquire(at);
+      int bytes = kLoadedBytes<KeyTile> + has_bias * BlockBias::kBytes;
+      if constexpr (kMask) {
+        BlockMask& mask = smem.mask[at.stage];
+        mask.block = block, mask.more = next >= tile.first_block;
+        bytes += mask.announce(cells);
+      }
+      full.arrive_expecting(bytes);
+      smem.k[at.stage].load(
+          0, params.maps.k,
+          box_at(params.k, tile.sequence.keys(params), key, tile.kv_head, tile.batch), full);
+      if (has_bias) {
+        smem.bias[at.stage].load(params.bias_map, tile.batch, tile.head, tile.first, key, full);
+      }
+      if constexpr (kMask) smem.mask[at.stage].load(params, cells, full);
+      at.advance();
+    }
+  }
+}
+
 DEVICE void load_values(const Params& params, Storage& smem) {
   RingLoader<ValueTile, kStages, kKeyBoxRows> values(params, params.v, params.maps.v, smem.v,
                                                      smem.v_pipe);
   for (TileFeed feed = feed_of(smem); feed.wait().exists(); feed.pop()) {
     if constexpr (k8BitWeights) {
       values.load_prepared<kKeyTile>(feed.front());
+    } else if constexpr (kMask) {
+      values.load_kept<kShape>(feed.front());
     } else {
       values.load(feed.front(), [] {});
     }
@@ -256,6 +303,7 @@ class Consumer {
     issue_values<kPlain>();
     turn_.pass();
 
+    read_mask();
     ptx::wgmma_wait<1>();
     release_keys();
     if constexpr (kPlain && k8BitScores) {
@@ -327,6 +375,7 @@ class Consumer {
     }
     if constexpr (kQuantizes) slot_ = slot_.of(params_, tile, key_ - kKeyTile).uniform();
     block_ = slot_.load_scales(params_);
+    read_mask();
 
     ptx::wgmma_wait<0>();
     if constexpr (kQueryInRegisters) release_queries_if(true);
@@ -400,16 +449,36 @@ class Consumer {
     if (done) q_at_.advance();
   }
 
+  // While the block's scores are in flight. The votes come before the stage's release, so every
+  // lane has read it by then.
+  DEVICE void read_mask() {
+    if constexpr (kMask) {
+      const BlockMask& mask = smem_.mask[k_at_.stage];
+      key_ = ptx::uniform(mask.block * kKeyTile);
+      blocks_left_ = ptx::uniform(mask.more);
+      kept_ = mask.kept(warp_, lane_);
+      mask_cuts_ = kept_.drops_any();
+    }
+  }
+
+  // The bias leaves with the keys, so it is added first.
   DEVICE void release_keys() {
     ptx::pin(scores_.values);
+    if constexpr (kBias) {
+      scoring_.cap(params_, scores_);
+      scoring_.add_bias(params_, scores_, smem_.bias[k_at_.stage].of_warp<false>(warp_, lane_));
+      ptx::sync_warp();
+    }
     smem_.k_pipe.release(k_at_, lane_ == 0);
     k_at_.advance();
   }
 
   // For blocks whose scores have arrived.
   DEVICE void pass_blocks(int count) {
-    key_ -= count * kKeyTile;
-    blocks_left_ -= count;
+    if constexpr (!kMask) {
+      key_ -= count * kKeyTile;
+      blocks_left_ -= count;
+    }
     if constexpr (!kQueryInRegisters) release_queries_if(blocks_left_ == 0);
   }
 
@@ -428,12 +497,13 @@ class Consumer {
     const bool cuts_end = mask.cuts_end(row_, key_, kKeyTile);
     const bool cuts_begin = mask.cuts_begin(last_row, key_);
     auto row_of = [&](int r) { return row_ + row_in_warp(lane_, r); };
-    if (!cuts_end && !cuts_begin) {
+    if (!cuts_end && !cuts_begin && !(kMask && mask_cuts_)) {
       units_.make_true(scores_, block_);
       scoring_.apply(params_, mask, scores_, row_of, key_, lane_, false, false);
-    } else if (!mask.hides(row_, last_row, key_, kKeyTile)) {
+    } else if (!mask.hides(row_, last_row, key_, kKeyTile) && kept_.keeps_any()) {
       units_.make_true(scores_, block_);
       scoring_.apply(params_, mask, scores_, row_of, key_, lane_, cuts_begin, cuts_end);
+      if (kMask && mask_cuts_) kept_.apply(scores_);
     } else {
       scores_.clear();
       ptx::pin(scores_.values);  // or the zeros are hoisted into a second set of registers
@@ -479,9 +549,11 @@ class Consumer {
   TileFeed feed_;
   Cursor<kQueryStages> q_at_;
   Cursor<kStages> k_at_, v_at_;
-  int row_;  // the warp's first row, or Mask::kNoRow
-  int key_;  // the first key of the block in scores_
-  int blocks_left_;
+  int row_;          // the warp's first row, or Mask::kNoRow
+  int key_;          // the first key of the block in scores_
+  int blocks_left_;  // with kMask, only whether there are any
+  KeptScores<kKeyTile> kept_;
+  bool mask_cuts_;
   KeyRange plain_;
   Sequence sequence_;
   Scoring scoring_;
@@ -500,8 +572,8 @@ class Consumer {
 };
 
 DEVICE void init_barriers(Storage& smem) {
-  smem.tile_pipe.init(kConsumerWarps + 2 + kVariableLengths);  // the loaders read tiles too
-  if constexpr (kVariableLengths) smem.tile_wanted.init(1);
+  smem.tile_pipe.init(kConsumerWarps + 2 + kSchedulesAhead);  // the loaders read tiles too
+  if constexpr (kSchedulesAhead) smem.tile_wanted.init(1);
   for (auto& pipe : smem.q_pipe) pipe.init(kWarpsPerGroup);
   smem.k_pipe.init(kConsumerWarps);
   smem.v_pipe.init(kConsumerWarps);
@@ -518,6 +590,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, kBlocksPerSm)
     ptx::prefetch_tensor_map(params.maps.k);
     if constexpr (!k8BitWeights) ptx::prefetch_tensor_map(params.maps.v);
     ptx::prefetch_tensor_map(params.maps.out);
+    if (kBias && params.kv_len > 0) ptx::prefetch_tensor_map(params.bias_map);
   }
   __syncthreads();
 
@@ -530,7 +603,8 @@ extern "C" __global__ void __launch_bounds__(kThreads, kBlocksPerSm)
       if (role == 0) schedule(params, smem);
       if (role == 1) load_values(params, smem);
       if (role == 2) load_queries(params, smem);
-      if (role == 3 && kVariableLengths) load_keys(params, smem);
+      if (role == 3 && kMaskOrBias) load_keys_with_mask_or_bias(params, smem);
+      if (role == 3 && kVariableLengths && !kMaskOrBias) load_keys(params, smem);
     }
   } else {
     ptx::grow_registers<kConsumerRegisters>();

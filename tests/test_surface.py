@@ -16,7 +16,8 @@ SCORING = "scale=None, window=None, softcap=None"
 RAGGED = "cu_seqlens_q=None, cu_seqlens_k=None, max_seqlen_q=None, max_seqlen_k=None"
 SIGNATURES = {
     "attention": (
-        f"q, k, v, *, causal=False, {SCORING}, sinks=None, alibi_slopes=None, {RAGGED}, "
+        f"q, k, v, *, causal=False, {SCORING}, sinks=None, alibi_slopes=None, mask=None, "
+        f"bias=None, {RAGGED}, "
         "q_scale=None, k_scale=None, v_scale=None, quantize=None, accumulate='fp32', dropout=0.0, "
         "seed=None, deterministic=False, return_lse=False, out=None, out_dtype=None, stream=None, "
         "table=None"
@@ -45,6 +46,8 @@ SIGNATURES = {
     "Backend.why_refused": "self, problem, arch",
     "Backend.why_infeasible": "self, knobs, problem, arch",
     "Backend.build": "self, knobs, problem, arch",
+    "BlockMask.from_dense": "keep",
+    "BlockMask.from_rule": "rule, batch, heads, q_len, kv_len, *, device='cuda'",
     "CudaKernel": (
         "*, grid, threads, arguments, defines=<factory>, smem_bytes=0, workspace_bytes=0, "
         "entry=None"

@@ -8,6 +8,7 @@ if TYPE_CHECKING:
     from attntune.api import attention, attention_probs, merge_states, paged_attention
     from attntune.backends.backend import Backend
     from attntune.backends.cuda_kernel import CudaKernel
+    from attntune.block_mask import BlockMask
     from attntune.dispatch.table import DispatchTable, register_backend
     from attntune.integrations.sdpa import register_sdpa, scaled_dot_product_attention
     from attntune.integrations.transformers import register_transformers
@@ -17,6 +18,7 @@ if TYPE_CHECKING:
 # flash_attn is public too. It imports PyTorch, which `from attntune import *` must not need.
 __all__ = [
     "Backend",
+    "BlockMask",
     "CudaKernel",
     "DispatchTable",
     "attention",
@@ -35,6 +37,7 @@ __version__ = "0.1.0"
 # Imported on first use, so that calling attention() never loads Optuna or pandas.
 _HOMES = {
     "Backend": "attntune.backends.backend",
+    "BlockMask": "attntune.block_mask",
     "CudaKernel": "attntune.backends.cuda_kernel",
     "DispatchTable": "attntune.dispatch.table",
     "attention": "attntune.api",

@@ -4,11 +4,12 @@ import sys
 from collections.abc import Iterable
 from typing import Any
 
+from attntune.block_mask import add_mask
 from attntune.dispatch.resolve import TableLike
 from attntune.errors import InputError
+from attntune.integrations.libraries import is_from, library_of
 from attntune.problem import Window
 from attntune.runtime import merge, probs
-from attntune.runtime.arrays import ANY_LIBRARY, Library
 from attntune.runtime.call import Call, given, number_or_tensor
 from attntune.runtime.execute import forward
 
@@ -24,6 +25,8 @@ def attention(
     softcap: float | None = None,
     sinks: Any = None,
     alibi_slopes: Any = None,
+    mask: Any = None,
+    bias: Any = None,
     cu_seqlens_q: Any = None,
     cu_seqlens_k: Any = None,
     max_seqlen_q: int | None = None,
@@ -56,6 +59,10 @@ def attention(
         softcap: a scaled score `s` becomes `softcap * tanh(s / softcap)`.
         sinks: `[heads]` logits that join the denominator, in float32 or the type of q.
         alibi_slopes: float32 `[heads]` or `[batch, heads]`; key `j` loses `slope * abs(p - j)`.
+        mask: a `BlockMask`, or a boolean tensor that is true where a query sees a key. It
+            broadcasts to `[batch, heads, q_len, kv_len]`, and narrows `causal` and `window`.
+        bias: is added to the scaled and capped scores. It broadcasts likewise, is float32 or of
+            the type of q, and may hold -inf.
         cu_seqlens_q, cu_seqlens_k: int32 `[batch + 1]` offsets of a ragged batch's sequences.
             The tensors are then `[total, heads, dim]`.
         max_seqlen_q, max_seqlen_k: bounds on those sequences' lengths, for choosing the kernel.
@@ -83,11 +90,12 @@ def attention(
         ValueError: for arguments that it cannot take.
     """
     tensors = {"q": q, "k": k, "v": v}
-    if not (sinks is alibi_slopes is cu_seqlens_q is cu_seqlens_k is out is None):
+    if not (sinks is alibi_slopes is bias is cu_seqlens_q is cu_seqlens_k is out is None):
         tensors.update(
             given(
                 sinks=sinks,
                 alibi_slopes=alibi_slopes,
+                bias=bias,
                 cu_seqlens_q=cu_seqlens_q,
                 cu_seqlens_k=cu_seqlens_k,
                 out=out,
@@ -118,6 +126,8 @@ def attention(
         k_scale,
         v_scale,
     )
+    if mask is not None:
+        add_mask(call, mask)
     return _attend(q, call, return_lse)
 
 
@@ -240,7 +250,7 @@ def attention_probs(
         softcap=softcap,
         dropout=dropout,
     )
-    return probs.attention_probs(_library_of(q), call)
+    return probs.attention_probs(library_of(q), call)
 
 
 def merge_states(outs: Iterable[Any], lses: Iterable[Any]) -> tuple[Any, Any]:
@@ -260,11 +270,11 @@ def merge_states(outs: Iterable[Any], lses: Iterable[Any]) -> tuple[Any, Any]:
         raise InputError("outs and lses must be lists of tensors, or stacked tensors.") from None
     if not outs or len(outs) != len(lses):
         raise InputError(f"There are {len(outs)} outs and {len(lses)} lses. Pass one LSE for each.")
-    if _is_from("torch", "Tensor", outs[0]):
+    if is_from("torch", "Tensor", outs[0]):
         import attntune.integrations.pytorch.routing as routing
 
         return routing.merge_states(outs, lses)
-    return merge.merge_states(_library_of(outs[0]), outs, lses)
+    return merge.merge_states(library_of(outs[0]), outs, lses)
 
 
 def _attend(q: Any, call: Call, return_lse: bool) -> Any:
@@ -273,22 +283,4 @@ def _attend(q: Any, call: Call, return_lse: bool) -> Any:
         import attntune.integrations.pytorch.routing as routing
 
         return routing.attend(call, return_lse)
-    return forward(_library_of(q), call, return_lse)
-
-
-def _is_from(library: str, type_name: str, tensor: Any) -> bool:
-    """Imports nothing: a library whose tensor this is has been imported already."""
-    module = sys.modules.get(library)
-    return module is not None and isinstance(tensor, getattr(module, type_name))
-
-
-def _library_of(tensor: Any) -> Library:
-    if _is_from("torch", "Tensor", tensor):
-        from attntune.integrations.pytorch.arrays import TORCH
-
-        return TORCH
-    if _is_from("cupy", "ndarray", tensor):
-        from attntune.integrations.cupy import CUPY
-
-        return CUPY
-    return ANY_LIBRARY
+    return forward(library_of(q), call, return_lse)

@@ -43,6 +43,18 @@ class RingLoader {
     }
   }
 
+  // Backwards, without the blocks that the tile's mask leaves empty.
+  template <TileShape kShape>
+  DEVICE void load_kept(const Tile& tile) {
+#pragma unroll 1
+    for (int block = tile.end_block - 1; block >= tile.first_block;
+         block = tile.block_after<kShape>(params_, block), at_.advance()) {
+      const ptx::BoxOrigin origin = box_at(tensor_, tile.sequence.keys(params_),
+                                           block * Buffer::kRows, tile.kv_head, tile.batch);
+      buffers_[at_.stage].load(0, map_, origin, acquire());
+    }
+  }
+
   // Transposed values, which lie ready in the workspace.
   template <int kKeys>
   DEVICE void load_prepared(const Tile& tile) {

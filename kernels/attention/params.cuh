@@ -1,6 +1,7 @@
 // The one argument of an attention kernel. attntune/backends/families/params.py mirrors this
 // layout.
 #pragma once
+#include "attention/mask_layout.cuh"
 #include "attention/variant.cuh"
 #include "ptx/tma.cuh"
 
@@ -75,6 +76,18 @@ struct Params {
   u64 seed_number;
   u32 least_kept;  // of 16 random bits
   float dropout_gain;
+
+  // See attention/mask_layout.cuh.
+  const int* mask_cells;
+  const u32* mask_index;
+  const CellBits* mask_bits;
+  MaskShape mask_shape;
+  int mask_batch_stride, mask_head_stride;  // in slices
+
+  // Its rows are queries. Strides count its own elements, and are 0 where it is broadcast.
+  StridedTensor bias;
+  float score_gain;  // from a score to the bias's unit, which scale_log2 then starts from
+  ptx::TensorMap bias_map;
 };
 
 static_assert(sizeof(Params) == PARAMS_BYTES, "Params differs from its Python mirror");

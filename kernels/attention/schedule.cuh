@@ -1,5 +1,6 @@
 // Hands the tiles of a launch to its thread blocks, without help from the host.
 #pragma once
+#include "attention/block_mask.cuh"
 #include "attention/mask.cuh"
 
 // A tile is `warps` slabs of query rows. They follow one another in one head or, with `pack_heads`,
@@ -20,7 +21,7 @@ struct KeyRange {
   int begin, end;
 };
 
-// Some slabs, and the key blocks that they see.
+// Some slabs, and the key blocks that they see. With kMask, any of those but the last may be empty.
 struct alignas(16) Tile {
   int batch, head, kv_head;
   // Its first row or, with packed heads, slab. Negative where the first tile of a causal sequence
@@ -43,8 +44,20 @@ struct alignas(16) Tile {
 
   // The keys that a window has dropped from the front of the sequence.
   DEVICE int dropped_keys(const Params& params) const {
-    if constexpr (!kWindow) return 0;
+    if constexpr (!kWindow || kMaskOrBias) return 0;
     return Sequence::of(params, batch).keys(params).length - sequence.keys(params).length;
+  }
+
+  template <TileShape kShape>
+  DEVICE auto mask_rows(const Params& params) const {
+    return MaskRows<false, kShape.rows(), kShape.keys>(params, batch, head, first);
+  }
+
+  // The block to visit after this one, or a number below first_block.
+  template <TileShape kShape>
+  DEVICE int block_after(const Params& params, int block) const {
+    if constexpr (kMask) return mask_rows<kShape>(params).last_kept(first_block, block);
+    return block - 1;
   }
 
   // The keys that all rows of a warpgroup see.
@@ -89,6 +102,14 @@ struct SlotPlace {
   }
 };
 
+// Where the whole batch shares a bias, the heads of one KV head go through the batch before the
+// next KV head's start. Their bias then stays in the L2.
+DEVICE u32 batch_first(const Params& params, u32 flat_head, u32 heads, u32 group) {
+  if (!kBias || params.bias.batch_stride != 0 || params.bias.row_stride == 0) return flat_head;
+  const u32 member = flat_head % group, flat_group = flat_head / group;
+  return flat_group % params.batch * heads + flat_group / params.batch * group + member;
+}
+
 // Heads are taken in groups whose keys and values fit in `l2_group_bytes`, and the longest tiles
 // of a group come first. A smaller group, if any, leads: the launch then ends on a full group's
 // short tiles, which even out the blocks' finishing times.
@@ -98,6 +119,8 @@ struct SlotPlace {
 // skipped. attntune/backends/families/params.py counts the slots in the same way.
 template <TileShape kShape>
 class Scheduler {
+  static_assert(!(kMaskOrBias && kShape.pack_heads), "a tile reads the mask and bias of one head");
+
  public:
   DEVICE explicit Scheduler(const Params& params) : params_(params), index_(blockIdx.x) {
     constexpr int kBytesPerKey =
@@ -114,6 +137,8 @@ class Scheduler {
     auto [flat_head, slot] = SlotPlace::of(slot_count() - 1 - index_, sequences() * heads(),
                                            slots_per_head(), group_heads_);
 
+    flat_head = batch_first(params_, flat_head, heads(), heads_per_kv_head());
+
     Tile tile;
     tile.batch = flat_head / heads();
     tile.head = flat_head % heads();
@@ -126,6 +151,10 @@ class Scheduler {
     tile.sequence = Sequence::of(params_, tile.batch);
     const int q_len = tile.sequence.queries(params_).length;
     if (kVariableLengths && slot >= tiles_for(q_len)) return {};
+    if constexpr (kMask) {
+      slot =
+          decltype(tile.mask_rows<kShape>(params_))::tile_at(params_, tile.batch, tile.head, slot);
+    }
     tile.first = slot * (kShape.pack_heads ? kShape.warps : kShape.rows()) - overhang(q_len);
     find_blocks(tile);
     return tile;
@@ -182,14 +211,31 @@ class Scheduler {
   DEVICE u32 slot_count() const { return sequences() * heads() * slots_per_head(); }
 
   // Under a causal mask the partly filled tile should be the first, which sees the fewest keys.
-  // Whole warps overhang, because a TMA store cannot start at a negative row.
+  // Whole warps overhang, because a TMA store cannot start at a negative row. Tiles with a mask
+  // must start where its bands do.
   DEVICE int overhang(int q_len) const {
-    if (!params_.causal) return 0;
+    if (!params_.causal || kMaskOrBias) return 0;
     if constexpr (kShape.pack_heads) return tiles_for(q_len) * kShape.warps - slabs_for(q_len);
     return (tiles_for(q_len) * kShape.rows() - q_len) / kWarpRows * kWarpRows;
   }
 
+  // A mask and a bias count keys from the first, so a window drops none here.
+  DEVICE void find_kept_blocks(Tile& tile) const {
+    const Mask mask = Mask::of(params_, tile.sequence);
+    int first = max(mask.begin(tile.first), 0) / kShape.keys;
+    int end = (max(mask.end(tile.first + kShape.rows() - 1), 0) + kShape.keys - 1) / kShape.keys;
+    if constexpr (kMask) {
+      const auto rows = tile.mask_rows<kShape>(params_);
+      const BlockRange extent = rows.extent();
+      first = max(first, extent.first);
+      end = rows.last_kept(first, min(end, extent.end)) + 1;
+    }
+    tile.first_block = end > first ? first : mask.kv_len / kShape.keys + 1;
+    tile.end_block = end > first ? end : tile.first_block + 1;
+  }
+
   DEVICE void find_blocks(Tile& tile) const {
+    if constexpr (kMaskOrBias) return find_kept_blocks(tile);
     if constexpr (kWindow) {
       const int first_row = tile.slab<kShape>(params_, 0).row;
       tile.sequence.drop_keys_before<kShape.key_alignment>(

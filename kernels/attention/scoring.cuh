@@ -1,5 +1,5 @@
-// What happens to a lane's scores between q.k and the softmax: softcap, ALiBi, and then the mask.
-// Scores stay in the unit that params.scale_log2 turns into exponents.
+// What happens to a lane's scores between q.k and the softmax: softcap, bias, ALiBi, and then the
+// mask. Scores leave in the unit that params.scale_log2 turns into exponents.
 #pragma once
 #include "attention/mask.cuh"
 
@@ -17,11 +17,12 @@ class Scoring {
     }
   }
 
-  // Both cuts are the same in all lanes, and are false for most blocks of keys.
+  // Both cuts are the same in all lanes, and are false for most blocks of keys. With a bias, call
+  // cap() and add_bias() first.
   template <class Scores, class RowOf>
   DEVICE void apply(const Params& params, const Mask& mask, Scores& scores, RowOf row_of, int key,
                     int lane, bool cuts_begin, bool cuts_end) const {
-    cap(params, scores);
+    if constexpr (!kBias) cap(params, scores);
     slope(scores, row_of, mask.shift, key, lane);
     if (cuts_end) mask.apply_end(scores, row_of, key, lane);
     if (cuts_begin) mask.apply_begin(scores, row_of, key, lane);
@@ -33,6 +34,15 @@ class Scoring {
       scores.for_each(
           [&](float& score, int, int) { score = ptx::tanh(score * params.softcap_gain); });
     }
+  }
+
+  // For capped scores. They are scaled to the bias's unit, since the bias, scaled to theirs, would
+  // overflow where it is its type's lowest number.
+  template <class Scores, class Bias>
+  static DEVICE void add_bias(const Params& params, Scores& scores, const Bias& bias) {
+    bias.for_each([&](int i, float value) {
+      scores.values[i] = fmaf(scores.values[i], params.score_gain, value);
+    });
   }
 
   // Row i lies on the diagonal at column i + shift.

@@ -18,6 +18,9 @@ constexpr bool kSoftcap = SOFTCAP;
 constexpr bool kAlibi = ALIBI;
 constexpr bool kSinks = SINKS;
 constexpr bool kDropout = DROPOUT;
+constexpr bool kMask = MASK;
+constexpr bool kBias = BIAS, kFp32Bias = FP32_BIAS, kBiasGrad = BIAS_GRAD;
+constexpr bool kMaskOrBias = kMask || kBias;
 
 static_assert(kVariableLengths || !(kWindow || kPageSize), "these give each tile its own keys");
 

@@ -62,6 +62,8 @@ def build_for_cpu(tree, spec):
         if "backward/small_kernels.cuh" in tree.files_of(spec.file):
             kernels += ["prepare_queries", "value_pass", "query_pass"]
             kernels += ["finish_dq", "sum_parts", "sum_d_sinks"]
+        if spec.entry == "pack_mask":
+            kernels += ["index_mask"]
         lines = ['#include "cuda.hpp"', f'#include "{spec.file}"']
         lines += [f"EMU_ENTRY({kernel.rpartition(':')[2]}, {kernel})" for kernel in kernels]
         # An `extern __shared__` array becomes an ordinary one, which the blocks use in turn.

@@ -57,6 +57,10 @@ inline float sqrtf(float x) { return __builtin_sqrtf(x); }
 inline float rintf(float x) { return __builtin_rintf(x); }
 inline float cospif(float x) { return __builtin_cos(3.141592653589793 * x); }
 
+inline int __clz(unsigned bits) { return bits ? __builtin_clz(bits) : 32; }
+inline int __ffs(unsigned bits) { return __builtin_ffs(bits); }
+inline int __popc(unsigned bits) { return __builtin_popcount(bits); }
+
 inline unsigned __byte_perm(unsigned low, unsigned high, unsigned selector) {
   const emu::u64 bytes = static_cast<emu::u64>(high) << 32 | low;
   unsigned word = 0;

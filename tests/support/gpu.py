@@ -15,6 +15,7 @@ from tests.support.oracle import DTYPES
 _OTHERS = {
     "fp32": np.float32,
     "e4m3": ml_dtypes.float8_e4m3fn,
+    "bool8": np.bool_,
     "int8": np.int8,
     "int32": np.int32,
     "int64": np.int64,

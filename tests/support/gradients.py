@@ -47,6 +47,7 @@ class Trained(NamedTuple):
     dk: np.ndarray
     dv: np.ndarray
     d_sinks: np.ndarray
+    d_bias: np.ndarray
 
 
 def differentiate(
@@ -63,6 +64,8 @@ def differentiate(
     softcap=None,
     sinks=None,
     alibi_slopes=None,
+    mask=True,
+    bias=0.0,
     dropout=0.0,
     seed=0,
     first_batch=0,
@@ -93,6 +96,7 @@ def differentiate(
             scores -= alibi_slopes[..., None, None] * np.abs(ahead)
         left, right = (np.inf if side < 0 else side for side in window or (-1, -1))
         scores[:, :, (ahead < -left) | (ahead > (0 if causal else right))] = -np.inf
+        scores = np.where(mask, scores + np.asarray(bias, np.float64), -np.inf)
         sink = (np.full(heads, -np.inf) if sinks is None else sinks.astype(np.float64))[:, None]
         top = np.maximum(scores.max(axis=3, initial=-np.inf), sink)
         finite_top = np.where(np.isneginf(top), 0, top)
@@ -104,7 +108,9 @@ def differentiate(
 
         d_probs = step(step(d_out @ v.swapaxes(2, 3)) * gains)
         delta = (probs * d_probs).sum(axis=3) - (0 if d_lse is None else d_lse)
-        d_scores = step(step(probs * (d_probs - delta[..., None])) * slopes)
+        d_biased = step(probs * (d_probs - delta[..., None]))
+        d_scores = step(d_biased * slopes)
+        repeated = [size == 1 for size in (1, 1, 1, 1, *np.shape(bias))[-4:]]
 
         def by_kv_head(x):
             grouped = step(x).reshape(batch, kv_heads, heads // kv_heads, kv_len, x.shape[3])
@@ -118,6 +124,7 @@ def differentiate(
             dk=by_kv_head(d_scores.swapaxes(2, 3) @ scaled),
             dv=by_kv_head(dropped.swapaxes(2, 3) @ d_out),
             d_sinks=-(step(sink_weights / divisor) * delta).sum(axis=(0, 2)),
+            d_bias=d_biased.sum(axis=tuple(np.flatnonzero(repeated))).reshape(np.shape(bias)),
         )
 
 

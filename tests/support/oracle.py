@@ -27,6 +27,8 @@ def attend(
     softcap=None,
     sinks=None,
     alibi_slopes=None,
+    mask=True,
+    bias=0.0,
 ):
     """In float64; `rounded` rounds each step to the inputs' type, as plain attention would."""
     dtype = q.dtype
@@ -48,6 +50,7 @@ def attend(
             scores -= alibi_slopes[..., None, None] * np.abs(ahead)
         left, right = (np.inf if side < 0 else side for side in window or (-1, -1))
         scores[:, :, (ahead < -left) | (ahead > (0 if causal else right))] = -np.inf
+        scores = np.where(mask, scores + np.asarray(bias, np.float64), -np.inf)
         if sinks is not None:  # one more key, whose value is 0
             column = np.broadcast_to(
                 sinks.astype(np.float64)[:, None, None], (*scores.shape[:3], 1)

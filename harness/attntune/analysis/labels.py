@@ -70,7 +70,12 @@ def reason(text: str | None) -> str:
 
 
 def mask(problem: Problem) -> str:
-    return "window" if problem.window else "causal" if problem.causal else "full"
+    """Such as `causal` or `documents(12) causal`. A call's or an entry's mask has no pattern."""
+    band = "window" if problem.window else "causal" if problem.causal else ""
+    if not problem.mask:
+        return band or "full"
+    pattern = "masked" if problem.kept_pairs is None else re.sub(r"\(.*/", "(", problem.mask)
+    return f"{pattern} {band}".strip()
 
 
 def precision(problem: Problem | Variant) -> str:
@@ -125,12 +130,16 @@ def features(problem: Problem) -> tuple[str, ...]:
         "packed K and V" if problem.packed_kv else "",
         "fp16 sums" if problem.accumulate == "fp16" else "",
         *(
-            f"{feature.title} {getattr(problem, name):g}" if feature.tag else feature.title
+            f"{feature.title} {_short(getattr(problem, name))}" if feature.tag else feature.title
             for name, feature in COMPILED.items()
-            if feature.is_on(problem) and name != "window"  # which is part of its kind
+            if feature.is_on(problem) and name not in ("window", "mask")  # which are in its kind
         ),
     )
     return tuple(filter(None, words))
+
+
+def _short(value: float | str) -> str:
+    return value if isinstance(value, str) else f"{value:g}"
 
 
 def rate(problem: Problem, time_us: float) -> str:

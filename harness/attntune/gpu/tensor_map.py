@@ -65,9 +65,10 @@ def encode(destination: int, view: View, box: Box, clipped: bool) -> None:
     kernels/attention/hopper_tile.cuh explains.
     """
     address, (batch, rows, heads, dim), (by_batch, by_row, by_head, _), _, _ = view
-    by_row = ELEMENT_BYTES * (by_row if rows > 1 else 0 if clipped else dim)
-    by_head = ELEMENT_BYTES * (by_head if heads > 1 else dim)
-    by_batch = ELEMENT_BYTES * (by_batch if batch > 1 else dim)
+    unused = dim + -dim % (ALIGNMENT_BYTES // ELEMENT_BYTES)  # the stride of an axis of size 1
+    by_row = ELEMENT_BYTES * (by_row if rows > 1 else 0 if clipped else unused)
+    by_head = ELEMENT_BYTES * (by_head if heads > 1 else unused)
+    by_batch = ELEMENT_BYTES * (by_batch if batch > 1 else unused)
     if clipped:
         rows, heads, by_head = MAX_LENGTH, _FAR_STEP_BYTES // ALIGNMENT_BYTES, ALIGNMENT_BYTES
     status = _encoder(api())(

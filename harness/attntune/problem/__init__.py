@@ -1,6 +1,13 @@
 """What is computed: a problem, its features, and the variant that a kernel is compiled for."""
 
-from attntune.problem.features import COMPILED, FEATURES, TENSOR_ARGUMENTS, Feature, TensorArgument
+from attntune.problem.features import (
+    COMPILED,
+    FEATURES,
+    MASK_TENSORS,
+    TENSOR_ARGUMENTS,
+    Feature,
+    TensorArgument,
+)
 from attntune.problem.problem import Problem
 from attntune.problem.sizes import (
     MAX_DECODE_TOKENS,
@@ -31,6 +38,7 @@ __all__ = [
     "COMPILED",
     "ELEMENT_BYTES",
     "FEATURES",
+    "MASK_TENSORS",
     "MAX_DECODE_TOKENS",
     "MAX_HEAD_DIM",
     "MAX_LENGTH",

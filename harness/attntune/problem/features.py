@@ -16,6 +16,8 @@ if TYPE_CHECKING:
 # Stands in for a scale of 0, which would turn a masked score into NaN.
 _SMALLEST_SCALE_LOG2 = 1e-30
 _DROPOUT_LEVELS = 1 << 16
+_BIAS_AXES = ("bias_batch", "bias_heads", "bias_rows", "bias_columns")  # each may have size 1
+MASK_TENSORS = ("mask_cells", "mask_index", "mask_bits")  # what a BlockMask consists of
 
 
 @dataclass(frozen=True)
@@ -41,14 +43,14 @@ class Feature:
     name: str
     title: str  # in prose and messages
     # How its value is written. A feature without this follows from a call's tensors and types.
-    value: Literal["switch", "number", "window", "dropout"] | None = None
+    value: Literal["switch", "number", "window", "dropout", "mask", "bias"] | None = None
     tensor: TensorArgument | None = None
     why_invalid: Callable[[Any], str | None] = lambda _: None  # is given a value that is on
     compiled: bool = False  # into the kernel, as the define NAME in capitals
     params: Callable[["Problem"], dict[str, float]] = lambda _: {}  # kernel parameters, on or off
     # For lookup: any value is tuned as this one, and a config that is tuned without the feature
     # suits a problem with it only if `shares_configs`. Most features change which configs spill.
-    tuned_as: float | None = None
+    tuned_as: float | str | None = None
     shares_configs: bool = False
     tag: Callable[[Any], str] | None = None  # in a problem's name; by default the feature's own
 
@@ -74,6 +76,13 @@ def _alibi_slopes(problem: "Problem") -> list[float]:
     return [2.0 ** (-8 * (head + 1) / problem.heads) for head in range(problem.heads)]
 
 
+def _scale_params(problem: "Problem") -> dict[str, float]:
+    """With a bias, the scores are scaled when it is added, and else in the softmax."""
+    gain = problem.softcap or abs(problem.softmax_scale)
+    before, after = (gain, 1) if problem.bias else (0, gain)
+    return {"score_gain": before, "scale_log2": max(after / math.log(2), _SMALLEST_SCALE_LOG2)}
+
+
 _RECORDS = (
     Feature("grouped", "grouped heads"),
     Feature("head_dim_v", "a head dim of its own for V"),
@@ -92,11 +101,7 @@ _RECORDS = (
         why_invalid=_unless(
             lambda scale: abs(scale) < 1e38, "scale must be a finite float32 number, not {}."
         ),
-        params=lambda p: {
-            "scale_log2": max(
-                (p.softcap or abs(p.softmax_scale)) / math.log(2), _SMALLEST_SCALE_LOG2
-            )
-        },
+        params=_scale_params,
     ),
     Feature(
         "window",
@@ -164,6 +169,34 @@ _RECORDS = (
         tag=lambda share: f"drop{share:g}",
     ),
     Feature("deterministic", "deterministic", "switch", compiled=True),
+    # The host never sees what a call's mask keeps, so calls stand for one with all kinds of blocks.
+    Feature(
+        "mask",
+        "a mask",
+        "mask",
+        TensorArgument("mask_cells", ("mask_batch, mask_heads, q_bands, kv_bands",), ("int32",)),
+        compiled=True,
+        tuned_as="padding(0.5)",
+        tag=lambda pattern: "".join(
+            filter(str.isalnum, pattern.rpartition("/")[2].replace(",", "x"))
+        ),
+    ),
+    Feature(
+        "bias",
+        "a bias",
+        "bias",
+        TensorArgument(
+            "bias",
+            tuple(", ".join(_BIAS_AXES[first:]) for first in range(len(_BIAS_AXES) + 1)),
+            ("fp32", "16-bit"),
+            differentiable=True,
+        ),
+        compiled=True,
+        tuned_as="1,h,q,k",
+        tag=lambda axes: f"bias{axes.replace(',', '')}",
+    ),
+    Feature("fp32_bias", "a float32 bias", compiled=True),
+    Feature("bias_grad", "the bias's gradient", "switch", compiled=True),
 )
 FEATURES = {feature.name: feature for feature in _RECORDS}
 COMPILED = {name: feature for name, feature in FEATURES.items() if feature.compiled}
@@ -178,6 +211,8 @@ TENSOR_ARGUMENTS = {
         TensorArgument("kv_lens", ("batch",), ("int32",)),
         TensorArgument("page_table", ("batch, max_pages",), ("int32",), "page_table_stride"),
         TensorArgument("seed", ("1", ""), ("int64",)),
+        TensorArgument("mask_index", ("index_words",), ("int32",)),
+        TensorArgument("mask_bits", ("partial_cells, cell_words",), ("int32",)),
         *_SCALES,
         *(feature.tensor for feature in _RECORDS if feature.tensor),
     )

@@ -52,6 +52,11 @@ class Problem:
     out_dtype: TensorDtype | None = None  # None is dtype, or bf16 for e4m3
     dropout: float | None = None  # the share of the weights that is dropped
     deterministic: bool = False  # of a backward pass; a forward one always is
+    mask: str | None = None  # a pattern of workloads/masks.py, such as "documents(12)"
+    kept_pairs: int | None = None  # `pairs` under that pattern, so that runs need not work it out
+    bias: str | None = None  # its axes, such as "1,h,q,k" where the whole batch shares it
+    fp32_bias: bool = False
+    bias_grad: bool = False  # whether a backward pass gives the bias's gradient too
     # What the host sees of a call whose lengths are on the GPU. The fields above imply them.
     tokens: int | None = None  # the queries of a ragged batch, in all
     cached: bool = False  # whether the keys are in a cache, paged or not
@@ -61,6 +66,7 @@ class Problem:
         self._normalize()
         self._validate_precision()
         self._validate_training()
+        self._validate_mask_and_bias()
 
     def _validate(self) -> None:
         sizes = (self.batch, self.seqlen, self.heads, self.kv_heads, self.head_dim, self.value_dim)
@@ -120,6 +126,13 @@ class Problem:
                     "give a ragged batch its seqlens."
                 )
 
+    def _validate_mask_and_bias(self) -> None:
+        if (self.mask or self.bias) and (self.ragged or self.cached or self.eight_bit):
+            raise InputError(
+                "mask and bias are for dense batches in fp16 or bf16. They do not go with a ragged "
+                "batch, a KV cache, e4m3 or quantize."
+            )
+
     def _normalize(self) -> None:
         """Two ways to write one problem must compare equal."""
         left, right = (side if side < MAX_LENGTH else -1 for side in self.window or (-1, -1))
@@ -135,6 +148,10 @@ class Problem:
             ("softcap", self.softcap or None),
             ("dropout", self.dropout or None),
             ("deterministic", self.deterministic and self.op == "backward"),
+            ("mask", self.mask or None),
+            ("bias", self.bias or None),
+            ("fp32_bias", self.fp32_bias and bool(self.bias)),
+            ("bias_grad", self.bias_grad and bool(self.bias) and self.op == "backward"),
             ("accumulate", "fp32" if self.op == "backward" else self.accumulate),
             ("tokens", sum(self.seqlens) if self.seqlens else self.tokens),
             ("cached", self.cached or cached),
@@ -197,7 +214,8 @@ class Problem:
 
     @property
     def _may_be_decode(self) -> bool:
-        return not (self.eight_bit or self.dropout or self.op == "backward")
+        prefill_only = self.eight_bit or self.dropout or self.mask or self.bias
+        return not (prefill_only or self.op == "backward")
 
     @property
     def served_as(self) -> Op:
@@ -215,6 +233,7 @@ class Problem:
         )
         changes["op"] = self.served_as
         changes |= {"scale": None, "seqlens": None, "kv_lens": None, "packed_kv": False}
+        changes["kept_pairs"] = None
         changes |= {f.name: f.tuned_as for f in _WITH_VALUES if f.tuned_as and f.is_on(self)}
         same = all(getattr(self, name) == value for name, value in changes.items())
         return self if same else replace(self, **changes)
@@ -298,6 +317,8 @@ class Problem:
     @property
     def pairs(self) -> int:
         """Unmasked query-key pairs in one head, over the batch."""
+        if self.kept_pairs is not None:
+            return self.kept_pairs
         left, right = self.sides
         return sum(
             n * (_pairs_below(right + 1, *lengths) - _pairs_below(-left, *lengths))

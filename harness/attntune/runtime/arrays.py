@@ -17,6 +17,7 @@ TYPE_NAMES = {
     "bf16": "bfloat16",
     "fp32": "float32",
     "e4m3": "float8_e4m3fn",
+    "bool8": "bool",
     "int8": "int8",
     "int32": "int32",
     "int64": "int64",

@@ -38,6 +38,7 @@ class Call(NamedTuple):
     k_scale: float | None = None
     v_scale: float | None = None
     heads_first: bool = False  # q, k and v are [batch, heads, tokens, dim]; the output is as ever
+    bias_grad: bool = False  # whether a backward pass gives d_bias
 
     def with_tensors(self, tensors: Tensors) -> "Call":
         return Call(tensors, *self[1:])

@@ -10,6 +10,7 @@ from attntune.gpu.driver import api, checked
 from attntune.gpu.memory import Layout, View, element_bytes
 from attntune.problem import TENSOR_ARGUMENTS
 from attntune.runtime.arrays import Library, release, stream_handle
+from attntune.runtime.block_mask import with_packed_mask
 from attntune.runtime.call import HINTS, Call, Tensors, seed_bits
 from attntune.runtime.helpers import copy_tensor
 from attntune.runtime.plans import MAX_CALLS, PreparedCall, prepare, remember
@@ -91,6 +92,9 @@ def execute(library: Library, call: Call, results: tuple[str, ...]) -> list[Any]
     except TypeError:  # an option cannot be hashed
         prepared = None
     if prepared is None:
+        if "mask" in tensors:  # a boolean one, so this call is never prepared as it stands
+            packed = with_packed_mask(library, call, stream, may_compile(table))
+            return execute(library, packed, results)
         prepared, other = prepare(library, call, key, table, stream)
         if other and not producers:
             theirs = other.run(library, tensors, addresses, stream)

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from itertools import chain
 from typing import Any, get_args
 
+from attntune.backends.families.masking import CELL_SIZE
 from attntune.errors import InputError
 from attntune.gpu.memory import View, Views
 from attntune.problem import (
@@ -19,7 +20,7 @@ from attntune.problem import (
     length_class,
 )
 from attntune.runtime.call import FEATURE_OPTIONS, SCALES, Call
-from attntune.runtime.views import require_on
+from attntune.runtime.views import require_broadcastable, require_on
 
 Axes = tuple[str, ...]
 Shape = tuple[int, ...]
@@ -63,6 +64,10 @@ def _with_heads_third(shape: Shape, strides: Shape) -> tuple[Shape, Shape]:
     )
 
 
+def _as_bias(shape: Shape, strides: Shape) -> tuple[Shape, Shape]:
+    return _with_heads_third((1, 1, 1, 1, *shape)[-4:], (0, 0, 0, 0, *strides)[-4:])
+
+
 class Signature:
     """The options of a call, and its tensors' names, types and axes.
 
@@ -103,10 +108,13 @@ class Signature:
         self.scales = {name: x for name in SCALES if (x := getattr(call, name)) is not None}
         self._few_queries_decode = not (call.dropout or call.quantize or self._is_backward)
         self._few_queries_decode &= given["q"].dtype != "e4m3"
+        self._over_scores = [(n, i) for i, n in enumerate(given) if n in ("mask_cells", "bias")]
+        self._few_queries_decode &= not self._over_scores
 
         # By their places among the given tensors.
         place = self._given.index
         self.operands = [place(name) for name in given if "dim" in "".join(self._axes[name])]
+        self.operands += [place("bias")] if "bias" in given else []
         self.given_results = [(name, place(name)) for name in results if name in given]
         writes_given_out = "out" in results and "out" in given
         self.may_alias = list(map(place, ("out", "q", "k", "v"))) if writes_given_out else []
@@ -182,6 +190,8 @@ class Signature:
     def _arrangement_of(self, name: str) -> Callable[[Shape, Shape], tuple[Shape, Shape]] | None:
         """Kernels take q, k, v and out as `[batch or pages, rows, heads, dim]`."""
         axes = self._axes[name]
+        if _primal(name) == "bias":
+            return _as_bias
         if not axes or not axes[-1].startswith("dim"):
             return None
         if len(axes) == 3:
@@ -198,6 +208,8 @@ class Signature:
                 self._check_each(shapes)
             batch = offsets - 1
         fixed, made = self._fixed(flat), [shape_of(flat) for shape_of in self._made]
+        if self._over_scores and not self._ragged:
+            self._check_broadcasts(shapes, (batch, fixed[0], q_len, kv_len))
         if not (batch and q_len and fixed[0]):
             return None, (), fixed, made
 
@@ -214,6 +226,11 @@ class Signature:
             kv_len = min(length_class(call.max_seqlen_k), room)
         fields = (batch, seqlen, kv_len, q_len, room if slices else 0, slices)
         return (batch, seqlen, kv_len, tokens), fields, fixed, made
+
+    def _check_broadcasts(self, shapes: Sequence[Shape], scores: Shape) -> None:
+        in_cells = (*scores[:2], *(-(-size // CELL_SIZE) for size in scores[2:]))
+        for name, place in self._over_scores:
+            require_broadcastable(name, shapes[place], scores if name == "bias" else in_cells)
 
     def _check_each(self, shapes: Sequence[Shape]) -> None:
         """Names the first tensor that disagrees with those before it."""
@@ -238,7 +255,12 @@ class Signature:
             **dict(zip(("batch", "seqlen", "kv_len", "tokens"), sizes, strict=True)),
             **dict(zip(("heads", "kv_heads", "head_dim", "head_dim_v"), fixed, strict=False)),
             **{name: getattr(call, name) for name in (*FEATURE_OPTIONS, "accumulate", "quantize")},
-            **{name: f.tensor.name in dtypes for name, f in FEATURES.items() if f.tensor},
+            **{
+                name: f.tensor.name in dtypes and (f.tuned_as or True)
+                for name, f in FEATURES.items()
+                if f.tensor
+            },
+            "fp32_bias": dtypes.get("bias") == "fp32",
             "op": "backward" if self._is_backward else "prefill",
             "dtype": dtypes["q"],
             "kv_dtype": None if dtypes["k"] == dtypes["q"] else dtypes["k"],

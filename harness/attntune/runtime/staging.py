@@ -4,13 +4,15 @@ from collections.abc import Collection
 
 from attntune.errors import InputError
 from attntune.gpu.device import Device
-from attntune.gpu.memory import Views, dense_strides, element_bytes
-from attntune.gpu.tensor_map import is_mappable
+from attntune.gpu.memory import View, Views, dense_strides, element_bytes
+from attntune.gpu.tensor_map import ALIGNMENT_BYTES, is_mappable
 from attntune.problem import TENSOR_ARGUMENTS
 from attntune.runtime.arrays import Library
 from attntune.runtime.helpers import copy_tensor
+from attntune.runtime.views import without_repeats
 
 _WITH_ROW_STRIDE = {name for name, argument in TENSOR_ARGUMENTS.items() if argument.stride_field}
+_ALIGNED_VALUES = ALIGNMENT_BYTES // 2  # a copied bias's rows are padded to a multiple of this
 
 
 def unusable(views: Views, alignment_bytes: int) -> list[str]:
@@ -22,7 +24,9 @@ def unusable(views: Views, alignment_bytes: int) -> list[str]:
             continue
         if not address or address % element_bytes(dtype):
             raise InputError("A tensor has no memory, or starts inside an element. Pass a copy.")
-        if len(shape) == 4:
+        if name == "bias":  # kernels broadcast it over all axes but the keys
+            usable = is_mappable(view, alignment_bytes) and shape[3] == views["k"].shape[1]
+        elif len(shape) == 4 and name not in ("mask_cells", "d_bias"):
             usable = is_mappable(view, alignment_bytes)
         elif len(shape) == 1 or name in _WITH_ROW_STRIDE:
             usable = strides[-1] == 1 or shape[-1] == 1
@@ -31,6 +35,12 @@ def unusable(views: Views, alignment_bytes: int) -> list[str]:
         if not usable:
             names.append(name)
     return names
+
+
+def _over_all_keys(bias: View, keys: int) -> View:
+    """Its other repeats take no room in a copy."""
+    _, (*sizes, columns), (*strides, by_column), _, _ = without_repeats(bias)
+    return bias._replace(shape=(*sizes, keys), strides=(*strides, by_column * (columns > 1)))
 
 
 class Staged:
@@ -52,9 +62,13 @@ class Staged:
         self.views = dict(given)
         for name in dict.fromkeys(copied):
             view = given[name]
-            owner, address = library.scratch(view.shape, view.dtype, view.device, stream)
+            room = view.shape
+            if name == "bias":
+                view = _over_all_keys(view, given["k"].shape[1])
+                room = (*view.shape[:3], view.shape[3] + -view.shape[3] % _ALIGNED_VALUES)
+            owner, address = library.scratch(room, view.dtype, view.device, stream)
             self._owners.append(owner)
-            self.views[name] = view._replace(address=address, strides=dense_strides(view.shape))
+            self.views[name] = view._replace(address=address, strides=dense_strides(room))
             if name not in results:
                 copy_tensor(device, view, self.views[name], stream, may_compile)
 

@@ -1,11 +1,12 @@
 """Converts between a workload's keys and a Problem, and turns keys into parts of a name."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any, get_args
 
 from attntune.errors import InputError
 from attntune.problem import FEATURES, Dtype, Problem
-from attntune.workloads import values
+from attntune.workloads import masks, values
 
 AXES: dict[str, Callable[[object], Any]] = {
     "op": values.op,
@@ -19,7 +20,12 @@ AXES: dict[str, Callable[[object], Any]] = {
     "kv_heads": values.count,
     "head_dim": values.count,
     "head_dim_v": values.count,
-    **{name: getattr(values, f.value) for name, f in FEATURES.items() if f.value},
+    **{
+        name: masks.spelled if f.value == "mask" else getattr(values, f.value)
+        for name, f in FEATURES.items()
+        if f.value
+    },
+    "fp32_bias": values.switch,
     "accumulate": values.accumulate,
     "kv_dtype": values.kv_dtype,
     "page_size": values.count,
@@ -57,7 +63,10 @@ def problem_of(given: dict[str, Any]) -> Problem:
         raise InputError("seqlen must be given.")
     if keys.get("kv_dtype") in get_args(Dtype) and keys.pop("kv_dtype") != keys["dtype"]:
         raise InputError("a 16-bit kv_dtype must be the same as dtype.")
-    return Problem(**{"kv_len": keys["seqlen"]} | keys)
+    problem = Problem(**{"kv_len": keys["seqlen"]} | keys)
+    return (
+        replace(problem, kept_pairs=masks.pattern_of(problem).pairs()) if problem.mask else problem
+    )
 
 
 def tag(key: str, value: Any) -> str:
@@ -69,6 +78,8 @@ def tag(key: str, value: Any) -> str:
         return f"as-{value}" if value else "unquantized"
     if key == "dropout":
         return f"drop{value:g}" if value else "no-dropout"
+    if key in ("mask", "bias"):
+        return FEATURES[key].tag_of(value) if value else f"no-{key}"
     if key == "window":
         return "w{}:{}".format(*value)
     if isinstance(value, tuple):

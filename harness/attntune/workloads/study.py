@@ -16,7 +16,7 @@ from attntune.files import read_text
 from attntune.gpu.archs import ARCHS
 from attntune.gpu.device import GpuKind
 from attntune.problem import Problem
-from attntune.workloads import values
+from attntune.workloads import masks, values
 from attntune.workloads.document import Node, parse_document
 from attntune.workloads.keys import AXES, LIST_VALUED, problem_of, tag
 
@@ -201,6 +201,8 @@ class _Workload:
         for point in itertools.product(*self._axes.values()):
             given = dict(zip(self._axes, point, strict=True))
             with self._node.locating_errors():
+                if given.get("mask"):
+                    given["mask"] = masks.beside(given["mask"], self._node.path)
                 problem = problem_of(given)
             tags = (tag(key, given[key]) for key in varying)
             label = "-".join((name, *tags)) if name else problem.label

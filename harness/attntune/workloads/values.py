@@ -135,7 +135,7 @@ def weight(value: object) -> float:
     return amount
 
 
-def _fraction(value: object) -> float:
+def fraction(value: object) -> float:
     """Such as 0.025 or "2.5%"; NaN for anything else."""
     text, percent = re.subn(r"(%|per ?cent)$", "", str(value).strip().lower())
     try:
@@ -148,16 +148,34 @@ def _fraction(value: object) -> float:
 def dropout(value: object) -> float:
     if _is_word(value, *_OFF):
         return 0.0
-    if not 0 <= (amount := _fraction(value)) < 1:
+    if not 0 <= (amount := fraction(value)) < 1:
         raise InputError(f'{value!r} is not a share from 0 to below 1. Write it like 0.1 or "10%".')
     return amount
+
+
+def is_off(value: object) -> bool:
+    return _is_word(value, *_OFF)
+
+
+def bias(value: object) -> str | None:
+    """Its axes, with 1 for each that it is broadcast over. `true` is one for the whole batch."""
+    if is_off(value):
+        return None
+    text = "1hqk" if SWITCHES.get(str(value).strip().lower()) else str(value).lower()
+    axes = re.fullmatch(r"([b1])([h1])([q1])(k)", re.sub(r"[\s,x()[\]]", "", text))
+    if not axes:
+        raise InputError(
+            f'{value!r} is not the axes of a bias. Write "b,h,q,k", with 1 for any of the first '
+            'three that it is broadcast over, like "1,h,q,k".'
+        )
+    return ",".join(axes.groups())
 
 
 def max_error(value: object) -> float | None:
     """A fraction or a percentage. "none" lets a workload do without its study's cap."""
     if _is_word(value, *_OFF):
         return None
-    if not 0 < (amount := _fraction(value)) < math.inf:
+    if not 0 < (amount := fraction(value)) < math.inf:
         raise InputError(f'{value!r} is not one error above 0. Write it like 0.025 or "2.5%".')
     return amount
 

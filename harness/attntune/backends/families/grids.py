@@ -23,7 +23,13 @@ def round_up(value: int, multiple: int) -> int:
 
 def packing_pays(variant: Variant) -> bool:
     """By default heads are packed wherever a tile of one head could be mostly empty or masked."""
-    return variant.grouped and (variant.variable_lengths or variant.op == "decode")
+    return not why_not_packed(variant) and (variant.variable_lengths or variant.op == "decode")
+
+
+def why_not_packed(variant: Variant) -> str | None:
+    if not variant.grouped:
+        return "pack_heads needs more query heads than KV heads"
+    return "pack_heads does not go with a mask or a bias" if variant.has("mask", "bias") else None
 
 
 class Grid(NamedTuple):

@@ -1,4 +1,4 @@
-"""The kernels that need no tuning: copying, clearing, merging states and appending to a cache."""
+"""The kernels that need no tuning: copies, merges of states, cache appends and block masks."""
 
 from typing import get_args
 
@@ -7,6 +7,7 @@ from attntune.gpu.sources import KernelSpec
 from attntune.problem import Dtype
 
 HELPER_THREADS = 256
+MASK_SMEM_BYTES = 16 * HELPER_THREADS  # a bit for each pair of a warp's cell
 MAX_STATES = 64  # of one launch
 _ELEMENTS = {1: "char", 2: "short", 4: "int"}
 
@@ -29,6 +30,11 @@ def clear_spec(arch: str) -> KernelSpec:
     return KernelSpec("clear_margins.cu", arch, (("ARCH", arch.removeprefix("sm_")),))
 
 
+def mask_spec(arch: str) -> KernelSpec:
+    defines = {"ARCH": arch.removeprefix("sm_"), "THREADS": str(HELPER_THREADS)}
+    return KernelSpec("pack_mask.cu", arch, tuple(defines.items()))
+
+
 def append_spec(arch: str, dtype: str) -> KernelSpec:
     defines = {"DTYPE": CUDA_DTYPES[dtype], "ARCH": arch.removeprefix("sm_")}
     return KernelSpec("append_to_cache.cu", arch, tuple(defines.items()))
@@ -39,4 +45,5 @@ def helper_specs(arch: str) -> list[KernelSpec]:
     merges = (
         merge_spec(arch, dtype, aligned) for dtype in get_args(Dtype) for aligned in (True, False)
     )
-    return [*(copy_spec(arch, size) for size in _ELEMENTS), *merges, clear_spec(arch)]
+    copies = (copy_spec(arch, size) for size in _ELEMENTS)
+    return [*copies, *merges, clear_spec(arch), mask_spec(arch)]

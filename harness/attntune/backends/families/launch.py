@@ -14,6 +14,7 @@ from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
 
 from attntune.backends.families.grids import TileRule
+from attntune.backends.families.masking import BIAS_PANEL_COLUMNS, broadcast_bias, mask_params
 from attntune.backends.families.params import BackwardParams, LaunchPlan, Params, PreparedLayout
 from attntune.backends.families.preparation import PREPARE_SMEM_BYTES, PREPARE_THREADS
 from attntune.gpu import tensor_map
@@ -170,7 +171,17 @@ class Launcher(ABC):
         scratch = _this_thread.scratch
         scratch.memory[:] = self._options
         set_sizes(scratch.params, problem, views)
+        if problem.mask:
+            scratch.params.set(mask_params(views["mask_cells"]))
+        if problem.bias:
+            scratch.set_strides("bias", views["bias"])
         return scratch
+
+    @staticmethod
+    def _set_bias_map(scratch: Scratch, field: str, views: Views, queries: int) -> None:
+        if views["k"].shape[1]:  # a map cannot be empty, and without keys it is not used
+            bias = broadcast_bias(views["bias"], views["q"])
+            scratch.set_map(field, bias, tensor_map.Box(queries, BIAS_PANEL_COLUMNS), False)
 
 
 class ForwardLauncher(Launcher):
@@ -189,7 +200,8 @@ class ForwardLauncher(Launcher):
 
     def _word_of(self, name: str) -> int:
         """A tensor map starts with its tensor's address."""
-        return WORDS[f"{name}_map" if name in self._boxes else name]
+        mapped = name in self._boxes or (name == "bias" and self._boxes)
+        return WORDS[f"{name}_map" if mapped else name]
 
     def prepare(self, problem: Problem, views: Views) -> Launch:
         scratch = self._begin(problem, views)
@@ -228,13 +240,16 @@ class ForwardLauncher(Launcher):
             scratch.set_strides(name, view)
             if name in self._boxes:
                 scratch.set_map(name + "_map", view, self._boxes[name], self._clipped)
+        if problem.bias and self._boxes and isinstance(rule := self._plan.rule, TileRule):
+            self._set_bias_map(scratch, "bias_map", views, rule.warps * rule.slab_rows)
         params = scratch.memory[:_FORWARD_BYTES].tobytes()
         return Launch(params, tensor_words, workspace_words, kernels, counters, workspace_bytes)
 
     def freedom(self) -> Freedom:
         """A tensor map holds its tensor's strides and pages and, unless it is clipped, its rows."""
         plan, ragged, paged = self._plan, self._problem.ragged, self._problem.page_size
-        if plan.preparation or (plan.boxes and not self._clipped):
+        masked = self._problem.mask or self._problem.bias
+        if plan.preparation or masked or (plan.boxes and not self._clipped):
             return Freedom((), {})
         sizes = ["kv_len", "max_kv_len", *(() if plan.boxes and paged else ("pages",))]
         sizes += ["q_len"] * ragged

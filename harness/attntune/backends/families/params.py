@@ -71,7 +71,14 @@ class Params(ctypes.Structure):
         *_fields(ctypes.c_uint64, "seed seed_number"),
         *_fields(ctypes.c_uint32, "least_kept"),
         *_fields(ctypes.c_float, "dropout_gain"),
-        *_fields(ctypes.c_byte * 32, "end_padding"),
+        *_fields(ctypes.c_uint64, "mask_cells mask_index mask_bits"),
+        *_fields(
+            ctypes.c_int, "mask_query_bands mask_key_bands mask_batch_stride mask_head_stride"
+        ),
+        *_fields(StridedTensor, "bias"),
+        *_fields(ctypes.c_float, "score_gain"),
+        *_fields(ctypes.c_byte * 20, "end_padding"),
+        *_fields(_TensorMap, "bias_map"),
     )
 
     def set(self, numbers: Mapping[str, float]) -> None:

@@ -4,8 +4,9 @@ from dataclasses import dataclass
 from typing import TypeVar
 
 from attntune.backends.base import knob
+from attntune.backends.families import masking
 from attntune.backends.families.family import SHARED_FEATURES, Family
-from attntune.backends.families.grids import TileRule, packing_pays, round_up
+from attntune.backends.families.grids import TileRule, packing_pays, round_up, why_not_packed
 from attntune.backends.families.operands import Operands
 from attntune.backends.families.params import LaunchPlan, common_defines
 from attntune.gpu.archs import ARCHS, MAX_REGISTERS_PER_THREAD, WARP_THREADS
@@ -19,7 +20,7 @@ _MAX_BLOCKS_PER_SM = 4
 _FEWEST_SPARE_REGISTERS, _AMPLE_SPARE_REGISTERS = 60, 68
 _VARIABLE_LENGTH_REGISTERS = 16
 _EIGHT_BIT_REGISTERS = 12  # for a slab's scales, and its first level of sums
-_DROPOUT_REGISTERS = 12
+_DROPOUT_REGISTERS, _MASK_REGISTERS = 12, 6
 # Plain loads wait in registers, and Volta's shuffles need more again.
 _STAGING_REGISTERS = 24
 _REGISTERS_BEYOND_HOPPERS = {"sm_70": 80, "sm_75": _STAGING_REGISTERS} | dict.fromkeys(
@@ -80,6 +81,8 @@ class _Layout:
         state = 6 + _EIGHT_BIT_REGISTERS * self.variant.eight_bit
         state += _DROPOUT_REGISTERS * self.variant.has("dropout")
         state += operands.outlier_bytes // 8
+        state += _MASK_REGISTERS * self.variant.has("mask")
+        state += knobs.key_tile * masking.bias_bytes(self.variant) // 8
         packed = dim * (knobs.query_source == "registers") + value_dim * knobs.fp16_accumulate
         slabs = knobs.query_tile // knobs.warps // _SLAB_ROWS
         return slabs * ((knobs.key_tile + value_dim) // 2 + packed // 4 + state)
@@ -110,8 +113,10 @@ class MmaFamily(Family[SomeKnobs]):
         layout = _Layout(knobs, variant)
         if knobs.query_tile % (knobs.warps * _SLAB_ROWS):
             return f"needs a query_tile that gives each warp a multiple of {_SLAB_ROWS} rows"
-        if knobs.pack_heads and not variant.grouped:
-            return "pack_heads needs more query heads than KV heads"
+        if knobs.pack_heads and (reason := why_not_packed(variant)):
+            return reason
+        if reason := masking.why_step_illegal("key_tile", knobs.key_tile, variant):
+            return reason
         if knobs.fp16_accumulate:
             if variant.accumulate != "fp16" or variant.arch == "sm_70":
                 return "fp16_accumulate needs accumulate = 'fp16', and Turing or newer"
@@ -195,7 +200,7 @@ class MmaFamily(Family[SomeKnobs]):
 
 class PrefillMma(MmaFamily[Knobs]):
     name = "prefill_mma"
-    features = (*SHARED_FEATURES, "cached", "page_size", "dropout")
+    features = (*SHARED_FEATURES, "cached", "page_size", "dropout", *masking.FEATURES)
     knobs_type = Knobs
 
     def why_unsuited(self, variant: Variant) -> str | None:

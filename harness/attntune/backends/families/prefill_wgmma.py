@@ -7,8 +7,16 @@ from functools import cached_property
 from typing import TypeVar
 
 from attntune.backends.base import KnobValue, knob, spell
+from attntune.backends.families import masking
 from attntune.backends.families.family import SHARED_FEATURES, Family
-from attntune.backends.families.grids import TILE_ORDERS, TileRule, ceil_div, packing_pays, round_up
+from attntune.backends.families.grids import (
+    TILE_ORDERS,
+    TileRule,
+    ceil_div,
+    packing_pays,
+    round_up,
+    why_not_packed,
+)
 from attntune.backends.families.operands import Operands
 from attntune.backends.families.params import Boxes, LaunchPlan, common_defines
 from attntune.backends.families.wgmma_shapes import HEADER, wgmma_header
@@ -23,7 +31,7 @@ _BARRIER_BYTES = 1024  # barriers and tile slots, padded to the tiles' alignment
 # (producer, consumer) registers by the number of consumers. They must add up to no more than the
 # block was launched with, or setmaxnreg waits for ever.
 _REGISTER_SPLIT = {1: (24, 232), 2: (24, 240), 3: (32, 160), 4: (32, 112)}
-# Where lengths vary, the producer also searches the batch and reads the page table.
+# For a producer that also searches a ragged batch or a mask, or reads a page table.
 _VARIABLE_REGISTER_SPLIT = _REGISTER_SPLIT | {1: (40, 216), 2: (40, 232)}
 _BOOKKEEPING_REGISTERS = 28  # the fewest that any config has needed beside its matrices
 _SCALE_REGISTERS, _WGMMA_SPARE_REGISTERS = 6, 30
@@ -39,11 +47,15 @@ _ALL_ROUND_SHAPES = (
     (128, 96, 2, 1, "smem"),
     (128, 64, 2, 1, "smem"),
 )
+_SHORT_SHAPES = ((64, 64, 2, 2, "registers"),)
+# Sparse masks often come in blocks of 128, of which a taller tile would visit two rows.
+_MASK_SHAPES = (_ALL_ROUND_SHAPES[1:], _SHORT_SHAPES)
+_BIAS_SHAPES = (((192, 128, 2, 1, "smem"), *_ALL_ROUND_SHAPES), _ALL_ROUND_SHAPES, _SHORT_SHAPES)
 _DROPOUT_SHAPES = ((128, 96, 2, 1, "smem"), (128, 64, 2, 1, "half"))
 _OTHER_SHAPES = (
     ((256, 64, 4, 2, "smem"), (192, 64, 3, 1, "half"), (128, 64, 2, 1, "half")),
     ((192, 96, 3, 2, "smem"), (192, 80, 2, 1, "smem")),
-    ((64, 64, 2, 2, "registers"),),
+    _SHORT_SHAPES,
     ((64, 96, 3, 1, "registers"), (64, 80, 2, 1, "registers")),
 )
 
@@ -115,8 +127,8 @@ class _Layout:
 
     @cached_property
     def register_split(self) -> tuple[int, int]:
-        splits = _VARIABLE_REGISTER_SPLIT if self.variant.variable_lengths else _REGISTER_SPLIT
-        return splits[self.consumers]
+        searches = self.variant.variable_lengths or self.variant.has("mask", "bias")
+        return (_VARIABLE_REGISTER_SPLIT if searches else _REGISTER_SPLIT)[self.consumers]
 
     @cached_property
     def boxes(self) -> Boxes:
@@ -173,7 +185,10 @@ class _Layout:
         by_stage = knobs.key_tile * row_bytes + self.operands.value_tile_bytes(
             knobs.key_tile, panel
         )
-        return knobs.query_tile * by_query + knobs.stages * by_stage + _BARRIER_BYTES
+        block = (self.variant, knobs.query_tile, knobs.key_tile)
+        by_stage += masking.staged_bias_bytes(*block)
+        masks = round_up(knobs.stages * masking.staged_mask_bytes(*block), 1024)
+        return knobs.query_tile * by_query + knobs.stages * by_stage + masks + _BARRIER_BYTES
 
 
 def _with_room(knobs: Knobs, variant: Variant) -> Knobs:
@@ -207,8 +222,10 @@ class WgmmaFamily(Family[SomeKnobs]):
 
     def why_illegal(self, knobs: SomeKnobs, variant: Variant) -> str | None:
         layout = _Layout(knobs, variant)
-        if knobs.pack_heads and not variant.grouped:
-            return "pack_heads needs more query heads than KV heads"
+        if knobs.pack_heads and (reason := why_not_packed(variant)):
+            return reason
+        if reason := masking.why_step_illegal("key_tile", knobs.key_tile, variant):
+            return reason
         if knobs.ping_pong and layout.consumers == 1:
             return "ping_pong needs a query_tile of at least 128"
         if layout.smem_bytes > layout.smem_limit_bytes:
@@ -296,7 +313,7 @@ class WgmmaFamily(Family[SomeKnobs]):
 
 class PrefillWgmma(WgmmaFamily[Knobs]):
     name = "prefill_wgmma"
-    features = (*SHARED_FEATURES, "cached", "page_size", "dropout")
+    features = (*SHARED_FEATURES, "cached", "page_size", "dropout", *masking.FEATURES)
     knobs_type = Knobs
 
     def why_unsuited(self, variant: Variant) -> str | None:
@@ -307,11 +324,17 @@ class PrefillWgmma(WgmmaFamily[Knobs]):
             return "takes only 16-bit keys and values"
         if variant.page_size and variant.page_size < _SMALLEST_PAGE:
             return f"takes pages of {_SMALLEST_PAGE} keys or more"
+        if variant.has("bias") and not self.standards(variant, False):
+            return "has no room in shared memory for a bias at these head dims"
         return None
 
     def standard_knobs(self, variant: Variant, causal: bool) -> list[Knobs]:
         plain = not variant.has("softcap", "alibi", "sinks")
         lists = (_ALL_ROUND_SHAPES, *(_OTHER_SHAPES if plain else ()))
+        if variant.has("mask", "bias"):
+            own = _MASK_SHAPES if variant.has("mask") else _BIAS_SHAPES
+            lists = own if plain else (_ALL_ROUND_SHAPES[2:],)
+        uneven = variant.variable_lengths or variant.has("mask")
         found: list[Knobs] = []
         for shapes in (_DROPOUT_SHAPES,) if variant.has("dropout") else lists:
             candidates = (
@@ -324,12 +347,12 @@ class PrefillWgmma(WgmmaFamily[Knobs]):
                     ping_pong=query_tile > _GROUP_ROWS,
                     lazy_rescale=True,
                     tile_order="dynamic",
-                    l2_group_mb=16 if causal or variant.variable_lengths else 0,
+                    l2_group_mb=16 if causal or uneven else 0,
                     pack_heads=packing_pays(variant),
                 )
                 for query_tile, key_tile, stages, query_stages, query_source in shapes
             )
             found += [knobs for knobs in candidates if not self.why_illegal(knobs, variant)][:1]
-        if variant.grouped:
+        if not why_not_packed(variant):
             found += [replace(knobs, pack_heads=True) for knobs in found]
         return [_with_room(knobs, variant) for knobs in found]

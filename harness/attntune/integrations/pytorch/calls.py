@@ -65,8 +65,9 @@ def autocast(call: Call) -> Call:
         return call
     cast: Tensors = {name: tensors[name].to(dtype) for name in operands[: 1 if cached else 3]}
     for name in training.LEARNED:
-        if isinstance(tensors.get(name), torch.Tensor) and tensors[name].dtype != dtype:
-            cast[name] = tensors[name].float()
+        own = tensors.get(name)
+        if isinstance(own, torch.Tensor) and own.is_floating_point() and own.dtype != dtype:
+            cast[name] = own.float()
     return call.with_tensors({**tensors, **cast})
 
 

@@ -1,0 +1,119 @@
+"""Building a block mask's tensors: the host's side of kernels/pack_mask.cu."""
+
+import ctypes
+import math
+from collections.abc import Callable
+from typing import Any
+
+from attntune.backends.families.grids import ceil_div
+from attntune.backends.families.helpers import HELPER_THREADS, MASK_SMEM_BYTES, mask_spec
+from attntune.backends.families.masking import CELL_SIZE, CELL_WORDS, index_words
+from attntune.errors import InputError
+from attntune.gpu.archs import WARP_THREADS
+from attntune.gpu.device import open_device
+from attntune.gpu.kernel import Arguments
+from attntune.gpu.loader import loaded_kernel
+from attntune.gpu.memory import View
+from attntune.problem import MASK_TENSORS, MAX_LENGTH
+from attntune.runtime.arrays import Allocation, Library, release
+from attntune.runtime.call import Call, Tensors
+from attntune.runtime.views import broadcast_shape, require_broadcastable, without_repeats
+
+Shape = tuple[int, ...]
+Allocate = Callable[[Shape, str, int, int], Allocation]
+MAX_CELLS = 1 << 28
+_BLOCKS_PER_SM = 8
+
+
+class _PackParams(ctypes.Structure):
+    _fields_ = (
+        ("keep", ctypes.c_uint64),
+        ("strides", ctypes.c_int64 * 4),
+        *((name, ctypes.c_uint64) for name in MASK_TENSORS),
+        ("sizes", ctypes.c_int * 4),
+        ("bands", ctypes.c_int * 2),
+    )
+
+
+def tensor_shapes(shape: Shape) -> tuple[Shape, Shape, Shape]:
+    """Those of MASK_TENSORS for a mask of four axes, with room for the bits of every cell."""
+    batch, heads, *bands = (*shape[:2], *(ceil_div(size, CELL_SIZE) for size in shape[2:]))
+    cells = batch * heads * bands[0] * bands[1]
+    return (batch, heads, *bands), (batch * heads * index_words(*bands),), (cells, 2 * CELL_WORDS)
+
+
+def require_within_limits(shape: Shape) -> None:
+    if math.prod(max(size, 1) for size in tensor_shapes(shape)[0]) > MAX_CELLS or (
+        max(shape) > MAX_LENGTH
+    ):
+        raise InputError(
+            f"A mask of shape {shape} is too large. It is limited to {MAX_CELLS:,} blocks of "
+            f"{CELL_SIZE} x {CELL_SIZE}, and to {MAX_LENGTH:,} tokens."
+        )
+
+
+def dense_view(view: View) -> View:
+    """A boolean mask with four axes, of which those that only repeat have size 1."""
+    if view.dtype != "bool8":
+        raise InputError(
+            f"mask is {view.dtype}. Pass booleans, true where a key is kept. Numbers to add to the "
+            "scores go in bias=."
+        )
+    broadcast_shape("mask", view.shape)
+    return without_repeats(view)
+
+
+def pack(keep: View, allocate: Allocate, stream: int, may_compile: bool = True) -> list[Any]:
+    """MASK_TENSORS, from what `dense_view` gives. The host does not wait."""
+    require_within_limits(keep.shape)
+    shapes, device = tensor_shapes(keep.shape), open_device(keep.device)
+    with device.current():
+        tensors, addresses = zip(
+            *(allocate(shape, "int32", keep.device, stream) for shape in shapes), strict=True
+        )
+        params = _PackParams(keep.address, keep.strides, *addresses, keep.shape, shapes[0][2:])
+        blocks = ceil_div(math.prod(shapes[0]), HELPER_THREADS // WARP_THREADS)
+        _launch(keep.device, params, shapes[0], blocks, stream, may_compile)
+    return list(tensors)
+
+
+def write_index(cells: View, index: View, stream: int) -> None:
+    """For cells that were put together from several masks."""
+    params = _PackParams(mask_cells=cells.address, mask_index=index.address, bands=cells.shape[2:])
+    with open_device(cells.device).current():
+        _launch(cells.device, params, cells.shape, 0, stream, True)
+
+
+def _launch(
+    ordinal: int, params: _PackParams, cells: Shape, packing: int, stream: int, may_compile: bool
+) -> None:
+    device, arguments = open_device(ordinal), Arguments.of(params)
+    spec = mask_spec(device.kind.arch)
+    kernel = loaded_kernel(device, spec, HELPER_THREADS, MASK_SMEM_BYTES, may_compile=may_compile)
+    if packing:
+        kernel.launch(min(packing, _BLOCKS_PER_SM * device.kind.sm_count), arguments, stream)
+    if sides := 2 * cells[0] * cells[1]:
+        kernel.sibling("index_mask", HELPER_THREADS, 0).launch(sides, arguments, stream)
+
+
+def with_packed_mask(library: Library, call: Call, stream: int | None, may_compile: bool) -> Call:
+    """The call with a block mask in place of its boolean one, for use on the call's stream only."""
+    tensors: Tensors = dict(call.tensors)
+    views, stream, producers = library.views({n: tensors[n] for n in ("q", "k", "mask")}, stream)
+    keep = dense_view(views["mask"])
+    require_broadcastable("mask", views["mask"].shape, scores_shape(call, views["q"], views["k"]))
+    del tensors["mask"]
+    packed = pack(keep, library.scratch, stream, may_compile)
+    release(producers, keep.device, stream)
+    return call.with_tensors(tensors | dict(zip(MASK_TENSORS, packed, strict=True)))
+
+
+def scores_shape(call: Call, q: Any, k: Any) -> Shape:
+    """`[batch, heads, q_len, kv_len]`, from anything that has the shapes of a call's q and k."""
+    if len(q.shape) != 4 or len(k.shape) != 4:
+        raise InputError(
+            f"q and k have shapes {tuple(q.shape)} and {tuple(k.shape)}. With mask or bias, pass "
+            "[batch, tokens, heads, dim] and no cu_seqlens."
+        )
+    tokens = 2 if call.heads_first else 1
+    return (q.shape[0], q.shape[3 - tokens], q.shape[tokens], k.shape[tokens])
