@@ -20,6 +20,11 @@ inline i64 fixed_log2(i64 signed_number) {
   return result;
 }
 
+// As under a CUDA graph, where the hint is the model's whole context.
+inline bool may_have_any_length(const Problem& key) {
+  return key.cached && key.keys_seen() > kLongestLikelyKeys;
+}
+
 inline i64 reading_ns(i64 bytes, i64 sm_count) {
   return bytes / sm_count * 10 / (kSmBytesPerUs / 100);
 }
@@ -97,21 +102,25 @@ inline i64 estimate_ns(const SplitRule& rule, const Problem& key, i64 keys, i64 
     total +=
         kMergeNs + ceil_div(rows * key.value_dim, 128 * warps) * ceil_div(splits, 4) * kMergePassNs;
   }
-  const i64 memory_ns = reading_ns(grid.tasks * keys * dims * bytes, sm_count);
+  i64 memory_ns = reading_ns(grid.tasks * keys * dims * bytes, sm_count);
+  if (may_have_any_length(key) && 8 * grid.blocks < kReadingEighths * sm_count) {
+    memory_ns = memory_ns * kReadingEighths * sm_count / (8 * grid.blocks);
+  }
   const i64 last_ns = waves > 1 ? memory_ns / blocks * (blocks - (waves - 1) * at_once) : memory_ns;
   return total + overlapped((waves - 1) * walking_ns, memory_ns - last_ns) +
          overlapped(walking_ns, last_ns);
 }
 
 inline i64 log_estimate(const Rule& rule, const Problem& key, i64 sm_count) {
-  auto at = [&](i64 keys) {
+  auto at = [&](i64 length) {
+    const i64 keys = std::clamp<i64>(length, 1, kMostKeys);
     return fixed_log2(
         std::visit([&](const auto& own) { return estimate_ns(own, key, keys, sm_count); }, rule));
   };
-  const i64 keys = std::clamp<i64>(key.keys_seen(), 1, kMostKeys);
-  if (std::holds_alternative<TileRule>(rule) || keys <= kLongestLikelyKeys) return at(keys);
+  if (!may_have_any_length(key)) return at(key.keys_seen());
   i64 sum = 0;
-  for (int step = 0; step < 4; ++step) sum += at(kShortestLikelyKeys << 2 * step);
+  for (int step = 0; step < 4; ++step)
+    sum += at(std::max(kShortestLikelyKeys << 2 * step, key.seqlen));
   return sum / 4;
 }
 

@@ -208,7 +208,8 @@ inline Choice look_up(const Table& table, const Problem& problem, const Gpu& gpu
   }
   if (cap != kNoCap) return best;
   for (const int kernel : key.causal ? route->causal_fallbacks : route->fallbacks) {
-    offer(kStandardHandicap, {Match::kDefault, &table.kernels[kernel], nullptr});
+    offer(may_have_any_length(sized) ? 0 : kStandardHandicap,
+          {Match::kDefault, &table.kernels[kernel], nullptr});
   }
   return best;
 }

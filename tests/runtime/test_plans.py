@@ -123,6 +123,17 @@ def test_a_decode_with_cu_seqlens_gets_the_dense_ones_entry(compiled, queries, h
     assert plain.match == "exact" and packed == plain
 
 
+@pytest.mark.parametrize("kind", [samples.H100, samples.H200])
+@pytest.mark.parametrize("batch", [1, 2, 8])
+def test_a_decode_under_a_graph_has_a_block_for_most_sms(kind, batch):
+    sizes = {"batch": batch, "seqlen": 1, "kv_len": 128 << 10, "page_size": 16}
+    problem = samples.problem(heads=32, kv_heads=8, head_dim=128, causal=True, **sizes)
+    recipe = registry.recipe(
+        choose(shipped_table(), problem, kind).config, problem.variant("sm_90")
+    )
+    assert recipe.plan.rule.grid(problem, kind.sm_count).blocks >= 96
+
+
 def test_uneven_drafts_get_the_configs_of_dense_neighbours():
     sizes = {"batch": 16, "seqlen": 4, "kv_len": 4096, "tokens": 50, "page_size": 16}
     problem = samples.problem(heads=32, kv_heads=8, head_dim=128, causal=True, **sizes)

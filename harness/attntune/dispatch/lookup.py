@@ -11,7 +11,7 @@ from typing import Literal, NamedTuple
 from attntune import paths
 from attntune.backends import registry
 from attntune.backends.base import Config
-from attntune.backends.families.estimates import log_estimate
+from attntune.backends.families.estimates import log_estimate, may_have_any_length
 from attntune.backends.families.params import LaunchPlan
 from attntune.dispatch.distance import MAX_DISTANCE, Position, distances, position_of
 from attntune.dispatch.entries import LoadedEntry
@@ -153,7 +153,9 @@ def scored(
         for distance, option, each in offered[:NEIGHBOURS]
         if each.borrowed == offered[0][2].borrowed
     ]
-    rivals += [(STANDARD_HANDICAP, option, None) for option in defaults]
+    # Having been tuned on one length is no advantage where any length may come.
+    untuned = 0 if may_have_any_length(sized) else STANDARD_HANDICAP
+    rivals += [(untuned, option, None) for option in defaults]
     rules = {option.plan.rule for _, option, _ in rivals}  # estimating is most of a lookup's time
     estimates = {rule: log_estimate(rule, sized, gpu.sm_count) for rule in rules}
     return [(cost + estimates[option.plan.rule], option, each) for cost, option, each in rivals]

@@ -17,6 +17,8 @@ ELEMENTS_PER_NS = 11
 
 # A cache with room for more keys than this is seldom full, and its config must suit any length.
 LONGEST_LIKELY_KEYS, SHORTEST_LIKELY_KEYS = 1 << 16, 1 << 10
+# It must suit any card too. An H200's memory is busy only while this many eighths of its SMs read.
+READING_EIGHTHS = 5
 
 
 def log2(number: int) -> int:
@@ -30,14 +32,24 @@ def log2(number: int) -> int:
     return result
 
 
+def may_have_any_length(key: Problem) -> bool:
+    """As under a CUDA graph, where the hint is the model's whole context."""
+    return key.cached and key.keys_seen > LONGEST_LIKELY_KEYS
+
+
 def log_estimate(rule: TileRule | SplitRule, key: Problem, sm_count: int) -> int:
-    keys = min(max(key.keys_seen, 1), MOST_KEYS)
+    """All rules are judged on the same lengths, so that any two families can be compared."""
+    if not may_have_any_length(key):
+        return log2(_estimate_ns(rule, key, max(key.keys_seen, 1), sm_count))
+    lengths = (max(SHORTEST_LIKELY_KEYS << 2 * step, key.seqlen) for step in range(4))
+    return sum(log2(_estimate_ns(rule, key, length, sm_count)) for length in lengths) // 4
+
+
+def _estimate_ns(rule: TileRule | SplitRule, key: Problem, keys: int, sm_count: int) -> int:
+    keys = min(keys, MOST_KEYS)
     if isinstance(rule, TileRule):
-        return log2(_tiles_ns(rule, key, keys, sm_count))
-    if keys <= LONGEST_LIKELY_KEYS:
-        return log2(_splits_ns(rule, key, keys, sm_count))
-    lengths = (SHORTEST_LIKELY_KEYS << 2 * step for step in range(4))
-    return sum(log2(_splits_ns(rule, key, length, sm_count)) for length in lengths) // 4
+        return _tiles_ns(rule, key, keys, sm_count)
+    return _splits_ns(rule, key, keys, sm_count)
 
 
 def _reading_ns(size_bytes: int, sm_count: int) -> int:
@@ -100,7 +112,8 @@ def _tiles_ns(rule: TileRule, key: Problem, keys: int, sm_count: int) -> int:
 
 
 def _splits_ns(rule: SplitRule, key: Problem, keys: int, sm_count: int) -> int:
-    params, warps = rule.grid(key, sm_count).params, rule.team_warps // rule.cluster
+    grid = rule.grid(key, sm_count)
+    params, warps = grid.params, rule.team_warps // rule.cluster
     rounds = ceil_div(keys, rule.round_keys)
     splits = min(params["splits"], ceil_div(rounds, rule.split_rounds))
     blocks = params["tasks"] * splits * rule.cluster
@@ -113,6 +126,8 @@ def _splits_ns(rule: SplitRule, key: Problem, keys: int, sm_count: int) -> int:
     step_ns = rule.round_keys // rule.team_warps * dims // ELEMENTS_PER_NS
     walking_ns = ceil_div(rounds, splits) * (TRIP_NS + step_ns)
     reading_ns = _reading_ns(params["tasks"] * keys * dims * key.kv_element_bytes, sm_count)
+    if may_have_any_length(key) and 8 * grid.blocks < READING_EIGHTHS * sm_count:
+        reading_ns = reading_ns * READING_EIGHTHS * sm_count // (8 * grid.blocks)
     total = SPLIT_LAUNCH_NS + waves * WAVE_NS + sharing * step_ns
     if splits > 1:
         rows = ceil_div(min(rule.query_rows, key.seqlen * key.group), rule.cluster)
