@@ -51,10 +51,9 @@ def offsets(lengths: ArrayLike) -> NDArray[np.int64]:
 def _page_table(problem: Problem, page_size: int) -> NDArray[np.int64]:
     """Pages lie in a shuffled order, as in a server that has run for a while."""
     counts = -(-np.array(problem.key_lengths) // page_size)
-    table = np.zeros((problem.batch, counts.max()), np.int64)
-    table[np.arange(counts.max()) < counts[:, None]] = np.random.default_rng(0).permutation(
-        counts.sum()
-    )
+    width = -(-problem.kv_len // page_size)
+    table = np.zeros((problem.batch, width), np.int64)
+    table[np.arange(width) < counts[:, None]] = np.random.default_rng(0).permutation(counts.sum())
     return table
 
 

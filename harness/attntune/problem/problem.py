@@ -94,7 +94,9 @@ class Problem:
             lengths = getattr(self, f"{name}s")
             if lengths is not None and len(lengths) != self.batch:
                 raise InputError(f"{name}s has {len(lengths)} lengths for a batch of {self.batch}.")
-            if lengths is not None and (max(lengths) != longest or min(lengths) < 0):
+            # Over pages it may be a looser bound, as a call's hints are under a CUDA graph.
+            shortest = min(longest, 1) if self.page_size else longest
+            if lengths and not (shortest <= max(lengths) <= longest and min(lengths) >= 0):
                 raise InputError(f"{name}s must lie from 0 to {name} ({longest}), and reach it.")
 
     def _validate_precision(self) -> None:

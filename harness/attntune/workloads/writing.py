@@ -28,12 +28,13 @@ def workload(keys: Mapping[str, object]) -> str:
 def workload_keys(problem: Problem) -> dict[str, object]:
     """The study's keys for a problem, without those that say what a reader assumes anyway."""
     keys = study_keys(problem)
+    decodes, seqlens, kv_lens = problem.op == "decode", problem.seqlens, problem.kv_lens
+    square = not decodes and problem.kv_len == problem.seqlen
     implied = {
         "accumulate": problem.accumulate == "fp32",
-        "batch": bool(problem.seqlens or problem.kv_lens),
-        "seqlen": bool(problem.seqlens) or (problem.op == "decode" and problem.seqlen == 1),
-        "kv_len": bool(problem.kv_lens)
-        or (problem.op != "decode" and not problem.seqlens and problem.kv_len == problem.seqlen),
-        "kv_lens": problem.op != "decode" and problem.kv_lens == problem.seqlens,
+        "batch": bool(seqlens or kv_lens),
+        "seqlen": problem.seqlen == (max(seqlens) if seqlens else int(decodes)),
+        "kv_len": problem.kv_len == max(kv_lens) if kv_lens else square and not seqlens,
+        "kv_lens": square and kv_lens == seqlens and problem.kv_len in (kv_lens or ()),
     }
     return {key: value for key, value in keys.items() if not implied.get(key)}
