@@ -4,6 +4,7 @@ import contextlib
 import hashlib
 import re
 from collections import Counter
+from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
@@ -13,6 +14,7 @@ from attntune.errors import InputError
 from attntune.files import read_bytes, write_atomically
 from attntune.problem import MAX_DECODE_TOKENS, Problem, length_class
 from attntune.workloads import writing
+from attntune.workloads.steps import MAX_STEPS, Step, StepSample, WeightedSteps
 from attntune.workloads.study import MAX_PROBLEMS, MAX_STUDY_MIB, SCHEMA_VERSION, parse_study
 
 _LOCK_LIMIT_S = 60
@@ -22,38 +24,45 @@ _HEAD = f"""\
 schema_version = {SCHEMA_VERSION}
 """
 # Saving runs inside the user's program, so it changes only the weights of the file's workloads. The
-# rest of each, its body, is rendered or parsed once.
+# rest of each, its body, is rendered or parsed once. Only a server's steps have names.
 _WORKLOAD_START = "\n[[workload]]\nweight = "
-_WORKLOAD = re.compile(rf"{re.escape(_WORKLOAD_START)}(\d+)\n((?:.+\n)+)")
+_WORKLOAD = re.compile(rf"{re.escape(_WORKLOAD_START)}([\d.]+)\n((?:.+\n)+)")
+_STEP_START = "name = "
 
 
 class RecordedStudy:
     def __init__(self, path: Path) -> None:
         self._path = path
-        self._keys: dict[str, Problem] = {}  # the table key of each body in the file
+        self._keys: dict[str, Problem] = {}  # the table key of each call's body in the file
+        self._steps: dict[str, Step] = {}  # by their bodies too
 
-    def add(self, calls: Counter[Problem]) -> Path:
-        """Adds the calls to the file under a lock, and returns the path that was written."""
+    def add(self, calls: Counter[Problem], steps: WeightedSteps) -> Path:
+        """Adds them to the file under a lock, and returns the path that was written."""
         with FileLock(self._path.with_name(f".{self._path.name}.lock"), _LOCK_LIMIT_S):
             path, earlier = _find_recording(self._path)
-            write_atomically(path, _with_checksum(self.text(calls, earlier)).encode())
+            write_atomically(path, _with_checksum(self.text(calls, steps, earlier)).encode())
         return path
 
-    def text(self, calls: Counter[Problem], earlier: str = "") -> str:
-        """The study with these calls too. A workload has the lengths of its commonest calls."""
+    def text(self, calls: Counter[Problem], steps: WeightedSteps, earlier: str = "") -> str:
+        """The study with these too. A call's workload has the lengths of its commonest calls."""
         weights: Counter[Problem] = Counter()
         bodies: dict[Problem, str | Problem] = {}  # a new one is rendered only if it is kept
+        steps = list(steps)
         for weight, body in _WORKLOAD.findall(earlier):
-            key = self._keys.get(body) or self._key_of(body)
-            weights[key], bodies[key] = int(weight), body
+            if body.startswith(_STEP_START):
+                steps.append((self._steps.get(body) or Step.of(self._parsed(body)), float(weight)))
+            else:
+                key = self._keys.get(body) or self._parsed(body).key
+                weights[key], bodies[key] = int(weight), body
         for problem, count in calls.items():
             key = (workload := as_workload(problem)).key
             if count > weights[key]:
                 bodies[key] = workload
             weights[key] += count
 
-        parts, room, self._keys = [_HEAD], (MAX_STUDY_MIB << 20) - 1024, {}
-        for key, weight in weights.most_common(MAX_PROBLEMS):
+        parts, self._keys = [_HEAD, *self._step_parts(steps)], {}
+        room = (MAX_STUDY_MIB << 20) - 1024 - sum(map(len, parts[1:]))
+        for key, weight in weights.most_common(MAX_PROBLEMS - len(self._steps)):
             body = _rendered(found) if isinstance(found := bodies[key], Problem) else found
             part = f"{_WORKLOAD_START}{weight}\n{body}"
             if (room := room - len(part)) < 0:
@@ -62,12 +71,22 @@ class RecordedStudy:
             self._keys[body] = key
         return "".join(parts)
 
-    def _key_of(self, body: str) -> Problem:
-        return parse_study(f"[[workload]]\n{body}", self._path).cases[0].problem.key
+    def _step_parts(self, steps: WeightedSteps) -> Iterator[str]:
+        sample = StepSample()
+        for step, weight in steps:
+            sample.add(step, weight)
+        known, self._steps = {step: body for body, step in self._steps.items()}, {}
+        for step, weight in sample.weighted(MAX_STEPS):
+            body = known.get(step) or _rendered(step.problem, name=step.name)
+            self._steps[body] = step
+            yield f"{_WORKLOAD_START}{weight:.2f}\n{body}"
+
+    def _parsed(self, body: str) -> Problem:
+        return parse_study(f"[[workload]]\n{body}", self._path).cases[0].problem
 
 
-def _rendered(problem: Problem) -> str:
-    return writing.workload(writing.workload_keys(problem)).partition("\n")[2]
+def _rendered(problem: Problem, **first: str) -> str:
+    return writing.workload(first | writing.workload_keys(problem)).partition("\n")[2]
 
 
 def as_workload(problem: Problem) -> Problem:

@@ -9,9 +9,13 @@ import time
 from collections import Counter
 from collections.abc import Callable
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from attntune.errors import InputError
 from attntune.problem import Problem
+
+if TYPE_CHECKING:
+    from attntune.workloads.steps import Step
 
 RECORD_VARIABLE = "ATTNTUNE_RECORD"
 SAVE_INTERVAL_S = 2.0
@@ -25,8 +29,10 @@ class Recorder:
     def __init__(self, path: Path) -> None:
         # Imported only while recording, and here, as an import on the thread could deadlock a fork.
         from attntune.workloads.recorded_study import RecordedStudy
+        from attntune.workloads.steps import StepSample
 
-        self.path, self._study = path, RecordedStudy(path)
+        self.path, self._study, self._new_sample = path, RecordedStudy(path), StepSample
+        self.counts_calls = True  # a server that reports its steps turns this off
         self._warned: set[str] = set()
         self._start()
 
@@ -34,14 +40,21 @@ class Recorder:
         """Runs once in each process: a forked child needs its own thread, and fresh counts."""
         self._counting, self._saving = threading.RLock(), threading.Lock()
         self._unsaved: Counter[Problem] = Counter()
+        self._steps = self._new_sample()
         self._process = os.getpid()
         threading.Thread(target=self._keep_saving, name="attntune-record", daemon=True).start()
         # Unlike atexit, this also runs in multiprocessing's workers, and only in this process.
         multiprocessing.util.Finalize(None, self.save, exitpriority=0)
 
-    def counter(self, problem: Problem) -> Callable[[], None]:
+    def counter(self, problem: Problem) -> Callable[[], None] | None:
         """A function that counts one call of the problem. It has no state of its own."""
-        return functools.partial(self._count, problem)
+        return functools.partial(self._count, problem) if self.counts_calls else None
+
+    def count_step(self, step: "Step", calls: float) -> None:
+        if self._process != os.getpid():
+            self._start()
+        with self._counting:
+            self._steps.add(step, calls)
 
     def _count(self, problem: Problem, calls: int = 1) -> None:
         if self._process != os.getpid():
@@ -62,20 +75,24 @@ class Recorder:
         with self._saving:
             with self._counting:
                 calls, self._unsaved = self._unsaved, Counter()
-            if not (calls := _by_key(calls)):
+                sample, self._steps = self._steps, self._new_sample()
+            calls, steps = _by_key(calls), sample.weighted()
+            if not (calls or steps):
                 return
             try:
-                path = self._study.add(calls)
+                path = self._study.add(calls, steps)
             except (OSError, InputError) as error:
                 if last:
                     self._warn(
                         f"Cannot write {self.path} ({error}). Save this as a study:\n"
-                        f"{self._study.text(calls)}"
+                        f"{self._study.text(calls, steps)}"
                     )
                     return
                 self._warn(f"Cannot write {self.path} for now. The calls are still counted.")
                 for problem, count in calls.items():
                     self._count(problem, count)
+                for step, weight in steps:
+                    self.count_step(step, weight)
                 return
             if path != self.path:
                 self._warn(f"{self.path} is not an unedited recording, so the calls are in {path}.")

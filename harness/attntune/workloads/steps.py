@@ -1,0 +1,137 @@
+"""A server's steps, and a small weighted sample that stands for any number of them."""
+
+import random
+from dataclasses import dataclass, replace
+
+import numpy as np
+from numpy.typing import NDArray
+
+from attntune.problem import MAX_DECODE_TOKENS, Problem, Sizes, entry_sizes, size_class
+
+MAX_STEPS = 48  # in a study, so that a tune of five minutes has some seconds for each
+# A step's cost only steers the sample, so rough ratios of a data-centre GPU will do.
+_FLOPS_PER_BYTE, _LAUNCH_BYTES = 200, 12_000_000
+
+Lengths = NDArray[np.int64]
+Hints = tuple[int, int]  # max_seqlen_q and max_seqlen_k
+
+
+def layer_of(problem: Problem) -> Problem:
+    """The problem without its sizes."""
+    unsized = {"batch": 1, "seqlen": 1, "kv_len": 1, "seqlens": None, "kv_lens": None}
+    return replace(problem, op="prefill", tokens=None, **unsized)  # type: ignore[arg-type]
+
+
+class Step:
+    """One layer's call on a ragged batch, with the real lengths."""
+
+    __slots__ = ("cost", "kv_lens", "layer", "q_lens", "sizes")
+
+    def __init__(
+        self, layer: Problem, q_lens: Lengths, kv_lens: Lengths, hints: Hints = (0, 0)
+    ) -> None:
+        """The `hints` are those that a CUDA graph was captured with."""
+        self.layer, self.q_lens, self.kv_lens = layer, q_lens, kv_lens
+        seqlen, kv_len = max(int(q_lens.max()), hints[0]), max(int(kv_lens.max()), hints[1])
+        self.sizes: Sizes = (len(q_lens), seqlen, kv_len, int(q_lens.sum()))
+
+        reach = sum(layer.sides) + 1
+        keys = int(np.minimum(kv_lens, q_lens + reach).sum())
+        pairs = int(q_lens @ np.minimum(kv_lens - (q_lens // 2) * layer.causal, reach))
+        per_pair = 2 * layer.heads / _FLOPS_PER_BYTE
+        per_key = layer.kv_heads * layer.kv_element_bytes
+        dims = layer.head_dim + layer.value_dim
+        self.cost = _LAUNCH_BYTES + dims * (keys * per_key + max(pairs, 0) * per_pair)
+
+    @staticmethod
+    def of(problem: Problem) -> "Step":
+        lengths = np.array(problem.query_lengths), np.array(problem.key_lengths)
+        return Step(layer_of(problem), *lengths, (problem.seqlen, problem.kv_len))
+
+    @property
+    def decodes(self) -> bool:
+        return self.layer.cached and self.sizes[1] <= MAX_DECODE_TOKENS
+
+    @property
+    def problem(self) -> Problem:
+        batch, seqlen, kv_len, _ = self.sizes
+        return replace(
+            self.layer,
+            op="decode" if self.decodes else "prefill",
+            batch=batch,
+            seqlen=seqlen,
+            kv_len=kv_len,
+            seqlens=tuple(self.q_lens.tolist()),
+            kv_lens=tuple(self.kv_lens.tolist()),
+        )
+
+    @property
+    def name(self) -> str:
+        """With the batch, the tokens unless each sequence has one, and the mean context."""
+        batch, _, _, tokens = self.sizes
+        mixed = self.layer.cached and self.q_lens.min() <= MAX_DECODE_TOKENS
+        context = self.kv_lens.sum() // max(np.count_nonzero(self.kv_lens), 1)
+        words = (
+            "decode" if self.decodes else "mixed" if mixed else "prefill",
+            f"b{batch}" + (f"-t{tokens}" if tokens != batch else ""),
+            f"kv{context}",
+            f"w{sum(self.layer.window) + 1}" if self.layer.window else "",
+        )
+        return "-".join(filter(None, words))
+
+
+WeightedSteps = list[tuple[Step, float]]  # each with the calls that it stands for
+
+
+@dataclass
+class _Group:
+    step: Step
+    cost: float  # of all its calls
+
+
+class StepSample:
+    """Similar steps form a group, for which one of them stands.
+
+    That one is drawn with a chance in proportion to its share of the group's cost, and is weighted
+    to cost as much as the whole group. The sample's weighted time is thus an unbiased estimate of
+    the real one, however rough the costs are, and samples can be added to one another.
+    """
+
+    def __init__(self, seed: int | None = None) -> None:
+        self._random = random.Random(seed)
+        # The steps of one size class would compete for one choice of the table.
+        self._groups: dict[tuple[Problem, Sizes], _Group] = {}
+
+    def add(self, step: Step, calls: float) -> None:
+        key = (step.layer, size_class(entry_sizes(step.sizes, keys_are_hinted=True)))
+        self._join(self._groups.setdefault(key, _Group(step, 0)), step, calls * step.cost)
+
+    def _join(self, group: _Group, step: Step, cost: float) -> None:
+        group.cost += cost
+        if self._random.random() * group.cost < cost:
+            group.step = step
+
+    def weighted(self, most: int | None = None) -> WeightedSteps:
+        """The costliest first. Each layer keeps a decode and a prefill, even beyond `most`."""
+        groups = [replace(group) for group in self._groups.values()]
+        if most is not None and len(groups) > most:
+            groups = self._merged(groups, most)
+        groups.sort(key=lambda group: -group.cost)
+        return [(group.step, group.cost / group.step.cost) for group in groups]
+
+    def _merged(self, groups: list[_Group], most: int) -> list[_Group]:
+        """The cheapest group joins the nearest of its kind, until few enough are left."""
+        numbers: dict[tuple[Problem, bool], int] = {}
+        steps = [group.step for group in groups]
+        kinds = np.array([numbers.setdefault((s.layer, s.decodes), len(numbers)) for s in steps])
+        places = np.log2(np.array([(*step.sizes, step.cost) for step in steps]))
+        costs, kept = np.array([group.cost for group in groups]), np.ones(len(groups), bool)
+        while np.count_nonzero(kept) > most and np.isfinite(costs[cheapest := costs.argmin()]):
+            costs[cheapest] = np.inf
+            others = np.flatnonzero(kept & (kinds == kinds[cheapest]))
+            if not len(others := others[others != cheapest]):
+                continue
+            nearest = others[np.abs(places[others] - places[cheapest]).sum(axis=1).argmin()]
+            self._join(groups[nearest], groups[cheapest].step, groups[cheapest].cost)
+            costs[nearest], kept[cheapest] = groups[nearest].cost, False
+        return [groups[index] for index in np.flatnonzero(kept)]
