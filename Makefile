@@ -2,7 +2,9 @@ PYTHON ?= python3
 BIN := .venv/bin
 CXX_SOURCES = $(shell find cpp examples kernels tests -name '*.cu' -o -name '*.cuh' -o -name '*.[ch]pp')
 
-.PHONY: tune test lint format
+VLLM ?= 0.36.0
+
+.PHONY: tune test test-vllm lint format
 
 # For example: make tune ARGS="models --budget 5m"
 tune: .venv/installed
@@ -10,6 +12,10 @@ tune: .venv/installed
 
 test: .venv/installed-dev
 	$(BIN)/pytest --numprocesses 2 --dist loadfile $(ARGS)
+
+# For another release: make test-vllm VLLM=0.26.0
+test-vllm: .venv/installed-dev .venv/vllm-$(VLLM)/installed
+	PYTHONPATH=.venv/vllm-$(VLLM) $(BIN)/pytest tests/vllm $(ARGS)
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check
@@ -37,3 +43,9 @@ $(BIN)/pip:
 	$(BIN)/pip install --quiet --editable '.[dev]'
 	$(BIN)/pip install --quiet --no-deps timm  # its torchvision would replace that PyTorch
 	@touch $@ .venv/installed
+
+# Apart from the other packages and without its dependencies, which pin a CUDA build of PyTorch.
+.venv/vllm-%/installed: tests/vllm/requirements.txt | $(BIN)/pip
+	rm -rf $(@D)
+	$(BIN)/pip install --quiet --no-deps --no-compile --target $(@D) vllm==$* --requirement $<
+	@touch $@
