@@ -4,6 +4,7 @@
 // slabs of the resident side.
 //
 // The capitalized constants come from attntune/backends/families/backward_mma.py.
+#include "attention/bias.cuh"
 #include "attention/warp_product.cuh"
 #include "backward/small_kernels.cuh"
 #include "backward/softmax.cuh"
@@ -88,7 +89,7 @@ class Loader {
             reinterpret_cast<char*>(smem_.stats[stage]),
             reinterpret_cast<const char*>(slot.stats(params_)));
       }
-      ahead_.advance(tile_);
+      ahead_.advance(params_, tile_);
     }
     ptx::commit_copies();
   }
@@ -131,20 +132,38 @@ class WarpRows {
     ptx::Fragment weights[kSlabs][kSteps], d_scores[kSlabs][kSteps];
 #pragma unroll
     for (auto& softmax : softmax_) softmax.begin_block(params_, tile_, walk);
-    if (band_.hides(row_of(0), kRowsPerWarp, walk.column(), kPass.step)) {
+    const int head = walk.query_head(tile_);
+    KeptScores<kPass.step> kept[kSlabs];
+    bool keeps_any = !kMask;
+#pragma unroll
+    for (int s = 0; kMask && s < kSlabs; ++s) {
+      keeps_any |= kept[s].template load<kPass.by_keys>(params_, tile_.batch, head, row_of(s),
+                                                        walk.block, lane_);
+    }
+    if (band_.hides(row_of(0), kRowsPerWarp, walk.column(), kPass.step) || !keeps_any) {
       return share([](int, int) { return ptx::Fragment{}; });
     }
 
+    HeldBias<kPass.step> bias[kSlabs];
+#pragma unroll
+    for (int s = 0; kBias && s < kSlabs; ++s) {
+      bias[s].template load<kPass.by_keys, kAligned>(params_, tile_.batch, head, row_of(s),
+                                                     walk.column(), lane_);
+    }
     Block scores[kSlabs], gradients[kSlabs];
     auto& streamed = smem_.streamed[stage];
     meet<0>(scores, held_first_, streamed.first);
     if constexpr (kPass.gives_first) meet<1>(gradients, held_second_, streamed.second);
 #pragma unroll
     for (int s = 0; s < kSlabs; ++s) {
-      const typename Softmax::Place at = {band_, row_of(s), walk.column(), lane_,
-                                          smem_.stats[stage]};
-      softmax_[s].start(params_, at, scores[s]);
-      softmax_[s].finish(params_, at, scores[s], gradients[s]);
+      const typename Softmax::Place at = {
+          band_, row_of(s), walk.column(), lane_, smem_.stats[stage], tile_.batch, head};
+      auto adjust = [&](Block& own) {
+        if constexpr (kBias) Scoring::add_bias(params_, own, bias[s]);
+        if (kept[s].drops_any()) kept[s].apply(own);
+      };
+      softmax_[s].start(params_, at, scores[s], adjust);
+      softmax_[s].finish(params_, at, scores[s], gradients[s], adjust);
 #pragma unroll
       for (int i = 0; i < kSteps; ++i) {
         if constexpr (kPass.gives_dv) weights[s][i] = scores[s].template fragment<kDtype>(i);
@@ -317,7 +336,7 @@ DEVICE void run_pass(const BackwardParams& params) {
       __syncthreads();
       add_dq(params, smem, QuerySlot::of(params, tile, walk.head, walk.block), warp);
     }
-    walk.advance(tile);
+    walk.advance(params, tile);
     stage = stage == kStages - 1 ? 0 : stage + 1;
     loader.await(stage);  // after the last block too, for the others to be done with K
   }

@@ -55,13 +55,18 @@ class Consumer {
   using Gradient = Accumulator<fragments_of(kOperand) * kFragmentColumns>;
 
   DEVICE void start_tile() {
-    const Walk<kPass> walk = Walk<kPass>::of(params_, tile());
-    walk_ = {ptx::uniform(walk.head), ptx::uniform(walk.block), ptx::uniform(walk.left)};
+    // With a mask, the loader walks, and each stage says which block it holds.
+    set_walk(kMask ? Walk<kPass>{0, 0, tile().end_block != tile().first_block}
+                   : Walk<kPass>::of(params_, tile()));
     row_ = ptx::uniform(tile().first_row + warp_ * kWarpRows);
     sequence_ = tile().sequence.uniform();
     softmax_.begin_tile(params_, tile(), row_, lane_);
     first_.clear();
     dv_.clear();
+  }
+
+  DEVICE void set_walk(Walk<kPass> walk) {
+    walk_ = {ptx::uniform(walk.head), ptx::uniform(walk.block), ptx::uniform(walk.left)};
   }
 
   // A block takes two turns on the tensor cores: scores and dP, and then the gradients. dQ needs
@@ -149,12 +154,32 @@ class Consumer {
 
   // Expects the scores in flight, and dP behind them.
   DEVICE void differentiate() {
-    const typename Softmax::Place at = {Band::of<kPass.by_keys>(params_, sequence_), row_,
-                                        walk_.column(), lane_anew(), smem_.stats[at_.stage]};
+    KeptScores<kPass.step> kept;
+    if constexpr (kMask) {
+      const auto& mask = smem_.mask[at_.stage];
+      set_walk({mask.head, mask.block, mask.more});
+      kept = mask.kept(warp_, lane_anew());
+    }
+    const bool mask_cuts = kept.drops_any();
+    auto adjust = [&](Block& scores) {
+      if constexpr (kBias) {
+        auto& bias = smem_.bias[at_.stage];
+        Scoring::add_bias(params_, scores,
+                          bias.template of_warp<kPass.by_keys>(warp_, lane_anew()));
+      }
+      if (mask_cuts) kept.apply(scores);
+    };
+    const typename Softmax::Place at = {Band::of<kPass.by_keys>(params_, sequence_),
+                                        row_,
+                                        walk_.column(),
+                                        lane_anew(),
+                                        smem_.stats[at_.stage],
+                                        tile().batch,
+                                        walk_.head};
     softmax_.begin_block(params_, tile(), walk_);
     ptx::wgmma_wait<kPass.gives_first>();
     ptx::pin(scores_.values);
-    softmax_.start(params_, at, scores_);
+    softmax_.start(params_, at, scores_, adjust);
     if constexpr (kPass.gives_first) {
       ptx::pin(scores_.values);
       // This passes at once. Without it, ptxas moves the next wait ahead of the exponentials.
@@ -162,7 +187,7 @@ class Consumer {
       ptx::wgmma_wait<0>();
       ptx::pin(gradients_.values);
     }
-    softmax_.finish(params_, at, scores_, gradients_);
+    softmax_.finish(params_, at, scores_, gradients_, adjust);
     if constexpr (kPass.gives_first) pack(gradients_, d_scores_);
     if constexpr (kPass.gives_dv) pack(scores_, weights_);
   }
@@ -196,7 +221,7 @@ class Consumer {
       score_at_.advance();
       owed_ = QuerySlot::of(params_, tile(), walk_.head, walk_.block);
     }
-    walk_.advance(tile());
+    if constexpr (!kMask) walk_.advance(params_, tile());
 
     ptx::wgmma_wait<0>();
     if constexpr (kPass.gives_first) ptx::pin(first_.values), ptx::pin(d_scores_);

@@ -1,5 +1,6 @@
 // What a backward pass keeps in Hopper's shared memory, and the producers that fill it by TMA.
 #pragma once
+#include "attention/hopper_mask.cuh"
 #include "attention/hopper_tile.cuh"
 #include "attention/pipeline.cuh"
 #include "backward/workspace.cuh"
@@ -55,13 +56,18 @@ struct alignas(512) Control {
 template <Pass kPass>
 struct Storage {
   using ScoreTile = HopperTile<kPass.step, kTileRows, kPanelColumns>;  // dS, queries by keys
+  using BlockBias =
+      Either<kPass.by_keys, BiasTile<kPass.step, kTileRows>, BiasTile<kTileRows, kPass.step>>;
+  using BlockMask = StagedMask<kPass.by_keys, kTileRows, kPass.step>;
 
   Operands<kGroupRows, kConsumers> resident;
   Operands<kPass.step, kStages> streamed;
   Staging staging[kConsumerWarps];
   [[no_unique_address]] Either<kPass.sums_dq, ScoreTile[kScoreStages], Unused> d_scores;
+  [[no_unique_address]] ArrayIf<kBias, BlockBias, kStages> bias;
   Control control;
   QueryStats stats[kStages][kStatsPerSlot];
+  [[no_unique_address]] ArrayIf<kMask, BlockMask, kStages> mask;
 };
 
 DEVICE void init_barriers(Control& control) {
@@ -118,8 +124,11 @@ DEVICE void stream(const BackwardParams& params, Storage<kPass>& smem) {
     Walk<kPass> walk = Walk<kPass>::of(params, tile);
     smem.control.tile_wanted.arrive_if(walk.left == 0);
 #pragma unroll 1
-    for (; walk.left > 0; walk.advance(tile), at.advance()) {
-      smem.control.tile_wanted.arrive_if(walk.left == 1);
+    for (; walk.left > 0; walk.advance(params, tile), at.advance()) {
+      typename Storage<kPass>::BlockMask::Cells cells;
+      if constexpr (kMask) cells = cells.of(walk.mask_rows(params, tile), walk.block);
+      const bool more = kMask ? walk.next(params, tile).left : walk.left != 1;
+      smem.control.tile_wanted.arrive_if(!more);
       ptx::Mbarrier& full = smem.control.streamed_pipe.acquire(at);
       auto load = [&](auto& buffer, int operand) {
         const StridedTensor& tensor = Side<!kPass.by_keys>::tensor(params, operand);
@@ -127,7 +136,22 @@ DEVICE void stream(const BackwardParams& params, Storage<kPass>& smem) {
                     origin_in<!kPass.by_keys>(params, tensor, tile, walk.head, walk.column()),
                     full);
       };
-      full.arrive_expecting(sizeof(smem.streamed) / kStages + kStatsBytes);
+      int bytes = sizeof(smem.streamed) / kStages + kStatsBytes;
+      if constexpr (kBias) bytes += Storage<kPass>::BlockBias::kBytes;
+      if constexpr (kMask) {
+        auto& mask = smem.mask[at.stage];
+        mask.block = walk.block, mask.head = walk.head, mask.more = more;
+        bytes += mask.announce(cells);
+      }
+      full.arrive_expecting(bytes);
+      if constexpr (kMask) smem.mask[at.stage].load(params, cells, full);
+      if constexpr (kBias && kPass.by_keys) {
+        smem.bias[at.stage].load(params.bias_map, tile.batch, walk.head, walk.column(),
+                                 tile.first_row, full);
+      } else if constexpr (kBias) {
+        smem.bias[at.stage].load(params.queries_bias_map, tile.batch, tile.head, tile.first_row,
+                                 walk.column(), full);
+      }
       load(smem.streamed.first[at.stage], 0);
       load(smem.streamed.second[at.stage], 1);
       if constexpr (kPass.by_keys) {

@@ -29,6 +29,12 @@ struct BackwardParams : Params {
   int heads_per_part;
 
   float gradient_gain;  // of dQ and dK: the scale with its sign, times dropout's gain
+
+  // As Params::bias, but dense and float32. An axis that it lacks has a stride of 0.
+  StridedTensor d_bias;
+  i64 d_bias_size;
+  int d_bias_key_stride;
+  ptx::TensorMap queries_bias_map;  // Params::bias_map has the box of the passes by keys
 };
 
 static_assert(sizeof(BackwardParams) == BACKWARD_PARAMS_BYTES, "it differs from its Python mirror");

@@ -81,22 +81,49 @@ struct alignas(16) PassTile {
   Sequence sequence;
 };
 
+template <Pass kPass>
+using PassMask = MaskRows<kPass.by_keys, kTileRows, kPass.step>;
+
 // A tile's blocks in turn. By keys, each query head of the part brings them all again.
+//
+// With kMask it goes backwards, past the empty blocks, and `left` says only whether there are any.
 template <Pass kPass>
 struct Walk {
   int head, block, left;
 
   static DEVICE Walk of(const BackwardParams& params, const PassTile& tile) {
     const int heads = params.heads_per_part, blocks = tile.end_block - tile.first_block;
-    if constexpr (kPass.by_keys) return {tile.head * heads, tile.first_block, blocks * heads};
-    return {static_cast<int>(params.group.quotient(tile.head)), tile.first_block, blocks};
+    Walk walk = {tile.head * heads, tile.first_block, blocks * heads};
+    if constexpr (!kPass.by_keys) walk.head = params.group.quotient(tile.head), walk.left = blocks;
+    if constexpr (kMask) return Walk{walk.head, tile.end_block}.next(params, tile);
+    return walk;
   }
 
   DEVICE int column() const { return block * kPass.step; }
+  DEVICE int query_head(const PassTile& tile) const { return kPass.by_keys ? head : tile.head; }
 
-  DEVICE void advance(const PassTile& tile) {
-    --left;
-    if (++block == tile.end_block) block = tile.first_block, ++head;
+  DEVICE PassMask<kPass> mask_rows(const Params& params, const PassTile& tile) const {
+    return PassMask<kPass>(params, tile.batch, query_head(tile), tile.first_row);
+  }
+
+  DEVICE void advance(const BackwardParams& params, const PassTile& tile) {
+    if constexpr (kMask) {
+#pragma unroll 1
+      for (;; block = tile.end_block) {
+        block = mask_rows(params, tile).last_kept(tile.first_block, block);
+        left = block >= tile.first_block;
+        if (left || !kPass.by_keys || ++head == (tile.head + 1) * params.heads_per_part) return;
+      }
+    } else {
+      --left;
+      if (++block == tile.end_block) block = tile.first_block, ++head;
+    }
+  }
+
+  DEVICE Walk next(const BackwardParams& params, const PassTile& tile) const {
+    Walk ahead = *this;
+    ahead.advance(params, tile);
+    return ahead;
   }
 };
 
@@ -130,8 +157,14 @@ class PassScheduler {
     if constexpr (kPass.by_keys)
       slot = slots_per_head() - 1 - slot;  // the first keys meet the most
 
+    flat_head = batch_first(params_, flat_head, Rows::heads(params_),
+                            kPass.by_keys ? params_.group_parts.value : params_.group.value);
+
     tile.batch = flat_head / Rows::heads(params_);
     tile.head = flat_head % Rows::heads(params_);
+    if constexpr (kMask) {
+      slot = PassMask<kPass>::tile_at(params_, tile.batch, tile.head * query_heads(), slot);
+    }
     if (Rows::offsets(params_)) {
       tile.batch = last_at_most(params_.batch, slot, [&](int b) { return first_slot(b); });
       slot -= first_slot(tile.batch);
@@ -144,6 +177,7 @@ class PassScheduler {
     const int end = band.end(min(tile.first_row + kTileRows, band.rows) - 1);
     tile.first_block = begin / kPass.step;
     tile.end_block = end > begin ? (end + kPass.step - 1) / kPass.step : tile.first_block;
+    if constexpr (kMask) narrow_to_mask(tile);
   }
 
   // For persistent kernels. There are as many claims as slots, so the last wraps the counter to 0.
@@ -151,6 +185,21 @@ class PassScheduler {
 
  private:
   static DEVICE u32 tiles_for(u32 rows) { return (rows + kTileRows - 1) / kTileRows; }
+
+  // Of one tile.
+  DEVICE int query_heads() const { return kPass.by_keys ? params_.heads_per_part : 1; }
+
+  DEVICE void narrow_to_mask(PassTile& tile) const {
+    int first = tile.end_block, end = 0;
+#pragma unroll 1
+    for (int i = 0; i < (params_.mask_head_stride ? query_heads() : 1); ++i) {
+      const int head = tile.head * query_heads() + i;
+      const BlockRange own = PassMask<kPass>(params_, tile.batch, head, tile.first_row).extent();
+      first = min(first, own.first), end = max(end, own.end);
+    }
+    tile.first_block = max(tile.first_block, first), tile.end_block = min(tile.end_block, end);
+    if (Walk<kPass>::of(params_, tile).left == 0) tile.end_block = tile.first_block;
+  }
 
   DEVICE u32 sequences() const { return Rows::offsets(params_) ? 1 : params_.batch; }
   DEVICE u32 all_heads() const { return sequences() * Rows::heads(params_); }

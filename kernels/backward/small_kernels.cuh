@@ -81,7 +81,7 @@ DEVICE void clear_strays(const BackwardParams& params, const StridedTensor& grad
   }
 }
 
-// Works out a slot's stats, and clears its sums.
+// Works out a slot's stats, and clears its sums and its share of the bias's gradient.
 extern "C" __global__ void __launch_bounds__(kSmallThreads, kSmallBlocksPerSm)
     prepare_queries(const __grid_constant__ BackwardParams params) {
   const BlockSlot own = BlockSlot::own(params);
@@ -122,6 +122,13 @@ extern "C" __global__ void __launch_bounds__(kSmallThreads, kSmallBlocksPerSm)
         kDropout ? delta * ptx::reciprocal(params.dropout_gain) : delta;
   }
 
+  if constexpr (kBiasGrad) {
+    const i64 threads = static_cast<i64>(gridDim.x) * kSmallThreads;
+    for (i64 i = static_cast<i64>(blockIdx.x) * kSmallThreads + threadIdx.x; i < params.d_bias_size;
+         i += threads) {
+      reinterpret_cast<float*>(params.d_bias.values)[i] = 0.f;
+    }
+  }
   clear_strays<false, kHeadDim>(params, params.dq);
   clear_strays<true, kHeadDim>(params, params.dk);
   clear_strays<true, kValueDim>(params, params.dv);

@@ -15,6 +15,7 @@ class SoftmaxGradient {
     Band band;
     int row, column, lane;
     const QueryStats* stats;
+    int batch, query_head;
   };
 
   DEVICE void begin_tile(const BackwardParams& params, const PassTile& tile, int row, int lane) {
@@ -33,12 +34,14 @@ class SoftmaxGradient {
 
   DEVICE void begin_block(const Params& params, const PassTile& tile, const Walk<kPass>& walk) {
     if constexpr (kPass.by_keys && (kAlibi || kDropout)) {
-      if (walk.block == tile.first_block) begin_head(params, tile.batch, walk.head);
+      if (kMask || walk.block == tile.first_block) begin_head(params, tile.batch, walk.head);
     }
   }
 
-  // All that can be done while dP is on its way.
-  DEVICE void start(const Params& params, const Place& at, Block& scores) {
+  // All that can be done while dP is on its way. Here and in finish(), adjust(scores) adds the bias
+  // and applies the mask, where there are any.
+  template <class Adjust>
+  DEVICE void start(const Params& params, const Place& at, Block& scores, Adjust adjust) {
     if constexpr (kDropout) {
       kept_[0] = kept_[1] = 0;
       dropout_.for_each<kPass.step, kPass.by_keys>(
@@ -46,29 +49,42 @@ class SoftmaxGradient {
           [&](int i, bool kept) { kept_[i / 32] |= static_cast<u32>(kept) << i % 32; });
     }
     Scoring::cap(params, scores);
-    if constexpr (!kWeighsLate) weigh(params, at, scores);
+    if constexpr (!kWeighsLate) weigh(params, at, scores, adjust);
   }
 
   // Leaves the weights that met V in `scores`, and dS in `gradients`. Both lack dropout's gain.
-  DEVICE void finish(const Params& params, const Place& at, Block& scores, Block& gradients) const {
+  template <class Adjust>
+  DEVICE void finish(const BackwardParams& params, const Place& at, Block& scores, Block& gradients,
+                     Adjust adjust) const {
+    // The bias comes after the cap, so its gradient lacks the cap's derivative. That takes a copy.
+    constexpr bool kUncapsLate = kSoftcap && kGivesDBias;
+    Block capped;
+    if constexpr (kUncapsLate) capped = scores;
     if constexpr (kPass.gives_first) {
       with_stats<QueryStats::kDelta>(at, [&](int i, float delta) {
         float& gradient = gradients.values[i];
         gradient = (keeps(i) ? gradient : 0.f) - delta;
+        if constexpr (kUncapsLate) return;
         gradient *= kSoftcap ? fmaf(-scores.values[i], scores.values[i], 1.f) : scores.values[i];
       });
     }
-    if constexpr (kWeighsLate) weigh(params, at, scores);
+    if constexpr (kWeighsLate) weigh(params, at, scores, adjust);
 #pragma unroll
     for (int i = 0; i < Block::kCount; ++i) {
       if constexpr (kWeighsLate) gradients.values[i] *= scores.values[i];
       if (!keeps(i)) scores.values[i] = 0.f;
+    }
+    if constexpr (kGivesDBias) add_to_d_bias(params, at, gradients);
+#pragma unroll
+    for (int i = 0; kUncapsLate && i < Block::kCount; ++i) {
+      gradients.values[i] *= fmaf(-capped.values[i], capped.values[i], 1.f);
     }
   }
 
  private:
   // The cap's derivative needs the capped scores, and there are no registers for a copy.
   static constexpr bool kWeighsLate = kSoftcap && kPass.gives_first;
+  static constexpr bool kGivesDBias = kBiasGrad && kPass.by_keys && kPass.gives_first;
   static_assert(Block::kCount <= 64, "dropout's mask has two words");
 
   DEVICE void begin_head(const Params& params, int batch, int head) {
@@ -78,7 +94,31 @@ class SoftmaxGradient {
 
   DEVICE bool keeps(int i) const { return !kDropout || kept_[i / 32] >> i % 32 & 1; }
 
-  DEVICE void weigh(const Params& params, const Place& at, Block& scores) const {
+  // Eight lanes add to neighbouring keys, which is one sector. Queries past the end have gradients
+  // of 0, and add those to the last, since ptxas would make a branch of each predicate.
+  static DEVICE void add_to_d_bias(const BackwardParams& params, const Place& at,
+                                   Block& gradients) {
+    const StridedTensor& d_bias = params.d_bias;
+    const u32 first_query = at.column + Block::first_column(at.lane), stride = d_bias.row_stride;
+    float* matrix = reinterpret_cast<float*>(d_bias.values) + at.batch * d_bias.batch_stride +
+                    at.query_head * d_bias.head_stride;
+#pragma unroll
+    for (int r = 0; r < kLaneRows; ++r) {
+      const int key = at.row + row_in_warp(at.lane, r);
+      if (key >= params.kv_len) continue;
+      char* first = reinterpret_cast<char*>(matrix + key * params.d_bias_key_stride);
+      gradients.for_each([&](float gradient, int own_r, int column) {
+        if (own_r != r) return;
+        const u64 query = min(first_query + column, params.q_len - 1u);
+        if constexpr (kDropout) gradient *= params.dropout_gain;
+        ptx::add_to_global<1>(reinterpret_cast<float*>(first + query * (4 * stride)), &gradient);
+      });
+    }
+  }
+
+  template <class Adjust>
+  DEVICE void weigh(const Params& params, const Place& at, Block& scores, Adjust adjust) const {
+    if constexpr (kMaskOrBias) adjust(scores);
     auto row_of = [&](int r) { return at.row + row_in_warp(at.lane, r); };
     scoring_.slope(scores, row_of, at.band.shift, at.column, at.lane);
     if (at.band.cuts(at.row, kWarpRows, at.column, kPass.step)) {

@@ -50,11 +50,12 @@ class GlobalPointer {
   T* address_;
 };
 
-// Adds this many floats, each atomically.
+// Adds this many floats or else one, each atomically.
 constexpr int kWidestAdd = kArch >= 90 ? 4 : 1;
 
+template <int kCount = kWidestAdd>
 DEVICE void add_to_global(float* target, const float* values) {
-  if constexpr (kWidestAdd == 4) {
+  if constexpr (kCount == 4) {
     asm volatile("red.relaxed.gpu.global.add.v4.f32 [%0], {%1, %2, %3, %4};" ::"l"(target),
                  "f"(values[0]), "f"(values[1]), "f"(values[2]), "f"(values[3]));
   } else {

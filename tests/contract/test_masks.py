@@ -9,9 +9,7 @@ import pytest
 import attntune
 from tests.support import gpu
 from tests.support.marks import on_gpu
-from tests.support.masked import FORWARD, Masked, patchwork
-
-MASKED = FORWARD
+from tests.support.masked import FORWARD, MASKED, Masked, patchwork
 
 
 def configs(having=None, among=MASKED, also=True):
@@ -59,16 +57,10 @@ def test_empty_blocks_are_never_read(masked, name):
     case = masked(name, 1, 40, 6600, heads=2, kv_heads=1)
     case.reshape((6600,))
     case.mask = np.isin(np.arange(6600), [*range(60, 200), 4300, 6599])
-    clean = dict(case.inputs)
-    for side in "kv":
-        case.inputs[side] = clean[side].copy()
-        case.inputs[side][:, 384:4224] = case.inputs[side][:, 4416:6528] = np.nan
-    if case.problem.op == "backward":  # whose forward pass is NumPy's
-        found = case.run(**{side: gpu.upload(case.inputs.pop(side)) for side in "kv"} | {})
-    else:
-        found = case.run()
-    case.inputs = clean
-    case.assert_right(found)
+    k, v = (case.inputs[side].copy() for side in "kv")
+    for poisoned in (k, v):
+        poisoned[:, 384:4224] = poisoned[:, 4416:6528] = np.nan
+    case.assert_right(case.run(k=gpu.upload(k), v=gpu.upload(v)))
 
 
 @configs(also=False)

@@ -115,6 +115,49 @@ def test_an_expanded_mask_takes_the_room_of_its_source():
     assert_trained_right({"out": out}, q, k, v, out, mask=keep)
 
 
+def trained(attend, q, k, v, bias, keep):
+    out, d_out = attend(q, k, v, bias, keep), randn(*q.shape)
+    leaves = {"dq": q, "dk": k, "dv": v} | ({"d_bias": bias} if bias.requires_grad else {})
+    found = dict(zip(leaves, torch.autograd.grad(out, list(leaves.values()), d_out), strict=True))
+    assert_trained_right(found | {"out": out}, q, k, v, d_out, bias=bias, mask=keep)
+    return found
+
+
+def with_both(q, k, v, bias, keep):
+    return attntune.attention(q, k, v, bias=bias, mask=BlockMask.from_dense(keep))
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_the_bias_gets_a_gradient_of_its_own_shape_and_type(compiled):
+    attend = (
+        torch.compile(with_both, fullgraph=True, backend="aot_eager") if compiled else with_both
+    )
+    bias = randn(4, Q_LEN, KV_LEN, grad=True)
+    found = trained(attend, *qkv(grad=True), bias, booleans(2, 1, Q_LEN, KV_LEN))
+    assert (found["d_bias"].shape, found["d_bias"].dtype) == (bias.shape, bias.dtype)
+
+
+def test_a_constant_bias_costs_no_gradient(monkeypatch):
+    from attntune.integrations.pytorch import training
+
+    results, backward = [], training.backward
+    monkeypatch.setattr(training, "backward", lambda *x: results.append(backward(*x)) or results[0])
+    trained(with_both, *qkv(grad=True), randn(KV_LEN), booleans(Q_LEN, KV_LEN))
+    assert list(results[0]) == ["dq", "dk", "dv"]
+
+
+def test_a_deterministic_gradient_of_a_shared_bias_is_summed_in_a_fixed_order(monkeypatch):
+    from attntune.integrations.pytorch import training
+
+    def attend(q, k, v, bias, keep):
+        return attntune.attention(q, k, v, bias=bias, mask=keep, deterministic=True)
+
+    results, backward = [], training.backward
+    monkeypatch.setattr(training, "backward", lambda *x: results.append(backward(*x)) or results[0])
+    trained(attend, *qkv(grad=True), randn(1, KV_LEN, grad=True), booleans(Q_LEN, KV_LEN))
+    assert results[0]["d_bias"].shape == (2, 4, Q_LEN, KV_LEN)  # so no two adds meet
+
+
 @pytest.mark.parametrize("form", ["booleans", "packed outside", "packed inside"])
 def test_masks_compile_as_one_graph_for_all_lengths(form):
     def attend(q, k, v, mask):

@@ -124,7 +124,7 @@ def differentiate(
             dk=by_kv_head(d_scores.swapaxes(2, 3) @ scaled),
             dv=by_kv_head(dropped.swapaxes(2, 3) @ d_out),
             d_sinks=-(step(sink_weights / divisor) * delta).sum(axis=(0, 2)),
-            d_bias=d_biased.sum(axis=tuple(np.flatnonzero(repeated))).reshape(np.shape(bias)),
+            d_bias=d_biased.sum(axis=tuple(np.flatnonzero(repeated)), keepdims=True),
         )
 
 

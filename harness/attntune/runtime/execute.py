@@ -69,10 +69,12 @@ def backward(library: Library, call: Call) -> Tensors:
 
     The call is the forward one, with the same seed. Its tensors also hold `out`, `lse`, `d_out` and
     perhaps `d_lse`. Gradients among them are written in place, and must not overlap the inputs.
-    Rows of a ragged tensor that lie in no sequence get zeros.
+    Rows of a ragged tensor that lie in no sequence get zeros. d_bias comes only with `bias_grad`,
+    and is summed in no fixed order over the axes that the bias lacks.
     """
     tensors = call.tensors
-    results = (*GRADIENTS, *[f"d_{name}" for name in _LEARNED if name in tensors])
+    learned = [name for name in _LEARNED if name in tensors and (name != "bias" or call.bias_grad)]
+    results = (*GRADIENTS, *[f"d_{name}" for name in learned])
     made = iter(execute(library, call, results))
     return {name: tensors[name] if name in tensors else next(made) for name in results}
 

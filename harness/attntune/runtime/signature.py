@@ -88,6 +88,8 @@ class Signature:
         self._on_several_gpus = len(set(self._devices.values())) > 1
         self._dtypes = self._checked_dtypes(given)
         self._axes = {name: self._axes_of(name, given.get(name)) for name in self.names}
+        if "d_bias" in self._axes:
+            self._axes["d_bias"] = ("1", "1", "1", "1", *self._axes["bias"])[-4:]
         self._tensors = [(n, self._dtypes[n], self._arrangement_of(n)) for n in self.names]
         self.made_dtypes = [self._dtypes[name] for name in self.names[len(given) :]]
 

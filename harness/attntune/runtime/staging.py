@@ -20,13 +20,13 @@ def unusable(views: Views, alignment_bytes: int) -> list[str]:
     names = []
     for name, view in views.items():
         address, shape, strides, dtype, _ = view
-        if 0 in shape:
+        if 0 in shape or name == "d_bias":  # which is always made, and so dense
             continue
         if not address or address % element_bytes(dtype):
             raise InputError("A tensor has no memory, or starts inside an element. Pass a copy.")
         if name == "bias":  # kernels broadcast it over all axes but the keys
             usable = is_mappable(view, alignment_bytes) and shape[3] == views["k"].shape[1]
-        elif len(shape) == 4 and name not in ("mask_cells", "d_bias"):
+        elif len(shape) == 4 and name != "mask_cells":
             usable = is_mappable(view, alignment_bytes)
         elif len(shape) == 1 or name in _WITH_ROW_STRIDE:
             usable = strides[-1] == 1 or shape[-1] == 1

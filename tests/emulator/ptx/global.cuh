@@ -37,11 +37,12 @@ class GlobalPointer {
 
 constexpr int kWidestAdd = kArch >= 90 ? 4 : 1;
 
-inline void add_to_global(float* target, const float* values) {
+template <int kCount = kWidestAdd>
+void add_to_global(float* target, const float* values) {
   const u64 address = reinterpret_cast<u64>(target);
-  if (address % (4 * kWidestAdd)) emu::fail("an atomic add is misaligned");
-  emu::global_bytes(address, 4 * kWidestAdd);
-  for (int i = 0; i < kWidestAdd; ++i) target[i] += values[i];
+  if (address % (4 * kCount)) emu::fail("an atomic add is misaligned");
+  emu::global_bytes(address, 4 * kCount);
+  for (int i = 0; i < kCount; ++i) target[i] += values[i];
 }
 
 }  // namespace ptx

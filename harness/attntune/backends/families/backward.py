@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Generic, Protocol, TypeVar
 
+from attntune.backends.families import masking
 from attntune.backends.families.family import SHARED_FEATURES, Family
 from attntune.backends.families.grids import TileRule, round_up
 from attntune.backends.families.params import BackwardParams, LaunchPlan, common_defines
@@ -94,7 +95,8 @@ class PassLayout(ABC, Generic[Knobs]):
     def feature_registers(self, work: Work) -> int:
         """For a slab, roughly: ptxas works on all of a block's scores at once."""
         features = sum(map(self.variant.has, ("dropout", "alibi", "softcap")))
-        return features * max(work.step * 5 // 8 - 24, 8)
+        copy = work.step // 2 * (self.variant.has("softcap") and self.variant.has("bias_grad"))
+        return features * max(work.step * 5 // 8 - 24, 8) + copy
 
     def _by_keys(self, *, gives_dv: bool) -> Work:
         held = SOURCES.index(self.knobs.key_source)
@@ -131,7 +133,7 @@ class PassLayout(ABC, Generic[Knobs]):
 
 class BackwardFamily(Family[Knobs]):
     backward = True
-    features = (*SHARED_FEATURES, "dropout", "deterministic")
+    features = (*SHARED_FEATURES, "dropout", "deterministic", *masking.FEATURES, "bias_grad")
 
     @abstractmethod
     def layout(self, knobs: Knobs, variant: Variant) -> PassLayout[Knobs]: ...
@@ -148,6 +150,9 @@ class BackwardFamily(Family[Knobs]):
         if layout.sums_dq and knobs.key_step != UNUSED_KEY_STEP:
             return f"key_step counts only with dq = 'pass', and is else {UNUSED_KEY_STEP}"
         for work in layout.passes(self.name).values():
+            knob = "query_step" if work.by_keys else "key_step"
+            if reason := masking.why_step_illegal(knob, work.step, variant):
+                return reason
             if not layout.fits_registers(work):
                 return "needs more registers than a thread can have"
             if (size := layout.smem_bytes(work)) > smem_limit:

@@ -1,5 +1,6 @@
 """Launching the kernels of a backward pass."""
 
+import math
 from collections.abc import Sequence
 
 from attntune.backends.families.launch import WORDS, Launch, Launcher, for_every_sequence
@@ -63,6 +64,16 @@ class BackwardLauncher(Launcher):
             if 0 not in tensors[name].shape:  # a map cannot be empty, and no tile would use it
                 scratch.set_map(field, tensors[name], box, self._clipped)
                 words[name].append(WORDS[field])
+        if problem.bias and self._passes.persistent:
+            for each in self._passes.each:
+                field = "bias_map" if each.by_keys else "queries_bias_map"
+                queries = each.step if each.by_keys else self._passes.tile_rows
+                self._set_bias_map(scratch, field, views, queries)
+                words["bias"].append(WORDS[field])
+        if problem.bias_grad:
+            shape = views["d_bias"].shape
+            scratch.set_strides("d_bias", views["d_bias"])
+            params.d_bias_size, params.d_bias_key_stride = math.prod(shape), shape[3] > 1
         return Launch(
             scratch.memory.tobytes(),
             [(word, i) for name, i in self._index.items() for word in words[moved.get(name, name)]],

@@ -4,6 +4,7 @@ import itertools
 from dataclasses import dataclass
 
 from attntune.backends.base import knob
+from attntune.backends.families import masking
 from attntune.backends.families.backward import (
     SOURCES,
     UNUSED_KEY_STEP,
@@ -23,7 +24,7 @@ _MAX_BLOCKS_PER_SM = 4
 _SHARING_REGISTERS = 24  # a margin, before another block is let onto an SM
 # Registers beside the matrices: the fewest that ever suffice, and enough that ptxas has room.
 _FEWEST_SPARE_REGISTERS, _AMPLE_SPARE_REGISTERS = 48, 64
-_VARIABLE_LENGTH_REGISTERS, _STAGING_REGISTERS = 8, 24
+_VARIABLE_LENGTH_REGISTERS, _STAGING_REGISTERS, _MASK_REGISTERS = 8, 24, 8
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -41,11 +42,13 @@ class Knobs:
 @dataclass(frozen=True)
 class _Layout(PassLayout[Knobs]):
     def _registers(self, work: Work, spare: int) -> int:
-        return self.knobs.tile // self.knobs.warps // _SLAB_ROWS * self.slab_registers(work) + spare
+        slab = self.slab_registers(work) + work.step * masking.bias_bytes(self.variant) // 8
+        return self.knobs.tile // self.knobs.warps // _SLAB_ROWS * slab + spare
 
     def _wanted_registers(self, work: Work) -> int:
         variant = self.variant
         spare = _AMPLE_SPARE_REGISTERS + 3 * self.feature_registers(work) // 2 + (not work.sums_dq)
+        spare += _MASK_REGISTERS * (variant.has("mask") + variant.has("bias"))
         spare += _STAGING_REGISTERS * (not self.aligned)
         return self._registers(work, spare + _VARIABLE_LENGTH_REGISTERS * variant.variable_lengths)
 
@@ -92,7 +95,7 @@ class BackwardMma(BackwardFamily[Knobs]):
                 stages=stages,
                 key_source="smem",
                 dq=dq,
-                l2_group_mb=16 if causal else 0,
+                l2_group_mb=16 if causal or variant.has("mask") else 0,
             )
             for dq, tile, stages, query_step, key_step in itertools.product(
                 ("atomic", "pass"), (128, 64), (2, 1), (64, 48, 32, 16), (64, 32, 16)

@@ -4,6 +4,7 @@ import itertools
 from dataclasses import dataclass
 
 from attntune.backends.base import knob
+from attntune.backends.families import masking
 from attntune.backends.families.backward import (
     SOURCES,
     UNUSED_KEY_STEP,
@@ -26,6 +27,7 @@ _SMEM_LIMIT_BYTES = ARCHS["sm_90"].smem_per_block()
 # (producer, consumer) registers by the tile. They must add up to no more than the block was
 # launched with, or setmaxnreg waits for ever.
 _REGISTER_SPLIT = {128: (24, 240), 192: (32, 160)}
+_MASK_REGISTER_SPLIT = _REGISTER_SPLIT | {128: (40, 232)}  # for a mask's or a bias's producers
 # Registers beside the matrices: the fewest that ever suffice, and enough that ptxas has room.
 _FEWEST_SPARE_REGISTERS, _AMPLE_SPARE_REGISTERS = 28, 32
 _WGMMA_SPARE_REGISTERS = 30
@@ -51,7 +53,8 @@ class _Layout(PassLayout[Knobs]):
 
     @property
     def register_split(self) -> tuple[int, int]:
-        return _REGISTER_SPLIT[self.knobs.tile]
+        splits = _MASK_REGISTER_SPLIT if self.variant.has("mask", "bias") else _REGISTER_SPLIT
+        return splits[self.knobs.tile]
 
     def fits_registers(self, work: Work) -> bool:
         return self.slab_registers(work) + _FEWEST_SPARE_REGISTERS <= self.register_split[1]
@@ -76,8 +79,11 @@ class _Layout(PassLayout[Knobs]):
         row_bytes = sum(round_up(dim, _PANEL_COLUMNS) for dim in self.dims) * ELEMENT_BYTES
         d_scores = work.sums_dq * _SCORE_STAGES * work.step * knobs.tile * ELEMENT_BYTES
         small = _CONTROL_BYTES + knobs.stages * knobs.query_step * STATS_BYTES
+        small += knobs.stages * masking.staged_mask_bytes(self.variant, knobs.tile, work.step)
+        block = (work.step, knobs.tile) if work.by_keys else (knobs.tile, work.step)
         return (
             (knobs.tile + knobs.stages * work.step) * row_bytes
+            + knobs.stages * masking.staged_bias_bytes(self.variant, *block)
             + knobs.tile // _WARP_ROWS * staging_bytes
             + d_scores
             + round_up(small, 1024)
@@ -96,7 +102,11 @@ class BackwardWgmma(BackwardFamily[Knobs]):
         for dim in (variant.head_dim, variant.value_dim):
             if dim % 8:
                 return f"takes head dims in steps of 8, not {dim}"
-        return super().why_unsuited(variant)
+        if reason := super().why_unsuited(variant):
+            return reason
+        if variant.has("mask", "bias") and not self.standards(variant, False):
+            return "has no room in shared memory for a mask or a bias at these head dims"
+        return None
 
     def why_illegal(self, knobs: Knobs, variant: Variant) -> str | None:
         layout = _Layout(knobs, variant)
@@ -117,14 +127,14 @@ class BackwardWgmma(BackwardFamily[Knobs]):
                 key_source="smem",
                 dq=dq,
                 ping_pong=True,
-                l2_group_mb=16 if causal or variant.variable_lengths else 0,
+                l2_group_mb=16 if causal or variant.variable_lengths or variant.has("mask") else 0,
             )
             for query_step, dq, key_step, stages in itertools.product(
                 (128, 96, 80, 64, 48, 32), ("bulk", "atomic", "pass"), (96, 64, 32), (3, 2)
             )
         )
         roomy = self.roomy(candidates, variant)
-        return [min(roomy, key=lambda knobs: len(_Layout(knobs, variant).passes(self.name)))]
+        return sorted(roomy, key=lambda knobs: len(_Layout(knobs, variant).passes(self.name)))[:1]
 
     def spec(self, knobs: Knobs, variant: Variant) -> KernelSpec:
         layout = _Layout(knobs, variant)

@@ -100,7 +100,11 @@ class BackwardParams(Params):
         *_fields(Divisor, "group_parts"),
         *_fields(ctypes.c_int, "heads_per_part"),
         *_fields(ctypes.c_float, "gradient_gain"),
-        *_fields(ctypes.c_byte * 4, "last_padding"),
+        *_fields(StridedTensor, "d_bias"),
+        *_fields(ctypes.c_int64, "d_bias_size"),
+        *_fields(ctypes.c_int, "d_bias_key_stride"),
+        *_fields(ctypes.c_byte * 20, "last_padding"),
+        *_fields(_TensorMap, "queries_bias_map"),
     )
 
 

@@ -72,7 +72,7 @@ class Passes:
 
 def _group_parts(problem: Problem, tiles: int, sm_count: int) -> int:
     """The fewest that keep the GPU busy, since each part costs a copy of dK and dV."""
-    uneven = problem.ragged or (problem.causal and problem.window is None)
+    uneven = problem.ragged or problem.mask or (problem.causal and problem.window is None)
 
     def busy(parts: int) -> float:
         turns = tiles * parts / sm_count

@@ -70,27 +70,38 @@ def fake_forward(call: Call) -> tuple[Any, Any]:
     return out, q.new_empty((*batch, heads, tokens), dtype=torch.float32)
 
 
+def _has_gradient(name: str, call: Call) -> bool:
+    """A bias's is costly, so it is worked out only where it is required."""
+    return name in DIFFERENTIABLE and (name != "bias" or call.bias_grad)
+
+
 def _backward(call: Call) -> list[Any]:
     """A gradient for each of the call's differentiable tensors, in their order."""
     tensors = call.tensors
     if torch.are_deterministic_algorithms_enabled():
         call = call._replace(deterministic=True)
+    if call.bias_grad and call.deterministic:
+        # Each element is then written once, and PyTorch sums them in a fixed order.
+        whole = tensors["bias"].expand(*tensors["lse"].shape, unpacked(tensors)["k"].shape[1])
+        call = call.with_tensors({**tensors, "bias": whole})
     if "v" in tensors:
         found = backward(TORCH, call)
         gradients = {name: found["d" + name] for name in "qkv"}
     else:
         gradients = {name: x.new_empty(x.shape) for name, x in tensors.items() if name in OPERANDS}
         parts = {"d" + name: x for name, x in unpacked(gradients).items()}
-        found = backward(TORCH, call.with_tensors({**unpacked(tensors), **parts}))
+        found = backward(TORCH, call.with_tensors({**unpacked(call.tensors), **parts}))
     return [
-        gradients[name] if name in gradients else found["d_" + name].to(x.dtype)
+        gradients[name]
+        if name in gradients
+        else found["d_" + name].sum_to_size(x.shape).to(x.dtype)
         for name, x in tensors.items()
-        if name in DIFFERENTIABLE
+        if _has_gradient(name, call)
     ]
 
 
 def _fake_backward(call: Call) -> list[Any]:
-    return [x.new_empty(x.shape) for name, x in call.tensors.items() if name in DIFFERENTIABLE]
+    return [x.new_empty(x.shape) for name, x in call.tensors.items() if _has_gradient(name, call)]
 
 
 def _fake_probs(call: Call) -> list[Any]:
@@ -107,6 +118,8 @@ def _save(ctx: Any, call: Call, results: Sequence[Any]) -> None:
     """A tensor that is kept in any other way escapes checkpointing and the check for changes."""
     ctx.save_for_backward(*call.tensors.values(), *results)
     ctx.names, ctx.call = (*call.tensors, "out", "lse"), call.with_tensors({})
+    if "bias" in call.tensors:
+        ctx.call = ctx.call._replace(bias_grad=call.tensors["bias"].requires_grad)
     ctx.set_materialize_grads(False)
 
 
@@ -123,7 +136,7 @@ def _differentiate(ctx: Any, d_out: Any, d_lse: Any) -> list[Any]:
     else:
         found = _BACKWARD(ctx.call.with_tensors(tensors))
     gradients = iter(found)
-    return [next(gradients) if name in DIFFERENTIABLE else None for name in ctx.names[:-2]]
+    return [next(gradients) if _has_gradient(name, ctx.call) else None for name in ctx.names[:-2]]
 
 
 class Attntune(torch.autograd.Function):  # type: ignore[misc]
