@@ -17,7 +17,7 @@ class Calls:
 
     def forget(self):
         """Or the log would hear only once of a call that is not ours."""
-        routing._cached_route.cache_clear()
+        routing._eager_route.cache_clear()
         routing._left_for_type.cache_clear()
 
     def ops(self):

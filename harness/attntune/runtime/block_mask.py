@@ -1,8 +1,9 @@
 """Building a block mask's tensors: the host's side of kernels/pack_mask.cu."""
 
 import ctypes
+import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from attntune.backends.families.grids import ceil_div
@@ -10,8 +11,8 @@ from attntune.backends.families.helpers import HELPER_THREADS, MASK_SMEM_BYTES, 
 from attntune.backends.families.masking import CELL_SIZE, CELL_WORDS, index_words
 from attntune.errors import InputError
 from attntune.gpu.archs import WARP_THREADS
-from attntune.gpu.device import open_device
-from attntune.gpu.kernel import Arguments
+from attntune.gpu.device import Device, open_device
+from attntune.gpu.kernel import Arguments, Kernel
 from attntune.gpu.loader import loaded_kernel
 from attntune.gpu.memory import View
 from attntune.problem import MASK_TENSORS, MAX_LENGTH
@@ -63,37 +64,65 @@ def dense_view(view: View) -> View:
     return without_repeats(view)
 
 
+class Packer:
+    """The launches that pack boolean masks of one layout, which `dense_view` gives."""
+
+    def __init__(self, device: Device, shape: Shape, strides: Shape, may_compile: bool) -> None:
+        require_within_limits(shape)
+        self.device, self.shapes = device, tensor_shapes(shape)
+        cells = self.shapes[0]
+        self._params = _PackParams(strides=strides, sizes=shape, bands=cells[2:])
+        blocks = ceil_div(math.prod(cells), HELPER_THREADS // WARP_THREADS)
+        with device.current():
+            self._launches = _launches(device, cells, blocks, may_compile)
+
+    def run(self, keep: int, addresses: Sequence[int], stream: int) -> None:
+        """From the booleans' address to those of MASK_TENSORS."""
+        if not self.device.is_current():
+            with self.device.current():
+                return self.run(keep, addresses, stream)
+        arguments = Arguments.of(self._params)
+        params = arguments.fields
+        params.keep, params.mask_cells, params.mask_index, params.mask_bits = keep, *addresses
+        for kernel, blocks in self._launches:
+            kernel.launch(blocks, arguments, stream)
+        return None
+
+
+packer_for = functools.lru_cache(maxsize=128)(Packer)
+
+
 def pack(keep: View, allocate: Allocate, stream: int, may_compile: bool = True) -> list[Any]:
     """MASK_TENSORS, from what `dense_view` gives. The host does not wait."""
-    require_within_limits(keep.shape)
-    shapes, device = tensor_shapes(keep.shape), open_device(keep.device)
-    with device.current():
+    packer = packer_for(open_device(keep.device), keep.shape, keep.strides, may_compile)
+    with packer.device.current():
         tensors, addresses = zip(
-            *(allocate(shape, "int32", keep.device, stream) for shape in shapes), strict=True
+            *(allocate(shape, "int32", keep.device, stream) for shape in packer.shapes), strict=True
         )
-        params = _PackParams(keep.address, keep.strides, *addresses, keep.shape, shapes[0][2:])
-        blocks = ceil_div(math.prod(shapes[0]), HELPER_THREADS // WARP_THREADS)
-        _launch(keep.device, params, shapes[0], blocks, stream, may_compile)
+        packer.run(keep.address, addresses, stream)
     return list(tensors)
 
 
 def write_index(cells: View, index: View, stream: int) -> None:
     """For cells that were put together from several masks."""
     params = _PackParams(mask_cells=cells.address, mask_index=index.address, bands=cells.shape[2:])
-    with open_device(cells.device).current():
-        _launch(cells.device, params, cells.shape, 0, stream, True)
+    device = open_device(cells.device)
+    with device.current():
+        for kernel, blocks in _launches(device, cells.shape, 0, True):
+            kernel.launch(blocks, Arguments.of(params), stream)
 
 
-def _launch(
-    ordinal: int, params: _PackParams, cells: Shape, packing: int, stream: int, may_compile: bool
-) -> None:
-    device, arguments = open_device(ordinal), Arguments.of(params)
+def _launches(
+    device: Device, cells: Shape, packing: int, may_compile: bool
+) -> list[tuple[Kernel, int]]:
+    """Each kernel that has work, and its blocks."""
     spec = mask_spec(device.kind.arch)
     kernel = loaded_kernel(device, spec, HELPER_THREADS, MASK_SMEM_BYTES, may_compile=may_compile)
-    if packing:
-        kernel.launch(min(packing, _BLOCKS_PER_SM * device.kind.sm_count), arguments, stream)
-    if sides := 2 * cells[0] * cells[1]:
-        kernel.sibling("index_mask", HELPER_THREADS, 0).launch(sides, arguments, stream)
+    both = (
+        (kernel, min(packing, _BLOCKS_PER_SM * device.kind.sm_count)),
+        (kernel.sibling("index_mask", HELPER_THREADS, 0), 2 * cells[0] * cells[1]),
+    )
+    return [launch for launch in both if launch[1]]
 
 
 def with_packed_mask(library: Library, call: Call, stream: int | None, may_compile: bool) -> Call:

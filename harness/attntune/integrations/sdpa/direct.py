@@ -16,6 +16,7 @@ def attend(
     out = None
     if (
         isinstance(q, torch.Tensor)
+        and (mask is None or type(mask) in routing.READABLE)
         and isinstance(dropout, _NUMBERS)
         and (scale is None or isinstance(scale, _NUMBERS))
         and isinstance(causal, _SWITCHES)

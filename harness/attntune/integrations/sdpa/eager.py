@@ -12,6 +12,8 @@ from typing import Any
 import torch
 
 from attntune.integrations.pytorch.arrays import TORCH
+from attntune.problem import MASK_TENSORS
+from attntune.runtime.block_mask import Packer
 from attntune.runtime.call import Call, Tensors
 from attntune.runtime.execute import execute, prepare_as, prepared_as
 
@@ -27,12 +29,19 @@ class Route:
     """The options of a call. It stands for the layouts that it was made for, too."""
 
     call: Call
+    packer: Packer | None = None  # of its boolean mask
 
 
 def attend(route: Route, tensors: Tensors, addresses: list[int], trains: bool) -> Any:
     """None for a call from inside a backend, which would otherwise be asked again without end."""
     if _state.__dict__.get("in_backend"):
         return None
+    if packer := route.packer:
+        keep = tensors.pop("mask")
+        packed = [keep.new_empty(shape, dtype=torch.int32) for shape in packer.shapes]
+        tensors.update(zip(MASK_TENSORS, packed, strict=True))
+        booleans, addresses[3:] = addresses[3], TORCH.addresses(packed)
+        packer.run(booleans, addresses[3:], TORCH.current_stream(packer.device.ordinal))
     if route.call.dropout:
         import attntune.integrations.pytorch.dropout as dropout
 

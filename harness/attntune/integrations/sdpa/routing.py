@@ -9,17 +9,25 @@ from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.autograd import forward_ad
 from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 
-from attntune.dispatch.table import warn_once
+from attntune.dispatch.resolve import resolve_table
+from attntune.dispatch.table import may_compile, warn_once
+from attntune.gpu.device import open_device
+from attntune.gpu.memory import View
 from attntune.integrations import support
+from attntune.integrations.pytorch import bias
 from attntune.integrations.pytorch.arrays import TORCH
 from attntune.integrations.sdpa import eager
 from attntune.integrations.sdpa.eager import Route
+from attntune.problem import MAX_DECODE_TOKENS
+from attntune.runtime.block_mask import Packer
 from attntune.runtime.call import Call
+from attntune.runtime.views import without_repeats
 
 PLAIN = (torch.Tensor, torch.nn.Parameter)
 _FAKE = (FakeTensor, FunctionalTensor)
 READABLE = (*PLAIN, *_FAKE)
-_RESHAPED = "reshaped"  # the route of a call that is ours once its tensors have other shapes
+# The routes of calls that are ours once their tensors have other shapes, or their bias a copy.
+_RESHAPED, _UNALIGNED = "reshaped", "unaligned"
 
 
 def attend(
@@ -37,7 +45,7 @@ def attend(
         return _left_for_type(q.dtype)
     tensors = {"q": q, "k": k, "v": v}
     if mask is not None:
-        tensors["mask"] = mask
+        tensors["mask" if mask.dtype == torch.bool else "bias"] = mask
     is_eager, trains = not torch._C._len_torch_dispatch_stack(), False
     for x in tensors.values():
         if x.__class__ not in PLAIN:
@@ -56,18 +64,20 @@ def attend(
             layouts, addresses, _ = TORCH.read(tensors, None)
         except (RuntimeError, ValueError):
             return _left("its tensors are nested or sparse")
-        route = _cached_route(layouts, trains, dropout, causal, scale, enable_gqa)
-        if route.__class__ is Route:
+        route = _eager_route(layouts, trains, dropout, causal, scale, enable_gqa)
+        if route.__class__ is Route and not (trains and mask is not None and mask.requires_grad):
             return eager.attend(route, tensors, addresses, trains)
     elif reason := _why_not_traced(tensors, dropout):
         return _left(reason)
     else:
-        shapes = tuple((x.shape, None, x.dtype, x.device) for x in tensors.values())
-        route = _route(shapes, trains, dropout, causal, scale, enable_gqa)
-        if isinstance(route, Route):
-            import attntune.integrations.sdpa.traced as traced
+        layouts = tuple((x.shape, x.stride(), x.dtype, x.device) for x in tensors.values())
+        route = _route(layouts, trains, dropout, causal, scale, enable_gqa)
+    if isinstance(route, Route):
+        import attntune.integrations.sdpa.operators as operators
 
-            return traced.attend(route.call, tensors)
+        return operators.attend(route.call, tensors)
+    if route is _UNALIGNED:
+        return attend(q, k, v, bias.aligned(mask, k.shape[2]), dropout, causal, scale, enable_gqa)
     return route and _attend_reshaped(q, k, v, mask, dropout, causal, scale, enable_gqa)
 
 
@@ -106,14 +116,12 @@ def _is_the_compilers(mode: Any) -> bool:
 def _route(
     layouts: tuple[Any, ...], trains: bool, dropout: float, causal: bool, scale: Any, gqa: bool
 ) -> Any:
-    """A `Route`, `_RESHAPED`, or None. PyTorch reports a call that is wrong, in its own words."""
-    (q, _, dtype, device), (k, *_), (v, *_), *masks = layouts
+    """A `Route`, a step towards one, or None. PyTorch reports a wrong call in its own words."""
+    (q, _, dtype, device), (k, *_), (v, *_) = layouts[:3]
     if not layouts[0][2:] == layouts[1][2:] == layouts[2][2:]:
         return None
     if min(len(q), len(k), len(v)) < 2 or q[-1] != k[-1] or k[-2] != v[-2]:
         return None
-    if masks:
-        return _left("it has a mask")
     if 0 in q or 0 in k or 0 in v:
         return None
     # A checkpoint runs a call first without a gradient and then with one. Both must drop alike.
@@ -123,8 +131,17 @@ def _route(
         return _left("it is not four-dimensional, and for that PyTorch has a second derivative")
     # Our causal mask ends bottom right. With more queries than keys, PyTorch's is a window.
     window = (-1, q_len - kv_len) if causal and q_len > kv_len else None
-    grouped = bool(is_4d and q[1] != k[1])
     features = {"window": window and (-1, 1), "dropout": dropout, "scale": scale}
+    if mask := layouts[3:] and layouts[3]:
+        if mask[2] not in (torch.bool, torch.float32, dtype) or mask[3] != device:
+            return None
+        if causal:
+            return _left("it has both a mask and is_causal, which PyTorch's back ends treat apart")
+        if q_len <= MAX_DECODE_TOKENS:
+            return _left("it has few queries and a mask, which the decode kernel does not take")
+        is_bias = mask[2] != torch.bool
+        features |= {"mask": not is_bias, "bias": is_bias, "fp32_bias": mask[2] == torch.float32}
+    grouped = bool(is_4d and q[1] != k[1])
     if reason := support.why_unsupported(
         device, dtype, trains, grouped, head_dim=int(q[-1]), head_dim_v=int(v[-1]), **features
     ):
@@ -135,12 +152,24 @@ def _route(
         return _RESHAPED if not gqa else _left("its keys or values are both grouped and broadcast")
     if q[1] % k[1] if gqa else (q[1] != k[1] and k[1] != 1):
         return None if gqa else _RESHAPED
+    if mask and not (len(mask[0]) > 1 and support.broadcasts(mask[0], (*q[:3], kv_len))):
+        return None
+    if mask and is_bias and not bias.is_aligned(mask[0], mask[1], kv_len):
+        return _UNALIGNED
     # One query sees all keys whether it is causal or not, and tables tune the former.
     causal = bool(q_len == 1) or (causal and window is None)
     return Route(Call({}, causal=causal, scale=scale, window=window, dropout=dropout or None))
 
 
-_cached_route = functools.lru_cache(maxsize=128)(_route)
+@functools.lru_cache(maxsize=128)
+def _eager_route(layouts: tuple[Any, ...], *options: Any) -> Any:
+    route = _route(layouts, *options)
+    if not isinstance(route, Route) or layouts[-1][2] != torch.bool:
+        return route
+    shape, strides, _, device = layouts[-1]
+    keep = without_repeats(View(0, shape, strides, "bool8", device.index or 0))
+    compiling = may_compile(resolve_table(None))
+    return Route(route.call, Packer(open_device(keep.device), keep.shape, keep.strides, compiling))
 
 
 def _attend_reshaped(
@@ -153,8 +182,16 @@ def _attend_reshaped(
         outer = torch.broadcast_shapes(q.shape[:-2], k.shape[:-2], v.shape[:-2])
     except RuntimeError:
         return None
-    heads = outer[-1] if len(outer) > 1 else 1
-    q, k, v = (x.expand(*outer, -1, -1).reshape(-1, heads, *x.shape[-2:]) for x in (q, k, v))
+    if mask is not None:
+        if mask.dim() < 2 or not support.broadcasts(mask.shape[:-2], outer):
+            return None
+        mask = _with_four_axes(mask, outer)
+    q, k, v = (_with_four_axes(x, outer) for x in (q, k, v))
     out = attend(q, k, v, mask, dropout, causal, scale)
     # PyTorch computes such calls in plain operations, whose result is contiguous.
     return None if out is None else out.contiguous().view(*outer, *out.shape[2:])
+
+
+def _with_four_axes(x: Any, outer: tuple[int, ...]) -> Any:
+    heads = outer[-1] if len(outer) > 1 else 1
+    return x.expand(*outer, -1, -1).reshape(-1, heads, *x.shape[-2:])
