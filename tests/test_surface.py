@@ -1,6 +1,6 @@
 """What is public stays compatible, so a change to it must show here.
 
-tests/pytorch/test_flash_attn.py does the same for `attntune.flash_attn`.
+The tests of `attntune.flash_attn` and `attntune.flash_attn_interface` do the same for those.
 """
 
 import inspect

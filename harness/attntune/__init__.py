@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from attntune import flash_attn as flash_attn
+    from attntune import flash_attn_interface as flash_attn_interface
     from attntune.api import attention, attention_probs, merge_states, paged_attention
     from attntune.backends.backend import Backend
     from attntune.backends.cuda_kernel import CudaKernel
@@ -15,7 +16,8 @@ if TYPE_CHECKING:
     from attntune.search.api import tune
     from attntune.store.frames import load_results
 
-# flash_attn is public too. It imports PyTorch, which `from attntune import *` must not need.
+# The modules flash_attn and flash_attn_interface are public too. They import PyTorch, which
+# `from attntune import *` must not need.
 __all__ = [
     "Backend",
     "BlockMask",
@@ -54,8 +56,8 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> object:
-    if name == "flash_attn":
-        return import_module("attntune.flash_attn")
+    if name in ("flash_attn", "flash_attn_interface"):
+        return import_module(f"attntune.{name}")
     if name not in _HOMES:
         raise AttributeError(f"module 'attntune' has no attribute {name!r}")
     globals()[name] = getattr(import_module(_HOMES[name]), name)

@@ -235,7 +235,13 @@ def test_reading_a_cache_leaves_it(lengths):
     q, (k_cache, v_cache) = randn(2, 1, 4, 64), caches(2, 48)
     given = ints(lengths) if isinstance(lengths, list) else lengths
     out, lse = flash.flash_attn_with_kvcache(
-        q, k_cache, v_cache, cache_seqlens=given, softmax_scale=0.3, return_softmax_lse=True
+        q,
+        k_cache,
+        v_cache,
+        cache_seqlens=given,
+        softmax_scale=0.3,
+        num_splits=4,
+        return_softmax_lse=True,
     )
     ends = lengths if isinstance(lengths, list) else [lengths] * 2
     parts = ([x[i, :end] for i, end in enumerate(ends)] for x in (k_cache, v_cache))
@@ -333,7 +339,6 @@ def test_a_cache_serves_inference_with_autograd_on_and_refuses_the_gradient():
 @pytest.mark.parametrize(
     ("options", "words"),
     [
-        (lambda: {"num_splits": 2}, "num_splits is 2"),
         (lambda: {"k": randn(2, 1, 2, 64)}, "k goes with v"),
         (lambda: dict.fromkeys("kv", randn(2, 1, 2, 64)), "Pass cache_seqlens"),
         (lambda: dict.fromkeys(("rotary_cos", "rotary_sin"), randn(48, 8)), "Pass k and v too"),

@@ -1,1 +1,1 @@
-"""flash-attn 2's interface. Its public name is `attntune.flash_attn`."""
+"""The interfaces of flash-attn 2 and FlashAttention-3, which two public modules offer."""

@@ -5,13 +5,13 @@ from typing import Any
 import torch
 
 from attntune.errors import InputError
+from attntune.integrations.flash_attn.caches import Places, read_cache, require_caches
 from attntune.integrations.flash_attn.conventions import (
     call_of,
     flash_lse,
     require_axes,
     require_indices,
 )
-from attntune.integrations.flash_attn.kvcache import read_cache, require_caches
 from attntune.integrations.pytorch import calls, routing, training
 from attntune.integrations.pytorch.dropout import with_seed
 from attntune.integrations.pytorch.modes import is_recorded
@@ -211,7 +211,9 @@ def _attend_to_blocks(call: Call, block_table: Any, with_probs: bool) -> Any:
     tensors["kv_lens"] = tensors.pop("cu_seqlens_k").diff()
     require_indices("block_table", block_table, "batch, max_blocks", tensors["kv_lens"].shape[0])
     call = calls.autocast(call._replace(tensors=detached(tensors), kv_layout="NHD"))
-    results = read_cache(call, with_probs, call.max_seqlen_k, block_table)
+    results = read_cache(call, Places(block_table), with_probs)
+    if with_probs:
+        results = (results[0], flash_lse(results[1], call, tensors["kv_lens"], call.max_seqlen_k))
     why = "A call with block_table has no backward pass. Train on keys that are not in blocks."
     results = without_gradient(results, list(tensors.values()), why)
     return (*results, results[0].new_empty(0)) if with_probs else results[0]

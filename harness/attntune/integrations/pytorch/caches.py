@@ -68,10 +68,12 @@ def _read_parts(call: Call) -> Any:
     tensors = dict(call.tensors)
     q, k, v = tensors["q"], tensors["k"], tensors["v"]
     slices, rows = tensors.pop("slices"), tensors.pop("rows", None)
+    first_keys, chunk = tensors.pop("first_keys", None), call.max_seqlen_k or 0
     if k.numel() == 0:
         tensors["k"], tensors["v"] = (x.new_empty((len(slices), 0, *x.shape[2:])) for x in (k, v))
         return forward(TORCH, call.with_tensors(tensors), True)
     page_rows = math.gcd(k.shape[1], PAGE_SIZES[-1]) if rows is None else 1
+    page_rows = page_rows if first_keys is None else math.gcd(page_rows, chunk)
     keys, values = _as_pages(k, page_rows), _as_pages(v, page_rows)
     if not (keys and values and keys[1] == values[1]):  # one table must serve both
         keys, values = (_as_pages(x.contiguous(), page_rows) for x in (k, v))
@@ -81,6 +83,10 @@ def _read_parts(call: Call) -> Any:
         rows = torch.arange(k.shape[1] // page_rows, dtype=torch.int32, device=q.device)
         slices = slices[..., None]
     table = torch.add(rows if by_page == 1 else rows * by_page, slices, alpha=by_slice).flatten(1)
+    if first_keys is not None:
+        count = min(chunk // page_rows, table.shape[1])
+        pages = first_keys[:, None] // page_rows + torch.arange(count, device=q.device)
+        table = table.gather(1, pages.clamp(max=table.shape[1] - 1))
     tensors |= {"k": keys[0], "v": values[0], "page_table": table}
     return forward(TORCH, call.with_tensors(tensors), True)
 
@@ -90,5 +96,6 @@ torch.library.custom_op(
 ).register_fake(_fake_append)
 # The caches are [slices, rows, kv_heads, dim], with any number of rows. A sequence's keys are those
 # of its int32 `slices` [batch, count] in turn. With int32 `rows` [batch, count], they are those
-# rows of its one slice.
+# rows of its one slice. With int32 `first_keys` [batch], multiples of `max_seqlen_k`, it has at
+# most that many of them, from there on.
 READ_PARTS = Operator("attention_over_parts", _read_parts, fake_forward)
