@@ -3,8 +3,10 @@
 import pytest
 
 import attntune
+from attntune.workloads import recording
+from attntune.workloads.study import load_study
 from tests.support.pytorch import DEVICE, randn, torch, torch_device
-from tests.support.sdpa import F, assert_as_pytorchs, calls, qkv
+from tests.support.sdpa import F, assert_as_pytorchs, calls, qkv, results_of
 
 pytestmark = pytest.mark.usefixtures(torch_device.__name__, calls.__name__)
 Q_LEN, KV_LEN = 70, 85
@@ -67,6 +69,8 @@ def test_a_row_of_the_lowest_number_is_the_mean_of_the_values(calls):
     (out,) = assert_as_pytorchs(F.scaled_dot_product_attention, [q, k, v, mask])
     torch.testing.assert_close(out[:, :, 3], v.mean(2), atol=0.01, rtol=0.01)
     assert calls.ops() == ["prefill"]
+    tensors = [*qkv(Q_LEN, KV_LEN, grad=True), mask]
+    assert all(x.isfinite().all() for x in results_of(F.scaled_dot_product_attention, tensors))
 
 
 @pytest.mark.parametrize(
@@ -84,6 +88,20 @@ def test_a_mask_that_is_changed_in_place_is_read_again():
     for _ in range(2):
         assert_as_pytorchs(F.scaled_dot_product_attention, tensors)
         tensors[3].data.logical_not_()
+
+
+def test_a_recording_has_the_masks_and_biases(tmp_path, monkeypatch):
+    monkeypatch.setenv("ATTNTUNE_RECORD", str(tmp_path / "study.toml"))
+    for name in ("padding", "trained"):
+        results_of(F.scaled_dot_product_attention, [*qkv(Q_LEN, KV_LEN, grad=True), MASKS[name]()])
+    recording.active_recorder().save()
+    problems = [case.problem for case in load_study(tmp_path / "study.toml").cases]
+    assert sorted((p.op, bool(p.mask), bool(p.bias), p.bias_grad) for p in problems) == [
+        ("backward", False, True, True),
+        ("backward", True, False, False),
+        ("prefill", False, True, False),
+        ("prefill", True, False, False),
+    ]
 
 
 def test_one_query_goes_to_pytorch(calls):
