@@ -17,6 +17,7 @@ struct GradientsParams {
   float* row_sums;  // laid out as the LSE
   // For each row of dQ or dK, the mean square that its terms would have if none cancelled. Or null.
   float* term_squares;
+  PairTensor d_bias;  // float32, and zero at the start
   Shape shape;
   Dropping dropping;
   float scale, softcap;
@@ -128,8 +129,7 @@ struct Rows {
       const int row = first_row + warp_row + r, column = first_column + lane;
       const int query = are_keys ? column : row, key = are_keys ? row : column;
       float d_score = 0.f, dropped = 0.f;
-      if (query < length(false) && key >= shape.first_key(batch, query) &&
-          key < shape.end_key(batch, query)) {
+      if (shape.sees(batch, head, query, key)) {
         float score = rounded(scores[r]), steepness = 1.f;
         if (params.softcap) {
           const float capped = tanhf(score / params.softcap);
@@ -137,11 +137,16 @@ struct Rows {
           steepness = 1.f - capped * capped;
         }
         if (params.slopes) score -= params.slopes[head] * fabsf(shape.position(batch, query) - key);
+        score += shape.bias_of(batch, head, query, key);
         const Index at = shape.lse_index(batch, query, head);
         const float weight = rounded(expf(score - params.lse[at]));
         const float gain = params.dropping.gain(stream, query, key);
         const float d_weight = rounded(rounded(d_weights[r]) * gain);
-        d_score = rounded(rounded(weight * (d_weight - params.row_sums[at])) * steepness);
+        const float d_biased = rounded(weight * (d_weight - params.row_sums[at]));
+        if (params.d_bias.values && are_keys) {
+          atomicAdd(&params.d_bias.at<float>(batch, head, query, key), d_biased);
+        }
+        d_score = rounded(d_biased * steepness);
         dropped = rounded(weight * gain);
         weight_squares[r] += weight * weight;
       }
@@ -225,6 +230,10 @@ extern "C" __global__ void __launch_bounds__(kWarps* kLanes)
   for (int member = 0; member < group; ++member) {
     rows.head = first_head + member;
     for (int first_column = begin; first_column < end; first_column += kLanes) {
+      if (keys ? !shape.may_see(batch, rows.head, first_column, kLanes, first_row, kRows)
+               : !shape.may_see(batch, rows.head, first_row, kRows, first_column, kLanes)) {
+        continue;
+      }
       rows.stage_side(smem.scoring.columns, smem.valuing.columns, !keys, first_column);
       rows.weigh(first_column, weight_squares);
       rows.add(smem.scoring, d_scoring);

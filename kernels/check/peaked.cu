@@ -17,6 +17,18 @@ struct PeakedParams {
 
 constexpr int kTileMultiple = 16;
 
+// A key on either side of an edge of the mask tensor, if one lies between the diagonal and `key`.
+__device__ int key_at_edge(const Shape& shape, int b, int head, int row, int key, bool beyond) {
+  int near = min(max(shape.position(b, row), 0), shape.sequences[b].kv_len - 1), far = key;
+  const bool kept = shape.sees(b, head, row, near);
+  if (shape.sees(b, head, row, far) == kept) return key;
+  while (near - far > 1 || far - near > 1) {
+    const int middle = (near + far) / 2;
+    (shape.sees(b, head, row, middle) == kept ? near : far) = middle;
+  }
+  return beyond ? far : near;
+}
+
 __device__ int chosen_key(const Shape& shape, int b, int row, unsigned long long random) {
   const int first = shape.first_key(b, row), end = shape.end_key(b, row);
   const int last = shape.sequences[b].kv_len - 1;
@@ -37,7 +49,9 @@ extern "C" __global__ void peaked(const PeakedParams params) {
     const float gain = params.gain * (params.logit ? params.logit : logf(seen) + 1.f);
     for (int head = 0; head < shape.heads; ++head) {
       const Index vector = shape.q_row(b, row, head);
-      const int key = chosen_key(shape, b, row, scramble(vector + 1));
+      const unsigned long long random = scramble(vector + 1);
+      int key = chosen_key(shape, b, row, random);
+      if (shape.mask.values && key >= 0) key = key_at_edge(shape, b, head, row, key, random >> 63);
       for (int dim = threadIdx.x % kLanes; dim < kDim; dim += kLanes) {
         const float k = key < 0 ? 0.f : params.k[shape.kv_row(b, key, head) * stride + dim].get();
         params.q[vector * kDim + dim].set(gain * k);

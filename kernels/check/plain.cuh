@@ -16,6 +16,21 @@ struct Sequence {
   int q_len, kv_len;
 };
 
+// Something for each pair of a query and a key. It has a stride of 0 where it is broadcast.
+struct PairTensor {
+  void* values;  // or null
+  Index batch_stride, head_stride, row_stride, key_stride;
+
+  template <class T>
+  __device__ T& at(Index b, int head, int row, int key) const {
+    return static_cast<T*>(
+        values)[b * batch_stride + head * head_stride + row * row_stride + key * key_stride];
+  }
+};
+
+__device__ inline float widen(Half bits);
+__device__ inline float max_over_lanes(float value);
+
 struct Shape {
   const Sequence* sequences;
   const int* page_table;  // or null
@@ -23,6 +38,8 @@ struct Shape {
   int left, right;  // the keys that a query sees on each side of its own
   int packed_kv;    // whether each row of K is followed by its row of V
   int head_step;    // a block of rows is compared in one of this many heads
+  int fp32_bias;
+  PairTensor mask, bias;  // the mask as booleans, so that a BlockMask's packing is judged too
 
   // The heads rotate with the sequence and the block of rows.
   __device__ bool is_sampled(Index b, int row, int head) const {
@@ -54,6 +71,29 @@ struct Shape {
   __device__ int first_key(Index b, int row) const { return max(position(b, row) - left, 0); }
   __device__ int end_key(Index b, int row) const {
     return min(max(position(b, row) + right + 1, 0), sequences[b].kv_len);
+  }
+
+  __device__ bool sees(Index b, int head, int row, int key) const {
+    return row < sequences[b].q_len && key >= first_key(b, row) && key < end_key(b, row) &&
+           (!mask.values || mask.at<bool>(b, head, row, key));
+  }
+
+  // For a whole warp: false if the mask leaves nothing of some rows by some keys, up to 32.
+  __device__ bool may_see(Index b, int head, int row, int rows, int key, int keys) const {
+    if (!mask.values) return true;
+    const int lane = threadIdx.x % kLanes;
+    const int own_key = min(key + min(lane, keys - 1), sequences[b].kv_len - 1);
+    bool any = false;
+    for (int i = row; i < min(row + rows, sequences[b].q_len); ++i) {
+      any |= mask.at<bool>(b, head, i, own_key);
+    }
+    return max_over_lanes(any) > 0.f;
+  }
+
+  // Of a pair that is seen.
+  __device__ float bias_of(Index b, int head, int row, int key) const {
+    if (!bias.values) return 0.f;
+    return fp32_bias ? bias.at<float>(b, head, row, key) : widen(bias.at<Half>(b, head, row, key));
   }
 };
 

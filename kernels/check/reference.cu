@@ -82,11 +82,11 @@ struct Rows {
     for (int r = 0; r < kRowsPerWarp; ++r) {
       const Shape& shape = params.shape;
       const int key = first_key + lane, row = first_row + warp_row + r;
-      const bool visible = key >= shape.first_key(batch, row) && key < shape.end_key(batch, row);
+      const bool visible = shape.sees(batch, head, row, key);
       float score = params.plain ? rounded(scores[r]) : scores[r] * params.scale;
       if (params.softcap) score = rounded(params.softcap * tanhf(score / params.softcap));
       if (params.slopes) score -= params.slopes[head] * fabsf(shape.position(batch, row) - key);
-      scores[r] = visible ? score : -infinity();
+      scores[r] = visible ? score + shape.bias_of(batch, head, row, key) : -infinity();
     }
   }
 };
@@ -117,6 +117,7 @@ extern "C" __global__ void __launch_bounds__(kWarps* kLanes)
     total[r] = 1.f;
   }
   for (int first_key = begin; first_key < end; first_key += kLanes) {
+    if (!shape.may_see(rows.batch, rows.head, first_row, kRows, first_key, kLanes)) continue;
     rows.score(first_key, scores);
     for (int r = 0; r < kRowsPerWarp; ++r) {
       const float new_top = fmaxf(top[r], scores[r]);
@@ -134,6 +135,7 @@ extern "C" __global__ void __launch_bounds__(kWarps* kLanes)
   float out[kRowsPerWarp][kDimsPerLane] = {};
   const unsigned long long stream = params.dropping.stream_of(rows.batch, rows.head);
   for (int first_key = begin; first_key < end; first_key += kLanes) {
+    if (!shape.may_see(rows.batch, rows.head, first_row, kRows, first_key, kLanes)) continue;
     rows.score(first_key, scores);
     for (int r = 0; r < kRowsPerWarp; ++r) {
       const float probability = total[r] == 0.f ? 0.f : expf(scores[r] - top[r]) / total[r];

@@ -81,6 +81,7 @@ inline unsigned atomicInc(unsigned* counter, unsigned last) {
   return old;
 }
 
+inline void atomicAdd(float* target, float value) { *target += value; }
 inline void atomicMax(emu::u64* target, emu::u64 value) { *target = max(*target, value); }
 
 #ifndef CLUSTER

@@ -13,6 +13,7 @@ from attntune.store.records import ProblemResult
 OURS = "attntune"
 _PEERS = {"fa3": "FA3", "fa2": "FA2", "cudnn": "cuDNN", "flashinfer": "FlashInfer", "xqa": "XQA"}
 _PEERS |= {"fa4": "FA4", "vllm_fa3": "vLLM's FA3", "flashmla": "FlashMLA"}
+_PEERS |= {"flex": "FlexAttention", "sdpa_efficient": "SDPA efficient"}
 _SPANS_S = (("day", 86400), ("hour", 3600), ("minute", 60))
 
 

@@ -27,7 +27,7 @@ def results_of(problem: Problem) -> tuple[str, ...]:
     """All that a call can ask for, in the order in which a function returns them."""
     if problem.op != "backward":
         return ("out", "lse")
-    return ("dq", "dk", "dv", "d_sinks") if problem.sinks else ("dq", "dk", "dv")
+    return ("dq", "dk", "dv", *["d_sinks"] * problem.sinks, *["d_bias"] * problem.bias_grad)
 
 
 def written_by(function: Function, problem: Problem) -> tuple[str, ...]:

@@ -140,6 +140,8 @@ def _mistakes(backend: Backend, file: Path) -> Iterator[str]:
     for feature in backend.features:
         if feature not in FEATURES:
             yield f"there is no feature {feature!r}. {suggestion(feature, FEATURES)}"
+        elif feature in ("mask", "bias"):
+            yield f"a backend of your own cannot take a {feature}. Leave it out of features."
     for knob, values in backend.knobs.items():
         if not str(knob).isidentifier() or knob == "family":
             yield f"{knob!r} cannot be the name of a knob."

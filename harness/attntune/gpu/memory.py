@@ -121,10 +121,10 @@ class Buffer:
     def fill(self, byte: int, stream: int) -> None:
         checked(api().cuMemsetD8Async(self.address, byte, self.size_bytes, stream))
 
-    def write(self, data: bytes) -> None:
+    def write(self, data: bytes, start: int = 0) -> None:
         """Copies from the host and waits, so that every stream sees the data."""
         host = ctypes.create_string_buffer(data)
-        checked(api().cuMemcpyHtoD(self.address, ctypes.addressof(host), len(data)))
+        checked(api().cuMemcpyHtoD(self.address + start, ctypes.addressof(host), len(data)))
         checked(api().cuCtxSynchronize())
 
     def read(self, start: int = 0, size_bytes: int | None = None) -> bytes:

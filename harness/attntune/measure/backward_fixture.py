@@ -16,6 +16,7 @@ from attntune.measure.bounds import (
     Verdict,
     allowed_gradient_error,
     gradient_bounds,
+    judge_d_bias,
     judge_gradient,
     judge_sinks,
 )
@@ -34,8 +35,9 @@ class _Exam:
     expected: BackwardOperands  # its gradients are fp32
     term_squares: dict[str, Array]
     bounds: dict[str, GradientBounds]
-    d_sinks: Floats | None
-    allowed_sinks_error: float
+    allowed_bias_error: float
+    d_sinks: Floats | None = None
+    allowed_sinks_error: float = 0
 
 
 class BackwardFixture(Fixture[BackwardOperands]):
@@ -49,10 +51,11 @@ class BackwardFixture(Fixture[BackwardOperands]):
             name: CheckKernels(device, rows, {}, stream) for name, rows in self._outputs.items()
         }
         self._shapes = {"dq": problem.q_shape, "dk": problem.k_shape, "dv": problem.v_shape}
+        # The float32 gradients lie behind two of the others, between the same guards.
+        floats: dict[str, tuple[int, ...]] = {"dq": (problem.heads * problem.sinks,)}
+        floats |= {"dk": problem.bias_shape} if problem.bias_grad else {}
         self._guarded = {
-            name: Guarded(device, shape, problem.dtype, (problem.heads * problem.sinks,))
-            if name == "dq"
-            else Guarded(device, shape, problem.dtype)
+            name: Guarded(device, shape, problem.dtype, floats.get(name, (0,)))
             for name, shape in self._shapes.items()
         }
         self.copies = self._gaussian_copies()
@@ -76,16 +79,24 @@ class BackwardFixture(Fixture[BackwardOperands]):
         for seed, inputs in enumerate((q, k, v, d_out)):
             self._kernels.fill_gaussian(inputs[0], seed, in_cache=False)
         rows = zip(q, k, v, out, d_out, *gradients, *floats, strict=True)
-        copies = [BackwardOperands(*row) for row in rows]
+        d_bias = self._zeroed_d_bias()
+        copies = [BackwardOperands(*row)._replace(d_bias=d_bias) for row in rows]
         for copy in copies[1:]:  # the first one's exam does this too
             self._kernels.attend(Operands(*copy[:4], copy.lse), plain=False)
         return copies
+
+    def _zeroed_d_bias(self) -> Array | None:
+        if not self.problem.bias_grad:
+            return None
+        d_bias = self._empty(self.problem.bias_shape, "fp32")
+        d_bias.buffer.fill(0, self.stream.handle)
+        return d_bias
 
     def _exam(self, name: str, inputs: BackwardOperands) -> _Exam:
         """Also fills in the inputs' `out` and LSE."""
         p, kernels = self.problem, self._kernels
         dq, dk, dv = (self._empty(shape, "fp32") for shape in self._shapes.values())
-        expected = inputs._replace(dq=dq, dk=dk, dv=dv)
+        expected = inputs._replace(dq=dq, dk=dk, dv=dv, d_bias=self._zeroed_d_bias())
         term_squares = {g: self._empty(self._shapes[g][:3], "fp32") for g in ("dq", "dk")}
         exact_out, row_sums = self._empty(p.out_shape, "fp32"), self._empty(p.lse_shape, "fp32")
         kernels.attend(Operands(*inputs[:3], exact_out, inputs.lse), rounded_out=inputs.out)
@@ -93,7 +104,9 @@ class BackwardFixture(Fixture[BackwardOperands]):
         terms = self._sink_terms(inputs.lse, row_sums)
 
         plain = self._into_guarded(inputs)._replace(
-            out=self._empty(p.out_shape, p.dtype), lse=self._empty(p.lse_shape, "fp32")
+            out=self._empty(p.out_shape, p.dtype),
+            lse=self._empty(p.lse_shape, "fp32"),
+            d_bias=self._zeroed_d_bias(),
         )
         kernels.attend(Operands(*plain[:4], plain.lse))
         kernels.differentiate(plain, row_sums, {})
@@ -101,15 +114,18 @@ class BackwardFixture(Fixture[BackwardOperands]):
             gradient: gradient_bounds(p, self._compare(gradient, expected, term_squares))
             for gradient in self._outputs
         }
+        bias_error = 0.0
+        if plain.d_bias and expected.d_bias:
+            bias_error = allowed_gradient_error(p, *kernels.distance(plain.d_bias, expected.d_bias))
         plain_terms = self._sink_terms(plain.lse, row_sums)
         if terms is None or plain_terms is None:
-            return _Exam(name, expected, term_squares, bounds, None, 0)
+            return _Exam(name, expected, term_squares, bounds, bias_error)
         d_sinks = terms.sum(axis=(0, 2))
         plain_error = np.abs(plain_terms.sum(axis=(0, 2)) - d_sinks).max()
         # A head's terms may all but cancel, and their rounding errors do not.
         usual_size = np.sqrt((terms**2).sum(axis=(0, 2))).max()
         allowed = allowed_gradient_error(p, plain_error, max(np.abs(d_sinks).max(), 2 * usual_size))
-        return _Exam(name, expected, term_squares, bounds, d_sinks, allowed)
+        return _Exam(name, expected, term_squares, bounds, bias_error, d_sinks, allowed)
 
     def _sink_terms(self, lse: Array, row_sums: Array) -> Floats | None:
         """Each row's part of its sink's gradient, shaped as the LSE."""
@@ -124,7 +140,8 @@ class BackwardFixture(Fixture[BackwardOperands]):
             guarded.reset(self.stream.handle)
         dq, dk, dv = (self._guarded[name].tensor for name in GRADIENTS)
         d_sinks = self._guarded["dq"].floats if self.problem.sinks else None
-        return operands._replace(dq=dq, dk=dk, dv=dv, d_sinks=d_sinks)
+        d_bias = self._guarded["dk"].floats if self.problem.bias_grad else None
+        return operands._replace(dq=dq, dk=dk, dv=dv, d_sinks=d_sinks, d_bias=d_bias)
 
     def _compare(
         self, gradient: str, expected: BackwardOperands, term_squares: dict[str, Array]
@@ -161,6 +178,9 @@ class BackwardFixture(Fixture[BackwardOperands]):
         if actual.d_sinks and exam.d_sinks is not None:
             errors = np.abs(download(actual.d_sinks) - exam.d_sinks)
             verdicts.append(judge_sinks(exam.name, errors.tolist(), exam.allowed_sinks_error))
+        if actual.d_bias and exam.expected.d_bias:
+            error, _ = self._kernels.distance(actual.d_bias, exam.expected.d_bias)
+            verdicts.append(judge_d_bias(exam.name, error, exam.allowed_bias_error))
         return max(
             verdicts, key=lambda v: (v.wrote_out_of_bounds, bool(v.complaint), v.relative_error)
         )
@@ -168,10 +188,10 @@ class BackwardFixture(Fixture[BackwardOperands]):
     def _changed_on_repeat(
         self, run: Callable[[BackwardOperands], None], first: BackwardOperands
     ) -> str | None:
-        spare = self.copies[0]
-        second = first._replace(dq=spare.dq, dk=spare.dk, dv=spare.dv, d_sinks=spare.d_sinks)
+        results = (*GRADIENTS, "d_sinks", "d_bias")
+        second = first._replace(**{name: getattr(self.copies[0], name) for name in results})
         run(second)
-        for name in (*GRADIENTS, "d_sinks"):
+        for name in results:
             if (array := getattr(first, name)) and self._kernels.differ(
                 array, getattr(second, name)
             ):

@@ -9,6 +9,7 @@ from numpy.typing import ArrayLike, NDArray
 from attntune.backends.families.launch import Scales
 from attntune.gpu.device import Device
 from attntune.gpu.memory import Array
+from attntune.measure.masks import bias_array, mask_arrays
 from attntune.problem import FEATURES, Problem, Variant
 
 SEED = 0x9A3C_51E7_0B64_D28F  # of every dropout mask; both its words count
@@ -58,8 +59,13 @@ def _page_table(problem: Problem, page_size: int) -> NDArray[np.int64]:
 
 
 def extras_of(device: Device, problem: Problem) -> dict[str, Array]:
-    """By the names of the public calls' arguments."""
-    return {name: upload(device, *typed) for name, typed in extra_values(problem).items()}
+    """By the names of a call's tensors. A mask is there both as booleans and packed."""
+    extras = {name: upload(device, *typed) for name, typed in extra_values(problem).items()}
+    if problem.mask:
+        extras |= mask_arrays(device, problem)
+    if problem.bias:
+        extras["bias"] = bias_array(device, problem)
+    return extras
 
 
 def extra_values(problem: Problem) -> dict[str, tuple[NDArray[Any], str]]:

@@ -117,6 +117,12 @@ def judge_sinks(inputs: str, errors: Sequence[float], allowed: float) -> Verdict
     return Verdict(0)
 
 
+def judge_d_bias(inputs: str, error: float, allowed: float) -> Verdict:
+    if error <= allowed and math.isfinite(error):
+        return Verdict(0)
+    return Verdict(0, _excess("d_bias error", error, allowed, inputs, "at its worst"))
+
+
 def _verdict(
     problem: Problem, inputs: str, found: Findings, limits: Iterable[tuple[str, Worst, float]]
 ) -> Verdict:

@@ -21,6 +21,7 @@ from attntune.measure.timer import Replay
 from attntune.runtime.arrays import Allocation, Library
 from attntune.runtime.call import FEATURE_OPTIONS, Call
 from attntune.runtime.execute import execute
+from attntune.runtime.signature import as_bias
 
 _NAN_BYTE = 0xFF
 
@@ -62,7 +63,9 @@ class Candidate(ABC, Generic[Tensors]):
 
 
 def _arrays(fixture: Fixture[Any], operands: Any) -> dict[str, Array]:
-    return {name: x for name, x in operands._asdict().items() if x} | fixture.extras
+    """A mask comes packed, as its users would pack it once for many calls."""
+    named = operands._asdict() | fixture.extras
+    return {name: x for name, x in named.items() if x and name != "mask"}
 
 
 def arrays_of_call(fixture: Fixture[Any], operands: Any) -> dict[str, Array]:
@@ -88,6 +91,9 @@ class ProgramCandidate(Candidate[Tensors]):
         if (names := tuple(arrays)) not in self._launches:
             problem, gpu = self.fixture.problem, self.fixture.device.kind
             views = {name: array.view for name, array in arrays.items()}
+            for name in views.keys() & {"bias", "d_bias"}:
+                shape, strides = as_bias(views[name].shape, views[name].strides)
+                views[name] = views[name]._replace(shape=shape, strides=strides)
             if isinstance(plan := self._program.plan, CudaPlan):
                 self._launches[names] = CudaLaunch.of(self._kernel, plan, problem, views)
             else:

@@ -35,6 +35,19 @@ _TYPE_NUMBERS = {"fp16": 0, "bf16": 0, "e4m3": 1, "int8": 2}
 _Address = ctypes.c_uint64
 
 
+class PairTensor(ctypes.Structure):
+    _fields_ = (("values", _Address), ("strides", ctypes.c_int64 * 4))
+
+    @staticmethod
+    def of(array: Array | None) -> "PairTensor":
+        if array is None:
+            return PairTensor()
+        address, shape, strides, _, _ = array.view
+        return PairTensor(
+            address, tuple(by * (n > 1) for n, by in zip(shape, strides, strict=True))
+        )
+
+
 class Shape(ctypes.Structure):
     _fields_ = (
         *((name, _Address) for name in ("sequences", "page_table")),
@@ -43,7 +56,8 @@ class Shape(ctypes.Structure):
             for name in ("batch", "heads", "kv_heads", "longest_q", "lse_stride")
         ),
         *((name, ctypes.c_int) for name in ("page_size", "table_width", "left", "right")),
-        *((name, ctypes.c_int) for name in ("packed_kv", "head_step")),
+        *((name, ctypes.c_int) for name in ("packed_kv", "head_step", "fp32_bias")),
+        *((name, PairTensor) for name in ("mask", "bias")),
     )
 
 
@@ -204,7 +218,8 @@ class CheckKernels:
             problem.page_size or 0,
             table.view.shape[1] if table else 0,
             *problem.sides,
-            *(problem.packed_kv, head_step),
+            *(problem.packed_kv, head_step, problem.fp32_bias),
+            *(PairTensor.of(extras.get(name)) for name in ("mask", "bias")),
         )
         share = problem.dropout or 0
         self._dropping = Dropping(SEED, share, round(share * _DROPOUT_LEVELS))

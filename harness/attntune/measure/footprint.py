@@ -3,6 +3,7 @@
 import math
 
 from attntune.measure.guarded import GUARD_BYTES
+from attntune.measure.masks import mask_and_bias_bytes
 from attntune.problem import Problem
 
 _L2_MULTIPLE = 3
@@ -37,8 +38,11 @@ def _backward_bytes(problem: Problem, l2_bytes: int) -> int:
 
 
 def required_bytes(problem: Problem, l2_bytes: int) -> int:
-    if problem.op == "backward":
-        return _backward_bytes(problem, l2_bytes)
+    own = _backward_bytes if problem.op == "backward" else _forward_bytes
+    return own(problem, l2_bytes) + mask_and_bias_bytes(problem)
+
+
+def _forward_bytes(problem: Problem, l2_bytes: int) -> int:
     timed = input_copies(problem, l2_bytes) * (
         problem.q_bytes + problem.k_bytes + problem.v_bytes + problem.out_bytes
     )

@@ -123,7 +123,8 @@ class LibraryCandidate(_TorchCandidate):
             function = self._function  # a reference to self would keep the fixture alive in a cycle
             return lambda: {"out": function(**inputs)}
         d_out, *_ = map(inputs.pop, ("d_out", "out", "lse"))
-        leaves = [inputs[name].requires_grad_() for name in (*"qkv", "sinks") if name in inputs]
+        learned = (*"qkv", "sinks", *["bias"] * problem.bias_grad)
+        leaves = [inputs[name].requires_grad_() for name in learned if name in inputs]
         with torch.enable_grad():
             out = self._function(**inputs)
         # backward() would also add each gradient to its leaf's, which is no part of attention.

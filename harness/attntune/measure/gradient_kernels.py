@@ -2,15 +2,18 @@
 
 import ctypes
 import math
+import struct
 from typing import NamedTuple
 
 from attntune.backends.families.backward_launch import GRADIENTS
+from attntune.backends.families.helpers import mask_spec
 from attntune.gpu.memory import Array, Buffer, byte_span
 from attntune.gpu.sources import KernelSpec
 from attntune.measure.check_kernels import (
     KERNELS,
     CheckKernels,
     Dropping,
+    PairTensor,
     Shape,
     address_of,
     spec_of,
@@ -23,6 +26,7 @@ class _GradientsParams(ctypes.Structure):
     _fields_ = (
         *((name, ctypes.c_uint64) for name in ("q", "k", "v", "d_out", "out", *GRADIENTS)),
         *((name, ctypes.c_uint64) for name in ("lse", "slopes", "row_sums", "term_squares")),
+        ("d_bias", PairTensor),
         ("shape", Shape),
         ("dropping", Dropping),
         *((name, ctypes.c_float) for name in ("scale", "softcap")),
@@ -32,6 +36,10 @@ class _GradientsParams(ctypes.Structure):
 
 class _DifferParams(ctypes.Structure):
     _fields_ = tuple((name, ctypes.c_uint64) for name in ("first", "second", "count", "differs"))
+
+
+class _DistanceParams(ctypes.Structure):
+    _fields_ = tuple((name, ctypes.c_uint64) for name in ("values", "expected", "count", "found"))
 
 
 class BackwardOperands(NamedTuple):
@@ -47,6 +55,7 @@ class BackwardOperands(NamedTuple):
     dv: Array
     lse: Array
     d_sinks: Array | None = None
+    d_bias: Array | None = None
 
 
 def as_outputs(problem: Problem) -> dict[str, Problem]:
@@ -78,6 +87,10 @@ def check_specs(problem: Problem, arch: str) -> set[KernelSpec]:
     if problem.op == "backward":
         specs |= {spec_of(name, variant) for name in ("gradients", "differ")}
         specs |= {spec_of("compare", p.variant(arch)) for p in as_outputs(problem).values()}
+    if problem.bias_grad:
+        specs.add(spec_of("distance", variant))
+    if problem.mask:
+        specs.add(mask_spec(arch))
     return specs
 
 
@@ -87,7 +100,8 @@ class GradientKernels(CheckKernels):
     ) -> None:
         """The reference if `out` and the gradients are fp32; else plain, in the inputs' precision.
 
-        It fills `row_sums`, shaped as the LSE, and any `term_squares` of dq and dk.
+        It fills `row_sums`, shaped as the LSE, and any `term_squares` of dq and dk. Any d_bias
+        is float32 either way, and must start as zeros.
         """
         p, o = self._problem, operands
         tensors = (o.q, o.k, o.v, o.d_out, o.out, o.dq, o.dk, o.dv, o.lse)
@@ -96,11 +110,27 @@ class GradientKernels(CheckKernels):
             extras = (self._extras.get("alibi_slopes"), row_sums, term_squares.get(name))
             params = _GradientsParams(
                 *map(address_of, (*tensors, *extras)),
-                *(self._shape, self._dropping, p.softmax_scale, p.softcap or 0),
+                *(
+                    PairTensor.of(o.d_bias),
+                    self._shape,
+                    self._dropping,
+                    p.softmax_scale,
+                    p.softcap or 0,
+                ),
                 *(o.out.view.dtype != "fp32", name == "dk"),
             )
             if blocks := p.batch * heads * math.ceil(longest / rows):
                 self._launch("gradients", params, blocks, smem_bytes)
+
+    def distance(self, floats: Array, expected: Array) -> tuple[float, float]:
+        """The largest error, with infinity for NaN, and the largest expected value."""
+        found = Buffer(self._device, 16)
+        found.fill(0, self._stream.handle)
+        addresses, count = map(address_of, (floats, expected)), math.prod(floats.view.shape)
+        self._launch("distance", _DistanceParams(*addresses, count, found.address))
+        self._stream.synchronize()
+        error, magnitude = struct.unpack("<f4xf4x", found.read())
+        return error, magnitude
 
     def differ(self, first: Array, second: Array) -> bool:
         differs = Buffer(self._device, 4)

@@ -142,6 +142,8 @@ class Problem:
         bounded = left >= 0 or (right > 0 and not causal)
         only_keys_vary = self.kv_lens is not None and self.seqlens is None
         cached = self.op == "decode" or bool(self.page_size or self.kv_dtype) or only_keys_vary
+        # A deterministic gradient of the bias is written in full, since sums would have no order.
+        bias_grad = self.bias_grad and bool(self.bias) and self.op == "backward"
         for name, value in (
             ("head_dim_v", None if self.head_dim_v == self.head_dim else self.head_dim_v),
             ("out_dtype", None if self.out_dtype == self._usual_out_dtype else self.out_dtype),
@@ -151,9 +153,9 @@ class Problem:
             ("dropout", self.dropout or None),
             ("deterministic", self.deterministic and self.op == "backward"),
             ("mask", self.mask or None),
-            ("bias", self.bias or None),
+            ("bias", ("b,h,q,k" if bias_grad and self.deterministic else self.bias) or None),
             ("fp32_bias", self.fp32_bias and bool(self.bias)),
-            ("bias_grad", self.bias_grad and bool(self.bias) and self.op == "backward"),
+            ("bias_grad", bias_grad),
             ("accumulate", "fp32" if self.op == "backward" else self.accumulate),
             ("tokens", sum(self.seqlens) if self.seqlens else self.tokens),
             ("cached", self.cached or cached),
@@ -304,6 +306,11 @@ class Problem:
     def lse_shape(self) -> tuple[int, int, int]:
         batch, rows, heads, _ = self.q_shape
         return (batch, heads, rows)
+
+    @property
+    def bias_shape(self) -> tuple[int, ...]:
+        sizes = {"b": self.batch, "h": self.heads, "q": self.seqlen, "k": self.kv_len}
+        return tuple(sizes.get(axis, 1) for axis in (self.bias or "").split(","))
 
     @property
     def sides(self) -> Window:

@@ -181,9 +181,6 @@ class PreparedCall:
         assert plan is not None
         listed = [each for each in plan.preferred if has_same_sizes(each.problem, self._sizes)]
         scaled = any(scale != 1 for scale in signature.scales.values())
-        # A race says nothing of other masks, or of a bias with other axes.
-        if plan.problem.mask or plan.problem.bias:
-            return None
         if not listed or scaled or call.dropout or call.kv_layout == "HND":
             return None
         problem = listed[0].problem

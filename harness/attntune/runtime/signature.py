@@ -64,7 +64,8 @@ def _with_heads_third(shape: Shape, strides: Shape) -> tuple[Shape, Shape]:
     )
 
 
-def _as_bias(shape: Shape, strides: Shape) -> tuple[Shape, Shape]:
+def as_bias(shape: Shape, strides: Shape) -> tuple[Shape, Shape]:
+    """Kernels take it with the axes of q: `[batch, q_len, heads, kv_len]`."""
     return _with_heads_third((1, 1, 1, 1, *shape)[-4:], (0, 0, 0, 0, *strides)[-4:])
 
 
@@ -193,7 +194,7 @@ class Signature:
         """Kernels take q, k, v and out as `[batch or pages, rows, heads, dim]`."""
         axes = self._axes[name]
         if _primal(name) == "bias":
-            return _as_bias
+            return as_bias
         if not axes or not axes[-1].startswith("dim"):
             return None
         if len(axes) == 3:

@@ -20,7 +20,7 @@ def unusable(views: Views, alignment_bytes: int) -> list[str]:
     names = []
     for name, view in views.items():
         address, shape, strides, dtype, _ = view
-        if 0 in shape or name == "d_bias":  # which is always made, and so dense
+        if 0 in shape or name == "d_bias":  # which is always dense
             continue
         if not address or address % element_bytes(dtype):
             raise InputError("A tensor has no memory, or starts inside an element. Pass a copy.")

@@ -41,6 +41,8 @@ _LOOKS = {
     "xqa": Look(RED, "cross"),
     "fa4": Look(ORANGE, "star"),
     "vllm_fa3": Look(OLIVE, "square"),
+    "flex": Look(RED, "hexagon"),
+    "sdpa_efficient": Look(SKY, "pentagon"),
     DEFAULT: Look(GREY, "x"),
     OTHER_SOURCES: Look(GREY, "x"),
 }

@@ -2,8 +2,9 @@
 
 from attntune.backends.libraries.flash_attention import FlashAttention3, FlashAttention4
 from attntune.backends.libraries.flashinfer import FlashInfer, Xqa
+from attntune.backends.libraries.flex import FlexAttention
 from attntune.backends.libraries.library import Library
-from attntune.backends.libraries.sdpa import Cudnn, FlashAttention2
+from attntune.backends.libraries.sdpa import Cudnn, FlashAttention2, MemoryEfficient
 from attntune.backends.libraries.vllm import FlashMla, VllmFlashAttention3
 
 LIBRARIES: dict[str, Library] = {
@@ -17,5 +18,7 @@ LIBRARIES: dict[str, Library] = {
         FlashInfer(),
         Xqa(),
         FlashMla(),
+        FlexAttention(),
+        MemoryEfficient(),
     )
 }

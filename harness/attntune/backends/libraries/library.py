@@ -101,9 +101,11 @@ def may_serve_calls(problem: Problem) -> bool:
     """Whether a library that passes the check on this problem also keeps our other promises.
 
     With lengths on the GPU it would not: libraries trust `max_seqlen`, which for us is a hint, and
-    read past a sequence's end. Their dropout masks and 8-bit rounding are their own.
+    read past a sequence's end. Their dropout masks and 8-bit rounding are their own. A race
+    with one mask or bias says nothing of another.
     """
-    return not (problem.ragged or problem.cached or problem.dropout or problem.e4m3)
+    p = problem
+    return not (p.ragged or p.cached or p.dropout or p.e4m3 or p.mask or p.bias)
 
 
 def has_one_length(problem: Problem) -> bool:

@@ -1,20 +1,34 @@
-"""cuDNN and FlashAttention-2, as PyTorch ships them."""
+"""cuDNN, FlashAttention-2 and the memory-efficient kernel, as PyTorch ships them."""
 
 import importlib
+import math
 from abc import abstractmethod
+from dataclasses import replace
 from typing import Any
 
 from attntune.backends.functions import Function
+from attntune.backends.libraries.flex import booleans_of
 from attntune.backends.libraries.library import COMMON_FEATURES, Library, has_one_length
 from attntune.problem import Problem
 
+_MASK_FEATURES = ("mask", "bias", "bias_grad")
+
 
 def _is_causal(problem: Problem) -> bool:
-    return problem.causal and problem.seqlen > 1
+    """With a mask or a bias, `causal` is part of the additive mask."""
+    return problem.causal and problem.seqlen > 1 and not (problem.mask or problem.bias)
+
+
+def _additive_mask(problem: Problem, q: Any, bias: Any) -> Any:
+    """In the type of q, to which SDPA would otherwise convert booleans in every call."""
+    keep = booleans_of(problem, q.device) if problem.mask or problem.bias else None
+    if keep is None:
+        return bias
+    return (q.new_zeros(()) if bias is None else bias).where(keep, -math.inf)
 
 
 class _Sdpa(Library):
-    features = (*COMMON_FEATURES, "head_dim_v", "dropout", "deterministic")
+    features: tuple[str, ...] = (*COMMON_FEATURES, "head_dim_v", "dropout", "deterministic")
     knobs = {"folded": (False, True)}  # passes the query heads of a group as one head's tokens
     backward = True
     modules, remedy = ("torch",), "run `pip install torch`"
@@ -25,10 +39,12 @@ class _Sdpa(Library):
             return "takes one length for the whole batch"
         if _is_causal(problem) and problem.seqlen != problem.kv_len:
             return "starts a causal mask top left, so the lengths must be equal"
+        if problem.bias_grad and (problem.mask or problem.causal):
+            return "takes one additive mask, and gives the gradient of that"
         return None
 
     def why_infeasible(self, knobs: Any, problem: Problem, arch: str) -> str | None:
-        foldable = problem.seqlen == 1 and problem.grouped
+        foldable = problem.seqlen == 1 and problem.grouped and not (problem.mask or problem.bias)
         return "has nothing to fold" if knobs.folded and not foldable else None
 
     def takes_pages(self, knobs: Any) -> bool:
@@ -39,12 +55,17 @@ class _Sdpa(Library):
         choosing = importlib.import_module("torch.nn.attention")
         folded_shape = (problem.batch, problem.kv_heads, problem.group, -1)
 
-        def forward(q: Any, k: Any, v: Any, **_: Any) -> Any:
+        kept: list[Any] = []  # the additive mask, which all of a race's calls share
+
+        def forward(q: Any, k: Any, v: Any, bias: Any = None, **_: Any) -> Any:
+            if not kept or problem.bias_grad:
+                kept[:] = [_additive_mask(problem, q, bias)]
             with choosing.sdpa_kernel(getattr(choosing.SDPBackend, self._choice)):
                 out = attend(
                     q.view(folded_shape) if knobs.folded else q.transpose(1, 2),
                     k.transpose(1, 2),
                     v.transpose(1, 2),
+                    attn_mask=kept[0],
                     dropout_p=problem.dropout or 0.0,
                     is_causal=_is_causal(problem),
                     scale=problem.scale,
@@ -53,6 +74,10 @@ class _Sdpa(Library):
             return out if knobs.folded else out.transpose(1, 2)
 
         return forward
+
+
+class _ServingSdpa(_Sdpa):
+    """One that can take calls of `attention()`."""
 
     def build_for_calls(
         self, knobs: Any, problem: Problem, arch: str, results: tuple[str, ...]
@@ -86,8 +111,36 @@ class _Sdpa(Library):
         """Of d_out, q, k, v and out in that layout, and the LSE."""
 
 
-class Cudnn(_Sdpa):
+class MemoryEfficient(_Sdpa):
+    """SDPA's other kernel that takes a mask."""
+
+    name, _choice = "sdpa_efficient", "EFFICIENT_ATTENTION"
+    features = (*_Sdpa.features, *_MASK_FEATURES)
+
+    def is_relevant(self, problem: Problem) -> bool:
+        return bool(problem.mask or problem.bias)
+
+    def why_refused(self, problem: Problem, arch: str) -> str | None:
+        if not self.is_relevant(problem):
+            return "is raced only with a mask or a bias"
+        return super().why_refused(problem, arch)
+
+    def version(self) -> str:
+        return f"torch {self.module.__version__}"
+
+    def build(self, knobs: Any, problem: Problem, arch: str) -> Function:
+        """It has no grouped heads, so K and V are repeated in each call, as its callers do."""
+        attend = super().build(knobs, replace(problem, kv_heads=problem.heads), arch)
+
+        def forward(q: Any, k: Any, v: Any, **others: Any) -> Any:
+            return attend(q, *(x.repeat_interleave(problem.group, 2) for x in (k, v)), **others)
+
+        return forward if problem.grouped else attend
+
+
+class Cudnn(_ServingSdpa):
     name, _choice = "cudnn", "CUDNN_ATTENTION"
+    features = (*_Sdpa.features, *_MASK_FEATURES)
 
     def version(self) -> str:
         return str(self.module.backends.cudnn.version())
@@ -109,7 +162,7 @@ class Cudnn(_Sdpa):
         return run
 
 
-class FlashAttention2(_Sdpa):
+class FlashAttention2(_ServingSdpa):
     name, _choice = "fa2", "FLASH_ATTENTION"
 
     def version(self) -> str:
