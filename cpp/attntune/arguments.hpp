@@ -2,6 +2,7 @@
 #pragma once
 #include "driver.hpp"
 #include "lookup.hpp"
+#include "mask.hpp"
 #include "params.hpp"
 
 namespace attntune {
@@ -36,7 +37,7 @@ inline StridedTensor strided(const Tensor& tensor, i64 alignment_bytes) {
 inline void encode_map(void* map, const Tensor& tensor, Box box, bool clipped) {
   using u64 = std::uint64_t;
   auto bytes = [&](i64 size, i64 stride) {
-    return static_cast<u64>(2 * (size > 1 ? stride : tensor.dim));
+    return static_cast<u64>(2 * (size > 1 ? stride : ceil_div(tensor.dim, 8) * 8));
   };
   u64 sizes[] = {u64(tensor.dim), u64(tensor.rows), u64(tensor.heads), u64(tensor.batch),
                  u64{1} << 30};
@@ -73,6 +74,34 @@ inline void put_operands(Params& params, const Call& call, const Problem& proble
   encode_map(params.out_map, out, kernel.out_box, clipped);
 }
 
+inline void put_mask(Params& params, const BlockMask& mask) {
+  const MaskLayout layout = MaskLayout::of(mask.shape);
+  params.mask_bits = address_of(mask.data);
+  params.mask_cells = params.mask_bits + layout.cells_at();
+  params.mask_index = params.mask_bits + layout.index_at();
+  params.mask_query_bands = int(layout.query_bands), params.mask_key_bands = int(layout.key_bands);
+  params.mask_batch_stride = mask.shape.batch > 1 ? int(mask.shape.heads) : 0;
+  params.mask_head_stride = mask.shape.heads > 1;
+}
+
+inline void put_bias(Params& params, const Call& call, const Kernel& kernel) {
+  // With the axes of q, and in 16-bit columns, of which a float32 takes two.
+  const PairTensor& bias = call.bias;
+  const i64 width = call.bias_is_fp32 ? 2 : 1;
+  Tensor columns = call.q;
+  columns.data = bias.data, columns.dim = width * bias.shape.columns;
+  columns.batch_stride = bias.shape.batch > 1 ? width * bias.batch_stride : 0;
+  columns.row_stride = bias.shape.rows > 1 ? width * bias.row_stride : 0;
+  columns.head_stride = bias.shape.heads > 1 ? width * bias.head_stride : 0;
+  const StridedTensor own = strided(columns, std::max(kernel.alignment_bytes, 2 * width));
+  params.bias = {own.values, own.batch_stride / width, own.row_stride / width,
+                 own.head_stride / width};
+  if (kernel.q_box.rows == 0 || columns.empty()) return;
+  const TileRule& tiles = std::get<TileRule>(kernel.rule);
+  const Box box = {unsigned(tiles.warps * tiles.slab_rows), unsigned(kBiasPanelColumns)};
+  encode_map(params.bias_map, columns, box, false);
+}
+
 inline void put_schedule(Params& params, const Problem& problem, const Rule& rule,
                          const Grid& grid) {
   params.group = divisor_of(problem.group());
@@ -95,7 +124,9 @@ inline void put_options(Params& params, const Call& call, const Problem& p) {
 
   const double scale = std::abs(call.scale.value_or(std::pow(double(p.head_dim), -0.5)));
   // A scale of 0 would turn a masked score into NaN.
-  params.scale_log2 = float(std::max((call.softcap ? call.softcap : scale) / std::log(2.0), 1e-30));
+  const double gain = call.softcap ? call.softcap : scale;
+  params.scale_log2 = float(std::max((call.bias.data ? 1 : gain) / std::log(2.0), 1e-30));
+  params.score_gain = call.bias.data ? float(gain) : 0;
   params.softcap_gain = float(scale / (call.softcap ? call.softcap : 1));
   params.q_scale = 1, params.k_scale = call.k_scale, params.v_scale = call.v_scale;
   params.page_table_stride = call.page_table ? call.max_pages : 0;

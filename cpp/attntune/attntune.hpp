@@ -63,6 +63,8 @@ class Dispatcher {
     put_operands(params, call, problem, kernel);
     put_schedule(params, problem, kernel.rule, grid);
     put_options(params, call, problem);
+    if (call.mask.data) put_mask(params, call.mask);
+    if (call.bias.data) put_bias(params, call, kernel);
     params.counter = address_of(workspace.data), params.workspace = params.counter + kCounterBytes;
 
     const driver::LaunchAttribute overlap = {driver::kOverlapLaunches, 0, {1}};
@@ -71,6 +73,31 @@ class Dispatcher {
         kernel.dependent_launch};
     void* arguments[] = {&params};
     driver::api().launch(&config, functions_[kernel.cubin], arguments, nullptr);
+  }
+
+  static std::size_t mask_bytes(const PairShape& shape) { return MaskLayout::of(shape).bytes(); }
+
+  // Packs booleans, true where a query sees a key. The result lives in `memory`, and serves any
+  // number of calls that run after this on the stream.
+  BlockMask pack_mask(const PairTensor& keep, Workspace memory, void* stream = nullptr) const {
+    require(table_->mask_cubin != kNoKernel,
+            "The folder has no cubin for a mask. Tune a problem with one, and export again.");
+    const MaskLayout layout = MaskLayout::of(keep.shape);
+    require(memory.data && memory.bytes >= std::size_t(layout.bytes()) &&
+                address_of(memory.data) % 16 == 0,
+            "The mask's memory is too small, or not 16-byte aligned. See mask_bytes().");
+    require(keep.data || layout.cells() == 0, "The mask's booleans have no memory.");
+    PackParams params = PackParams::of(keep, memory.data);
+    void* arguments[] = {&params};
+    const i64 packing = std::min(ceil_div(layout.cells(), kHelperThreads / 32), 8 * sm_count_);
+    const i64 blocks[] = {packing, 2 * layout.slices};
+    for (int i = 0; i < 2; ++i) {
+      const driver::LaunchConfig config = {
+          {unsigned(blocks[i]), 1, 1}, {kHelperThreads, 1, 1}, kMaskSmemBytes, stream, nullptr, 0};
+      if (blocks[i])
+        driver::api().launch(&config, functions_[table_->mask_cubin + i], arguments, nullptr);
+    }
+    return {memory.data, keep.shape};
   }
 
  private:

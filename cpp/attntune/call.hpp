@@ -31,6 +31,29 @@ struct Tensor {
   bool empty() const { return batch == 0 || rows == 0 || heads == 0 || dim == 0; }
 };
 
+// Of a mask or a bias: [batch, heads, q_len, kv_len], where an axis of size 1 is broadcast.
+struct PairShape {
+  i64 batch = 0, heads = 0, rows = 0, columns = 0;
+};
+
+// A bias, or the booleans of a mask. Strides count elements, and that of the columns is 1.
+struct PairTensor {
+  const void* data = nullptr;
+  PairShape shape;
+  i64 batch_stride = 0, head_stride = 0, row_stride = 0;
+
+  static PairTensor dense(const void* data, PairShape shape) {
+    const i64 matrix = shape.rows * shape.columns;
+    return {data, shape, shape.heads * matrix, matrix, shape.columns};
+  }
+};
+
+// From Dispatcher::pack_mask().
+struct BlockMask {
+  const void* data = nullptr;
+  PairShape shape;
+};
+
 // Every pointer is to GPU memory, and may be null unless it is a tensor's.
 struct Call {
   Tensor q, k, v, out;   // out must not overlap the others
@@ -45,6 +68,9 @@ struct Call {
   bool sinks_are_fp32 = true;   // or else of the type of q
   const float* alibi_slopes = nullptr;
   int alibi_batch_stride = 0;  // 0 for [heads]
+  BlockMask mask;
+  PairTensor bias;            // with a column for each key, and rows that are 16-byte aligned
+  bool bias_is_fp32 = false;  // or else of the type of q
 
   i64 sequences = 0;  // of a ragged batch
   const int *cu_seqlens_q = nullptr, *cu_seqlens_k = nullptr;

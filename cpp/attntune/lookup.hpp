@@ -81,6 +81,7 @@ struct Table {
   Span<Kernel> kernels;
   Span<Route> routes;
   Span<Entry> entries;
+  int mask_cubin;  // that of pack_mask, with index_mask's next; kNoKernel if no route has a mask
 };
 
 // That of the GPU's own kind, else the first of its architecture, else null.

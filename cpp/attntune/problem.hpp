@@ -68,14 +68,15 @@ struct Problem {
   bool operator==(const Problem& other) const { return fields() == other.fields(); }
   bool operator<(const Problem& other) const { return fields() < other.fields(); }
 
-  bool decode() const { return seqlen <= kMaxDecodeTokens; }
+  bool decode() const { return seqlen <= kMaxDecodeTokens && !masked(); }
+  bool masked() const { return features & (kMaskFeature | kBiasFeature); }
   bool window() const { return features & kWindowFeature; }
   bool ragged() const { return tokens > 0; }
   i64 group() const { return heads / kv_heads; }
   i64 keys_seen() const { return std::min(kv_len, left + right + 1); }
 
   Variant variant() const {
-    const i64 rows = seqlen * group() <= 8 ? 8 : seqlen * group() <= 16 ? 16 : 32;
+    const i64 rows = masked() ? 32 : seqlen * group() <= 8 ? 8 : seqlen * group() <= 16 ? 16 : 32;
     const bool variable = cached || ragged() || window();
     return {decode(),       dtype,    kv_dtype,  head_dim, value_dim,   fp16_accumulate,
             negative_scale, variable, page_size, features, group() > 1, rows};
@@ -158,10 +159,26 @@ inline void check_options(const Call& call) {
   require(!scaled || call.k.element_bytes() == 1, "k_scale and v_scale are for 8-bit caches.");
 }
 
+inline void check_mask_and_bias(const Call& call) {
+  auto broadcasts = [&](const PairShape& shape) {
+    auto fits = [](i64 size, i64 wanted) { return size == wanted || size == 1; };
+    return fits(shape.batch, call.q.batch) && fits(shape.heads, call.q.heads) &&
+           fits(shape.rows, call.q.rows) && fits(shape.columns, call.k.rows);
+  };
+  require(!(call.mask.data || call.bias.data) || !(call.cu_seqlens_q || call.kv_lens),
+          "mask and bias are for dense batches, without a cache.");
+  require(!call.mask.data || broadcasts(call.mask.shape),
+          "The mask must broadcast to [batch, heads, q_len, kv_len].");
+  require(
+      !call.bias.data || (broadcasts(call.bias.shape) && call.bias.shape.columns == call.k.rows),
+      "The bias must broadcast to [batch, heads, q_len], and have a column for each key.");
+}
+
 // For a call that has queries.
 inline Problem problem_of(const Call& call) {
   check_tensors(call);
   check_options(call);
+  check_mask_and_bias(call);
   const Tensor &q = call.q, &k = call.k;
   const bool ragged = call.cu_seqlens_q, cached = call.kv_lens;
   auto hinted = [](bool applies, std::optional<i64> hint, i64 limit) {
@@ -183,6 +200,8 @@ inline Problem problem_of(const Call& call) {
   p.page_size = call.page_table ? k.rows : 0, p.tokens = ragged ? q.rows : 0;
   p.features = window * kWindowFeature | (call.softcap != 0) * kSoftcapFeature |
                bool(call.alibi_slopes) * kAlibiFeature | bool(call.sinks) * kSinksFeature;
+  p.features |= bool(call.mask.data) * kMaskFeature;
+  if (call.bias.data) p.features |= kBiasFeature | call.bias_is_fp32 * kFp32BiasFeature;
   p.fp16_accumulate = call.fp16_accumulate, p.negative_scale = call.scale.value_or(1) < 0;
   p.cached = cached;
   require(q.batch * ceil_div(q.rows, 16) + ragged * p.batch <= kMaxRowBlocks / p.heads,

@@ -27,7 +27,7 @@ from attntune.gpu.memory import View, dense_strides
 from attntune.runtime.call import Call
 from attntune.runtime.signature import Signature
 from tests.emulator.build import build_for_cpu, driver_library, runtime_library
-from tests.support import exports, gpu, oracle, samples
+from tests.support import exports, gpu, masked, oracle, samples
 
 pytestmark = pytest.mark.usefixtures("nvrtc")
 
@@ -237,6 +237,15 @@ def examples_calls(table):
     yield attntune.paged_attention(*inputs, pages, gpu.upload(np.int32([1000, 77])), **named)
 
 
+def run_options(folder):
+    """For a C++ program that loads the driver, or the emulator in its place."""
+    environment = dict(os.environ)
+    if cache.build is build_for_cpu:
+        (folder / "libcuda.so.1").symlink_to(driver_library())
+        environment |= {"LD_LIBRARY_PATH": str(folder), "LD_PRELOAD": str(runtime_library())}
+    return {"env": environment, "capture_output": True, "text": True}
+
+
 @pytest.fixture
 def example(device, tmp_path):
     """Exports a table for `kind`, and gives the folder and a way to run its example."""
@@ -257,11 +266,7 @@ def example(device, tmp_path):
         )
         folder = exports.export(tmp_path / "out", {kind: entries}, build)
         program = exports.compile_cpp(folder / "example.cpp", tmp_path / "example")
-        environment = dict(os.environ)
-        if cache.build is build_for_cpu:
-            (tmp_path / "libcuda.so.1").symlink_to(driver_library())
-            environment |= {"LD_LIBRARY_PATH": str(tmp_path), "LD_PRELOAD": str(runtime_library())}
-        options = {"env": environment, "capture_output": True, "text": True}
+        options = run_options(tmp_path)
         return folder, lambda: subprocess.run([program, folder, "0"], **options)
 
     return export
@@ -285,6 +290,39 @@ def test_the_example_gives_pythons_bits_and_refuses_another_exports_cubin(exampl
     cubin.write_bytes(cubin.read_bytes() + b"\0")
     done = run()
     assert (done.returncode, done.stdout, cubin.name in done.stderr) == (1, "", True)
+
+
+def test_a_mask_and_a_bias_give_pythons_bits(device, tmp_path):
+    """With so few queries that it would else be a decode."""
+    features = {"mask": "padding(0.5)", "bias": "1,h,q,k", "fp32_bias": True}
+    problem = samples.problem(batch=2, seqlen=9, kv_len=200, heads=4, kv_heads=2, **features)
+    arch = device.kind.arch
+    entries = [
+        samples.entry(problem, registry.preferred_family(problem, arch).default(problem, arch))
+    ]
+    frugal = exports.frugal_build(device, entries)
+    real = cache.build
+
+    def build(tree, spec):
+        return (real if spec.entry == "pack_mask" else frugal)(tree, spec)
+
+    folder = exports.export(tmp_path / "out", {device.kind: entries}, build)
+    source = Path(__file__).with_name("masks.cpp")
+    program = exports.compile_cpp(source, tmp_path / "masks", f"-I{folder}")
+    named = dict(zip("qkv", oracle.gaussian_qkv(problem), strict=True))
+    named["mask"] = masked.patchwork((2, 1, 9, 200), seed=2) | (np.arange(200) > 190)
+    named["bias"] = np.random.default_rng(0).normal(size=(1, 4, 9, 200)).astype(np.float32)
+    for name, values in named.items():
+        values.tofile(tmp_path / name)
+    files = [tmp_path / name for name in named]
+    done = subprocess.run([program, folder, *files], **run_options(tmp_path))
+
+    table = attntune.DispatchTable.load(folder, strict=True)
+    extras = {name: gpu.upload(named[name]) for name in ("mask", "bias")}
+    out, lse = gpu.run(*(named[name] for name in "qkv"), table=table, **extras)
+    oracle.assert_right(out, lse, **named)
+    refusal = "The mask must broadcast to [batch, heads, q_len, kv_len]."
+    assert done.stdout.splitlines() == [f"{zlib.crc32(out.tobytes()):08x}", refusal], done.stderr
 
 
 def test_the_example_refuses_a_table_for_another_architecture(example):

@@ -6,15 +6,17 @@ from collections.abc import Container, Iterable, Mapping
 from dataclasses import astuple
 from typing import Any
 
-from attntune.backends.families import estimates, grids
+from attntune.backends.families import estimates, grids, helpers, masking
 from attntune.backends.families.params import Divisor, Params, PreparedLayout, StridedTensor
 from attntune.dispatch import distance, lookup
-from attntune.dispatch.manifest import ExportedKernel, GpuKernels, Manifest
+from attntune.dispatch.manifest import ExportedKernel, GpuKernels, Manifest, cubin_name
 from attntune.dispatch.schema import Entry, GpuEntries, TableFile, UnmetCap
 from attntune.gpu.counters import MAX_COUNTERS
+from attntune.gpu.sources import shipped_tree
 from attntune.problem import COMPILED, Problem, Variant
 
 _DTYPES = {"fp16": "kFp16", "bf16": "kBf16", "e4m3": "kE4m3", "int8": "kInt8"}
+_MASK_CONSTANTS = ("CELL_SIZE", "CELL_WORDS", "HEADER_WORDS", "MAX_CELLS", "BIAS_PANEL_COLUMNS")
 _C_TYPES: dict[Any, str] = {
     ctypes.c_int: "int",
     ctypes.c_uint32: "std::uint32_t",
@@ -67,6 +69,9 @@ def constants_header() -> str:
         "MAX_COUNTERS": MAX_COUNTERS,
         "MAX_SCRATCH_BYTES": grids.MAX_WORKSPACE_BYTES,
         "MAX_TEAMS": grids.MAX_TEAMS,
+        **{name: getattr(masking, name) for name in _MASK_CONSTANTS},
+        "HELPER_THREADS": helpers.HELPER_THREADS,
+        "MASK_SMEM_BYTES": helpers.MASK_SMEM_BYTES,
         "MAX_DISTANCE": distance.MAX_DISTANCE,
         "NEIGHBOURS": lookup.NEIGHBOURS,
         "DISTANCE_PER_HANDICAP": lookup.DISTANCE_PER_HANDICAP,
@@ -186,9 +191,11 @@ def _table(
 
     symbols = {kernel.cubin: kernel.config.family for kernel in kernels}
     numbers = {name: number for number, name in enumerate(symbols)}
-    files = (
-        _braces(literal(n), literal(s), f"{zlib.crc32(cubins[n])}u") for n, s in symbols.items()
-    )
+    loaded, has_masks = list(symbols.items()), any(r.variant.has("mask") for r in served)
+    if has_masks:
+        packer = cubin_name(shipped_tree(), helpers.mask_spec(part.gpu.arch))
+        loaded += [(packer, "pack_mask"), (packer, "index_mask")]
+    files = (_braces(literal(n), literal(s), f"{zlib.crc32(cubins[n])}u") for n, s in loaded)
     routes = [
         _braces(
             _variant(route.variant),
@@ -206,6 +213,7 @@ def _table(
         arrays.span("Kernel", (_kernel(k, numbers[k.cubin]) for k in kernels)),
         arrays.span("Route", routes),
         arrays.span("Entry", entries),
+        len(symbols) if has_masks else "kNoKernel",
     )
 
 

@@ -36,6 +36,8 @@ def _siblings(tuned: Variant, page_sizes: Iterable[int]) -> Iterator[Variant]:
     if not (tuned.has("window") or tuned.kv_dtype):
         layouts.insert(0, (False, None))
     never_cached = tuned.eight_bit or tuned.has("dropout") or tuned.op == "backward"
+    if tuned.has("mask", "bias"):  # which are for dense batches alone
+        layouts, never_cached = layouts[:1], True
     for (variable, page_size), (op, grouped, rows) in itertools.product(layouts, _SIZE_CLASSES):
         if never_cached and (page_size or op == "decode"):
             continue

@@ -8,7 +8,7 @@ from typing import Any
 
 from attntune.backends.families.grids import ceil_div
 from attntune.backends.families.helpers import HELPER_THREADS, MASK_SMEM_BYTES, mask_spec
-from attntune.backends.families.masking import CELL_SIZE, CELL_WORDS, index_words
+from attntune.backends.families.masking import CELL_SIZE, CELL_WORDS, MAX_CELLS, index_words
 from attntune.errors import InputError
 from attntune.gpu.archs import WARP_THREADS
 from attntune.gpu.device import Device, open_device
@@ -22,7 +22,6 @@ from attntune.runtime.views import broadcast_shape, require_broadcastable, witho
 
 Shape = tuple[int, ...]
 Allocate = Callable[[Shape, str, int, int], Allocation]
-MAX_CELLS = 1 << 28
 _BLOCKS_PER_SM = 8
 
 

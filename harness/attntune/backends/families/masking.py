@@ -9,7 +9,8 @@ from attntune.problem import ELEMENT_BYTES, Variant
 # As in kernels/attention/mask_layout.cuh.
 CELL_SIZE, FIRST_PARTIAL = 64, 2
 CELL_WORDS = 128  # of one side of a partial cell
-_CELLS_PER_WORD, _HEADER_WORDS = 32, 7
+_CELLS_PER_WORD, HEADER_WORDS = 32, 7
+MAX_CELLS = 1 << 28  # so that 32 bits can count them, and the index's words
 
 BIAS_PANEL_COLUMNS = 64
 _STAGED_HEADER_BYTES = 128
@@ -19,7 +20,7 @@ FEATURES = ("mask", "bias", "fp32_bias")
 def index_words(query_bands: int, key_bands: int) -> int:
     """Of one slice of a mask."""
     return sum(
-        bands * (_HEADER_WORDS + ceil_div(others, _CELLS_PER_WORD))
+        bands * (HEADER_WORDS + ceil_div(others, _CELLS_PER_WORD))
         for bands, others in ((query_bands, key_bands), (key_bands, query_bands))
     )
 
