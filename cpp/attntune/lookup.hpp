@@ -199,6 +199,14 @@ inline Choice look_up(const Table& table, const Problem& problem, const Gpu& gpu
     const i64 score = handicap + log_estimate(choice.kernel->rule, sized, gpu.sm_count);
     if (!best.kernel || score < best_score) best = choice, best_score = score;
   };
+  // A server's step takes the nearest one that was tuned, unless it has an entry of its own.
+  const bool is_step = cap == kNoCap && !key.decode() && key.ragged() && key.page_size &&
+                       table.gpu.sm_count == gpu.sm_count;
+  for (const auto& [distance, inexact, entry, kernel] : near) {
+    if (!is_step || distance > kStepDistance) break;
+    if (kernel != kNoKernel && entry->key.heads == key.heads && entry->key.kv_heads == key.kv_heads)
+      return {inexact ? Match::kNearest : Match::kExact, &table.kernels[kernel], entry};
+  }
   for (const auto& [distance, inexact, entry, kernel] : near) {
     if (kernel == kNoKernel || entry->max_error > cap) continue;
     const Choice choice = {inexact ? Match::kNearest : Match::kExact, &table.kernels[kernel],

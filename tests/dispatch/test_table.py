@@ -42,6 +42,18 @@ def test_exact_then_nearest_then_default(changes, match, expected):
     assert (choice.match, choice.config, choice.unusable) == (match, expected or default, ())
 
 
+def test_a_servers_step_takes_the_nearest_tuned_step_whatever_the_estimate():
+    def step(tokens, **changes):
+        sizes = {"batch": 40, "seqlen": tokens - 39, "kv_len": 8192, "tokens": tokens}
+        return problem(**{"heads": 8, "page_size": 16, "causal": True} | sizes | changes)
+
+    slow = config(step(2000), "prefill_mma")
+    own = table([entry(step(2000), slow)])
+    assert choose(own, step(1500, batch=25), H100).config == slow
+    for other in (step(300), step(1500, heads=16, kv_heads=16)):
+        assert choose(own, other, H100).config != slow
+
+
 def test_a_farther_entry_wins_where_the_nearest_would_start_one_more_wave():
     def shape(heads):
         return problem(heads=heads, seqlen=768, kv_len=8192, head_dim=128)

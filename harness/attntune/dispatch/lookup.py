@@ -11,7 +11,7 @@ from typing import Literal, NamedTuple
 from attntune import paths
 from attntune.backends import registry
 from attntune.backends.base import Config
-from attntune.backends.families.estimates import log_estimate, may_have_any_length
+from attntune.backends.families.estimates import OCTAVE, log_estimate, may_have_any_length
 from attntune.backends.families.params import LaunchPlan
 from attntune.dispatch.distance import MAX_DISTANCE, Position, distances, position_of
 from attntune.dispatch.entries import LoadedEntry
@@ -24,6 +24,7 @@ NEIGHBOURS = 16
 # Handicaps add to the estimates' logarithms. A unit of distance counts as about 2% of time, and
 # being untuned as 3%.
 DISTANCE_PER_HANDICAP, STANDARD_HANDICAP = 32, 48
+STEP_DISTANCE = 3 * OCTAVE // 4
 
 
 @dataclass(frozen=True)
@@ -196,6 +197,8 @@ def look_up(candidates: Candidates, key: Problem, gpu: GpuKind) -> Choice:
         # On another number of SMs, the same problem falls into other waves.
         if each.key == key and each.source and each.source.gpu.sm_count == gpu.sm_count:
             return choice(each)
+    if step := _similar_step(offered, key, gpu):
+        return choice(step)
     rivals = scored(offered, candidates.defaults, sized, gpu)
     if not rivals:
         raise NoSafeConfigError(
@@ -207,6 +210,23 @@ def look_up(candidates: Candidates, key: Problem, gpu: GpuKind) -> Choice:
     if source:
         return choice(source)
     return Choice(best.config, "default", unusable=unusable, prebuilt=best.prebuilt)
+
+
+def _similar_step(offered: Near, key: Problem, gpu: GpuKind) -> Neighbour | None:
+    """The user's nearest entry for the same heads, if the key is a ragged prefill over pages.
+
+    A server's steps never repeat, and no estimate sees their mix of lengths. So a step that was
+    tuned says more about those near it than an estimate does.
+    """
+    if key.op != "prefill" or not (key.ragged and key.page_size):
+        return None
+    shipped = paths.table_in(paths.REFERENCE)
+    for distance, each in offered:
+        source, heads = each.source, (each.key.heads, each.key.kv_heads)
+        is_own = source and source.table != shipped and source.gpu.sm_count == gpu.sm_count
+        if is_own and distance <= STEP_DISTANCE and heads == (key.heads, key.kv_heads):
+            return each
+    return None
 
 
 def _cap_of_nearest(near: Near, key: Problem) -> float:

@@ -76,6 +76,7 @@ def constants_header() -> str:
         "NEIGHBOURS": lookup.NEIGHBOURS,
         "DISTANCE_PER_HANDICAP": lookup.DISTANCE_PER_HANDICAP,
         "STANDARD_HANDICAP": lookup.STANDARD_HANDICAP,
+        "STEP_DISTANCE": lookup.STEP_DISTANCE,
         **{f"{name}_FEATURE": _feature_bits([name]) for name in COMPILED},
         "CONFIG_SHARING_FEATURES": _feature_bits(
             [n for n, f in COMPILED.items() if f.shares_configs]
