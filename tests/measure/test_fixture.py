@@ -69,7 +69,8 @@ def small_fixture(device, problem):
     "shape",
     [
         {"seqlens": (30, 0, 70), "kv_lens": (50, 9, 20), "seqlen": 70, "causal": True},
-        {"op": "decode", "kv_lens": (600, 0, 33), "seqlen": 2, "page_size": 16, "kv_dtype": "e4m3"},
+        {"op": "decode", "kv_lens": (600, 0, 33), "seqlen": 2, "page_size": 16, "kv_dtype": "e4m3"}
+        | {"kv_len": 32768},  # as under a CUDA graph
         on_gpu(
             {
                 "op": "decode",
@@ -83,7 +84,7 @@ def small_fixture(device, problem):
             {
                 "seqlens": (1, 90, 1),
                 "kv_lens": (99, 90, 7),
-                "seqlen": 90,
+                "seqlen": 92,
                 "page_size": 32,
                 "window": (31, 0),
             }
@@ -94,7 +95,9 @@ def small_fixture(device, problem):
 )
 def test_a_served_problem_passes_as_a_program_and_through_the_public_call(device, shape):
     """The contract suite holds the kernels to NumPy, and this the reference to them."""
-    problem = samples.problem(batch=3, heads=2, kv_heads=1, kv_len=max(shape["kv_lens"]), **shape)
+    problem = samples.problem(
+        batch=3, heads=2, kv_heads=1, **{"kv_len": max(shape["kv_lens"])} | shape
+    )
     fixture, table = small_fixture(device, problem), samples.table([], device.kind)
     keys = gpu.download(fixture.copies[0].k).astype(np.float64) / kv_gain(problem)
     assert (round(keys.mean(), 1), round(keys.std(), 1)) == (0, 1)

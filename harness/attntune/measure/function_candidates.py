@@ -115,9 +115,10 @@ class LibraryCandidate(_TorchCandidate):
     def _prepared(self, operands: Any) -> Callable[[], Named]:
         problem, torch, (inputs, _) = self._problem, self._bridge.torch, self._tensors(operands)
         if problem.page_size and not self._backend.takes_pages(self._knobs):
-            pages = inputs["page_table"].long()
+            longest = max(problem.key_lengths)
+            pages = inputs["page_table"][:, : -(-longest // problem.page_size)].long()
             for name in "kv":
-                inputs[name] = inputs[name][pages].flatten(1, 2)[:, : problem.kv_len].contiguous()
+                inputs[name] = inputs[name][pages].flatten(1, 2)[:, :longest].contiguous()
         inputs = self._backend.untimed(problem, inputs)
         if problem.op != "backward":
             function = self._function  # a reference to self would keep the fixture alive in a cycle

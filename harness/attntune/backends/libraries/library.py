@@ -109,7 +109,7 @@ def may_serve_calls(problem: Problem) -> bool:
 
 
 def has_one_length(problem: Problem) -> bool:
-    return not problem.ragged and len(set(problem.key_lengths)) == 1
+    return not problem.ragged and set(problem.key_lengths) == {problem.kv_len}
 
 
 def output_of(result: Any) -> Any:
