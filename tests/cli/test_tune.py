@@ -33,6 +33,7 @@ def test_without_a_gpu_quick_is_replayed_and_marked_everywhere(capsys, tmp_path,
     assert all(frame.replayed.all() for frame in (runs, trials, winners))
     assert 6 < len(trials) < 1000
     assert "The budget ended the search of" in output
+    assert "us with the new table" in output and "With the old table" in output
     assert set(winners.stopped_by) == {"budget"}
     recording = next(f for f, run in read_runs(paths.REFERENCE) if run.id == runs.replay_of[0])
     recorded = {(t.problem, str(t.config), t.time_us) for t in recording.trials()}

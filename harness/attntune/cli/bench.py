@@ -28,6 +28,7 @@ from attntune.cli.run_text import (
     heading,
     over_cap_notes,
     show_troubles,
+    show_workload,
     shows_errors,
     winner_columns,
 )
@@ -133,6 +134,8 @@ def bench(
         show_worst(run)
     else:
         _show_run(run, against)
+        if plan.is_plain:
+            show_workload(run, plan.table)
     for sentence in over_cap_notes(run):
         (say if as_json else show)(sentence)
     if plan.is_plain or plan.against:

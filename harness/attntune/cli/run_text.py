@@ -2,9 +2,10 @@
 
 from collections.abc import Iterator
 
-from attntune.analysis import labels
+from attntune.analysis import labels, workload
 from attntune.backends import registry
 from attntune.cli.output import microseconds, percent, show
+from attntune.dispatch.table import DispatchTable
 from attntune.store.records import ProblemResult, Run
 
 INTERRUPTED = 130
@@ -63,6 +64,12 @@ def show_troubles(run: Run) -> None:
             show(f"{result.name}: the GPU was throttled ({reasons}) at {clock.sm_mhz} MHz")
     if run.regime == "sustained" and (load := labels.load(run.problems)):
         show(load)
+
+
+def show_workload(run: Run, table: DispatchTable | None = None) -> None:
+    """What the run means for the study as a whole. A bench run gives the `table` that it timed."""
+    for sentence in workload.sentences(run, table):
+        show(sentence)
 
 
 def over_cap_notes(run: Run) -> Iterator[str]:

@@ -25,6 +25,7 @@ from attntune.cli.run_text import (
     exit_status,
     heading,
     show_troubles,
+    show_workload,
     winner_columns,
 )
 from attntune.dispatch.resolve import TABLE_VARIABLE
@@ -108,6 +109,7 @@ def _show_run(run: Run, tried: Iterable[Trial]) -> None:
         show(sentence)
     if gaps := [result.self_gap for result in run.problems if result.self_gap is not None]:
         show(f"A kernel timed against itself differed by at most {percent(max(gaps))}.")
+    show_workload(run)
 
 
 def _show_peers(run: Run) -> None:

@@ -45,6 +45,7 @@ def confirm(card: Card, task: Task, allowance_s: float, peers: Sequence[PeerResu
                 status="done",
                 winner=winner,
                 default=next((m for m in known if m.config == default), None),
+                incumbent=next((m for m in searched if m.config == task.incumbent), None),
                 fallback=task.fallback_for(winner, searched),
                 library=_winning_library(state, winner, libraries.values()),
                 peers=tuple(with_result(p, libraries[p.name]) if p.config else p for p in peers),

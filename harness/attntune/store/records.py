@@ -180,8 +180,9 @@ class ProblemResult(Record):
     floor: Timing | None = None  # of a kernel that only reads as many bytes as the problem moves
     against: Measurement | None = None  # the same config from other kernel sources
     card: str | None = None  # of its race, in a run that may have several
-    # The rest are set by nightly runs. The first three come from the winner's race.
-    incumbent: Measurement | None = None  # in a bench run, the table's choice if it is wrong
+    # The table's earlier choice, in the winner's race. A bench run has it only if it is wrong.
+    incumbent: Measurement | None = None
+    # The rest are set by nightly runs. The first two come from the winner's race.
     retimed: Measurement | None = None  # the baseline's config
     control: Control | None = None
     watch: Watch | None = None
