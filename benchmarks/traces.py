@@ -56,7 +56,7 @@ def main() -> None:
         for lines in (plain_csv, spreadsheet_csv, json_lines):
             with trace.open("w") as file:
                 file.writelines(lines(rows))
-            arguments = ["study", "--model", config, "--trace", trace]
+            arguments = ["study", "--model", config, "--trace", trace, "--for", "inference"]
             start = time.perf_counter()
             process = subprocess.Popen(
                 [sys.executable, "-m", "attntune", *arguments], stdout=subprocess.DEVNULL

@@ -5,13 +5,17 @@ import sys
 import time
 import weakref
 
+import numpy as np
 import pytest
 
 from attntune.errors import InputError
 from attntune.workloads import recorded_study, recording
 from attntune.workloads.recording import RECORD_VARIABLE, Recorder, active_recorder
+from attntune.workloads.steps import MAX_STEPS, Step
 from attntune.workloads.study import load_study
 from tests.support.samples import problem
+
+LAYER = problem(seqlen=1, heads=32, kv_heads=8, causal=True, page_size=16)
 
 
 def record(path, calls):
@@ -53,6 +57,42 @@ def test_counts_add_up_over_programs_and_over_calls_that_share_a_key(tmp_path):
     record(tmp_path / "s.toml", {short: 1, long: 2, problem(kv_len=0): 1})
     record(tmp_path / "s.toml", {short: 4, problem(): 1})
     assert weights(tmp_path / "s.toml") == {short.key: 7, problem(): 1}
+
+
+def test_steps_add_up_over_programs_and_stay_a_few_dozen(tmp_path):
+    chance, total = np.random.default_rng(0), 0
+    for _ in range(3):
+        recorder = Recorder(tmp_path / "s.toml")
+        recorder.counter(problem())()
+        for _ in range(100):
+            q_lens = np.append(np.ones(chance.integers(40), int), chance.choice([1, 90, 2000]))
+            step = Step(LAYER, q_lens, q_lens + chance.integers(5000, size=len(q_lens)))
+            recorder.count_step(step, 8)
+            total += 8 * step.cost
+        recorder.save()
+    *steps, call = load_study(tmp_path / "s.toml").cases
+    assert (call.problem, call.weight, len(steps)) == (problem(), 3, MAX_STEPS)
+    assert len({case.problem.key for case in steps}) == MAX_STEPS
+    assert sum(c.weight * Step.of(c.problem).cost for c in steps) == pytest.approx(total, 1e-3)
+
+
+@pytest.mark.parametrize(
+    ("q_lens", "kv_lens", "hints"),
+    [
+        ([1, 1, 1, 1], [700, 90, 3, 0], (1, 32768)),
+        ([1, 1], [700, 90], (2, 32768)),
+        ([4, 1], [700, 90], (0, 0)),
+        ([30, 40], [30, 40], (0, 0)),
+        ([30, 40, 0], [30, 40, 0], (72, 72)),
+    ],
+)
+def test_a_recorded_step_keeps_its_lengths_and_hints(tmp_path, q_lens, kv_lens, hints):
+    recorder, step = Recorder(tmp_path / "s.toml"), Step(LAYER, *np.array([q_lens, kv_lens]), hints)
+    recorder.count_step(step, 5)
+    recorder.save()
+    (case,) = load_study(tmp_path / "s.toml").cases
+    assert (case.problem, case.weight) == (step.problem, 5)
+    assert (case.problem.query_lengths, case.problem.key_lengths) == ((*q_lens,), (*kv_lens,))
 
 
 def test_a_users_file_and_an_edited_recording_stay_as_they_are(tmp_path, caplog):

@@ -29,7 +29,7 @@ def likely_gain(state: ProblemState) -> float:
 
 
 def priority(state: ProblemState, now: datetime) -> float:
-    return state.case.weight * staleness(state, now) * likely_gain(state)
+    return state.case.priority * staleness(state, now) * likely_gain(state)
 
 
 class RationedScreening(Screening):

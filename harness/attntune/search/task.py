@@ -41,7 +41,7 @@ class ProblemState:
     searched: bool = False
 
     def __post_init__(self) -> None:
-        self.priority = self.case.weight
+        self.priority = self.case.priority
         self.result = ProblemResult(
             name=self.case.name,
             weight=self.case.weight,

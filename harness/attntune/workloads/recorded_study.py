@@ -60,7 +60,8 @@ class RecordedStudy:
                 bodies[key] = workload
             weights[key] += count
 
-        parts, self._keys = [_HEAD, *self._step_parts(steps)], {}
+        head = _HEAD + 'search_by = "time"\n' * bool(steps)
+        parts, self._keys = [head, *self._step_parts(steps)], {}
         room = (MAX_STUDY_MIB << 20) - 1024 - sum(map(len, parts[1:]))
         for key, weight in weights.most_common(MAX_PROBLEMS - len(self._steps)):
             body = _rendered(found) if isinstance(found := bodies[key], Problem) else found

@@ -8,12 +8,18 @@ from numpy.typing import NDArray
 
 from attntune.problem import MAX_DECODE_TOKENS, Problem, Sizes, entry_sizes, size_class
 
-MAX_STEPS = 48  # in a study, so that a tune of five minutes has some seconds for each
-# A step's cost only steers the sample, so rough ratios of a data-centre GPU will do.
+MAX_STEPS = 32  # in a study, which a tune then searches all together
+# A decode's sizes recur exactly and a mixed step's do not, so a decode is more worth a place.
+_DECODE_FAVOUR = 6
 _FLOPS_PER_BYTE, _LAUNCH_BYTES = 200, 12_000_000
 
 Lengths = NDArray[np.int64]
 Hints = tuple[int, int]  # max_seqlen_q and max_seqlen_k
+
+
+def rough_cost(read_bytes: int, flops: int) -> float:
+    """In proportion to a call's time on a data-centre GPU. It steers samples and searches."""
+    return _LAUNCH_BYTES + read_bytes + flops / _FLOPS_PER_BYTE
 
 
 def layer_of(problem: Problem) -> Problem:
@@ -38,10 +44,9 @@ class Step:
         reach = sum(layer.sides) + 1
         keys = int(np.minimum(kv_lens, q_lens + reach).sum())
         pairs = int(q_lens @ np.minimum(kv_lens - (q_lens // 2) * layer.causal, reach))
-        per_pair = 2 * layer.heads / _FLOPS_PER_BYTE
-        per_key = layer.kv_heads * layer.kv_element_bytes
         dims = layer.head_dim + layer.value_dim
-        self.cost = _LAUNCH_BYTES + dims * (keys * per_key + max(pairs, 0) * per_pair)
+        key_bytes = layer.kv_heads * dims * layer.kv_element_bytes
+        self.cost = rough_cost(keys * key_bytes, 2 * layer.heads * dims * max(pairs, 0))
 
     @staticmethod
     def of(problem: Problem) -> "Step":
@@ -54,27 +59,28 @@ class Step:
 
     @property
     def problem(self) -> Problem:
-        batch, seqlen, kv_len, _ = self.sizes
+        batch, seqlen, kv_len, tokens = self.sizes
+        is_dense = self.decodes and tokens == batch * seqlen  # the table knows both forms as one
         return replace(
             self.layer,
             op="decode" if self.decodes else "prefill",
             batch=batch,
             seqlen=seqlen,
             kv_len=kv_len,
-            seqlens=tuple(self.q_lens.tolist()),
+            seqlens=None if is_dense else tuple(self.q_lens.tolist()),
             kv_lens=tuple(self.kv_lens.tolist()),
         )
 
     @property
     def name(self) -> str:
-        """With the batch, the tokens unless each sequence has one, and the mean context."""
-        batch, _, _, tokens = self.sizes
+        """With the batch, its tokens, and the mean context or else the longest sequence."""
+        batch, longest, _, tokens = self.sizes
         mixed = self.layer.cached and self.q_lens.min() <= MAX_DECODE_TOKENS
         context = self.kv_lens.sum() // max(np.count_nonzero(self.kv_lens), 1)
         words = (
             "decode" if self.decodes else "mixed" if mixed else "prefill",
             f"b{batch}" + (f"-t{tokens}" if tokens != batch else ""),
-            f"kv{context}",
+            f"kv{context}" if self.layer.cached else f"s{longest}",
             f"w{sum(self.layer.window) + 1}" if self.layer.window else "",
         )
         return "-".join(filter(None, words))
@@ -125,7 +131,8 @@ class StepSample:
         steps = [group.step for group in groups]
         kinds = np.array([numbers.setdefault((s.layer, s.decodes), len(numbers)) for s in steps])
         places = np.log2(np.array([(*step.sizes, step.cost) for step in steps]))
-        costs, kept = np.array([group.cost for group in groups]), np.ones(len(groups), bool)
+        favour = np.array([_DECODE_FAVOUR if step.decodes else 1 for step in steps])
+        costs, kept = favour * [group.cost for group in groups], np.ones(len(groups), bool)
         while np.count_nonzero(kept) > most and np.isfinite(costs[cheapest := costs.argmin()]):
             costs[cheapest] = np.inf
             others = np.flatnonzero(kept & (kinds == kinds[cheapest]))
@@ -133,5 +140,5 @@ class StepSample:
                 continue
             nearest = others[np.abs(places[others] - places[cheapest]).sum(axis=1).argmin()]
             self._join(groups[nearest], groups[cheapest].step, groups[cheapest].cost)
-            costs[nearest], kept[cheapest] = groups[nearest].cost, False
+            costs[nearest], kept[cheapest] = favour[nearest] * groups[nearest].cost, False
         return [groups[index] for index in np.flatnonzero(kept)]

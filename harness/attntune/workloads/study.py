@@ -5,6 +5,7 @@ import itertools
 import logging
 import math
 import os
+import statistics
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -19,6 +20,7 @@ from attntune.problem import Problem
 from attntune.workloads import masks, values
 from attntune.workloads.document import Node, parse_document
 from attntune.workloads.keys import AXES, LIST_VALUED, problem_of, tag
+from attntune.workloads.steps import rough_cost
 
 SCHEMA_VERSION = 1
 MAX_PROBLEMS = 10_000
@@ -32,6 +34,7 @@ _STUDY_KEYS = (
     "name",
     "budget",
     "regime",
+    "search_by",
     "max_error",
     "workload",
     "backends",
@@ -58,6 +61,12 @@ class Case:
     problem: Problem
     restrictions: tuple[Restriction, ...] = ()
     max_error: float | None = None  # the relative error that its winner may have
+    cost: float = 1.0  # of a call, beside the study's others, if the search goes by time
+
+    @property
+    def priority(self) -> float:
+        """Its share of the search."""
+        return self.weight * self.cost
 
 
 @dataclass(frozen=True)
@@ -140,7 +149,9 @@ def parse_study(text: str, path: Path) -> Study:
             "Shorten the lists, or split the study."
         )
     restriction, max_error = _restriction(keys), _max_error(keys, None)
-    cases = (case for workload in workloads for case in workload.cases(restriction, max_error))
+    cases = [case for workload in workloads for case in workload.cases(restriction, max_error)]
+    if "search_by" in keys and keys["search_by"].parse(values.search_by) == "time":
+        cases = _with_costs(cases)
     return Study(
         name=keys["name"].parse(values.name) if "name" in keys else root.path.stem,
         budget_s=keys["budget"].parse(values.duration_s) if "budget" in keys else DEFAULT_BUDGET_S,
@@ -209,7 +220,14 @@ class _Workload:
             yield Case(label, weight, problem, restrictions, max_error)
 
 
-def _with_unique_names(cases: Iterator[Case]) -> Iterator[Case]:
+def _with_costs(cases: list[Case]) -> list[Case]:
+    """They average 1, so the study keeps its share of a night that has others too."""
+    costs = [rough_cost(case.problem.read_bytes, case.problem.flops) for case in cases]
+    mean = statistics.fmean(costs, [case.weight for case in cases])
+    return [replace(case, cost=cost / mean) for case, cost in zip(cases, costs, strict=True)]
+
+
+def _with_unique_names(cases: list[Case]) -> Iterator[Case]:
     uses: Counter[str] = Counter()
     for case in cases:
         name = case.name

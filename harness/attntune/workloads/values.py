@@ -13,6 +13,7 @@ from attntune.problem import Accumulate, Dtype, KvDtype, Op, Quantize, TensorDty
 T = TypeVar("T")
 # Whether the card rests between samples, or is held at its power limit.
 Regime = Literal["burst", "sustained"]
+Purpose = Literal["serving", "training", "inference"]  # of a study that is made from a model
 
 _LARGEST_COUNT = 1 << 62
 _OFF = ("none", "false", "off", "no")
@@ -34,6 +35,7 @@ _QUANTIZED: dict[str, Quantize | None] = {
 }
 _OPS: dict[str, Op] = {"prefill": "prefill", "decode": "decode", "backward": "backward"}
 _REGIMES: dict[str, Regime] = {name: name for name in get_args(Regime)}
+_PURPOSES: dict[str, Purpose] = {name: name for name in get_args(Purpose)}
 SWITCHES = {
     **dict.fromkeys(("true", "yes", "on", "1"), True),
     **dict.fromkeys(("false", "no", "off", "0"), False),
@@ -81,6 +83,14 @@ def op(value: object) -> Op:
 
 def regime(value: object) -> Regime:
     return _one_of(value, _REGIMES, "a regime")
+
+
+def purpose(value: object) -> Purpose:
+    return _one_of(value, _PURPOSES, "a kind of study")
+
+
+def search_by(value: object) -> str:
+    return _one_of(value, {"weight": "weight", "time": "time"}, "a way to share out the search")
 
 
 def switch(value: object) -> bool:
@@ -193,6 +203,14 @@ def duration_s(value: object) -> float:
     if seconds <= 0:
         raise InputError(f"{value!r} is not a length of time. Write it like 90s, 10m or 1h30m.")
     return seconds
+
+
+def media_size(value: object) -> tuple[int, ...]:
+    """Height, width and perhaps frames."""
+    parts = re.split(r"\s*[x\u00d7*]\s*", str(value).strip().lower())
+    if len(parts) not in (2, 3) or not all(re.fullmatch(r"0*[1-9]\d{0,5}", x) for x in parts):
+        raise InputError(f"{value!r} is not a size. Write it like 1024x1024 or 720x1280x81.")
+    return tuple(map(int, parts))
 
 
 def name(value: object) -> str:

@@ -6,10 +6,12 @@ from dataclasses import dataclass, replace
 
 from attntune.errors import InputError
 from attntune.workloads.models.config import HEADS, KV_HEADS, ModelConfig
-from attntune.workloads.models.layer import Layer, Model, layers_text, shape
+from attntune.workloads.models.layer import Layer, MediaSize, Model, layers_text, shape
 
 _BATCHES = (1, 2)  # classifier-free guidance runs two
 _CLIP_TOKENS = 77
+_USUAL_IMAGE = MediaSize(1024, 1024)
+_LATENT_PIXELS = 8  # along a side, with the usual autoencoders
 _BLOCKS = (
     *("num_layers", "n_layers", "num_hidden_layers", "depth", "num_single_layers"),
     *("num_mmdit_layers", "num_single_dit_layers"),
@@ -22,8 +24,9 @@ class _PipelineInput:
 
     text: int = 0
     joint: bool = False  # whether text and image are one sequence; if not, there is cross-attention
-    media: int = 4096
-    output: str = "a 1024 x 1024 image"
+    size: MediaSize = _USUAL_IMAGE
+    token_frames: int = 1  # that the autoencoder makes one of, after the first
+    token_pixels: int = 16  # along a side, unless the config has patches of more than one latent
 
 
 # By the start of the class's name.
@@ -31,13 +34,13 @@ _PIPELINE_INPUTS = {
     **dict.fromkeys(("flux", "chroma", "qwenimage", "zimage"), _PipelineInput(512, joint=True)),
     **dict.fromkeys(("auraflow", "lumina2"), _PipelineInput(256, joint=True)),
     "sd3": _PipelineInput(333, joint=True),
-    "cogvideox": _PipelineInput(226, joint=True),
-    "hunyuanvideotransformer": _PipelineInput(256, True, 118_800, "129 frames of 1280 x 720"),
-    "mochi": _PipelineInput(256, True, 44_520, "163 frames of 848 x 480"),
-    "wan": _PipelineInput(512, False, 32_760, "81 frames of 832 x 480"),
-    "ltxvideo": _PipelineInput(128, False, 7392, "161 frames of 704 x 512"),
+    "cogvideox": _PipelineInput(226, True, MediaSize(480, 720, 49), 4),
+    "hunyuanvideotransformer": _PipelineInput(256, True, MediaSize(720, 1280, 129), 4),
+    "mochi": _PipelineInput(256, True, MediaSize(480, 848, 163), 6),
+    "wan": _PipelineInput(512, False, MediaSize(480, 832, 81), 4),
+    "ltxvideo": _PipelineInput(128, False, MediaSize(512, 704, 161), 8, 32),
     "pixart": _PipelineInput(300),
-    "sanatransformer": _PipelineInput(300),
+    "sanatransformer": _PipelineInput(300, token_pixels=32),
     "hunyuandit": _PipelineInput(333),
     "dit": _PipelineInput(),
     "transformer2d": _PipelineInput(),
@@ -68,10 +71,11 @@ def _read_transformer(config: ModelConfig, model: Model) -> None:
             "within windows is missing. ATTNTUNE_RECORD finds the real calls."
         )
         usage = _PipelineInput()
-    media = _media_tokens(config)
+    size = model.size_for(usage.size.frames)
+    media = None if size else _media_tokens(config)
     text = usage.text and (config.count("max_text_seq_length", "text_len") or usage.text)
-    source = "as the config sizes it" if media else f"as for {usage.output}"
-    media = media or usage.media
+    source = "as the config sizes it" if media else f"as for {size or usage.size}"
+    media = media or _tokens_of(size or usage.size, usage, config)
     prompt = f", and {text} of text" if text else ""
     model.notes.append(f"The lengths are {media:,} latent tokens, {source}{prompt}.")
 
@@ -91,6 +95,16 @@ def _read_transformer(config: ModelConfig, model: Model) -> None:
         heads = config.count("num_cross_attention_heads") or heads
         head_dim = config.count("cross_attention_head_dim") or problem.head_dim
         model.add(replace(own, name="cross", shape=shape(heads, head_dim), keys=text))
+
+
+def _tokens_of(size: MediaSize, usage: _PipelineInput, config: ModelConfig) -> int:
+    patch = (config.counts("patch_size") or (1,))[-1]
+    pixels = _LATENT_PIXELS * patch if patch > 1 else usage.token_pixels
+    if config.type.startswith("wan") and config.count("out_channels", "out_dim") == 48:
+        pixels *= 2  # Wan 2.2's autoencoder
+    frames = ((size.frames or 1) - 1) // usage.token_frames + 1
+    frames = -(-frames // (config.count("patch_size_t") or 1))
+    return max(1, size.height // pixels) * max(1, size.width // pixels) * frames
 
 
 def _media_tokens(config: ModelConfig) -> int | None:
@@ -137,6 +151,8 @@ def _read_unet(config: ModelConfig, model: Model) -> None:
             model.left_out.append(f"{name}: this kind of block is not understood.")
 
     sides = (config.counts("sample_size") or (64,)) * 2
+    if size := model.size_for(frames=None):
+        sides = (size.height // _LATENT_PIXELS, size.width // _LATENT_PIXELS)
     model.notes.append(
         f"The lengths are for latents of {sides[0]} x {sides[1]}, and {_CLIP_TOKENS} text tokens."
     )

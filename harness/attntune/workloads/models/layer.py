@@ -1,12 +1,24 @@
 """What a config says about attention."""
 
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from attntune.errors import InputError
 from attntune.problem import MAX_LENGTH, Dtype, KvDtype, Problem
 
 MAX_HEAD_DIM = 256
+
+
+class MediaSize(NamedTuple):
+    """Of an image or a video, in pixels."""
+
+    height: int
+    width: int
+    frames: int | None = None
+
+    def __str__(self) -> str:
+        sides = f"{self.width} x {self.height}"
+        return f"{self.frames} frames of {sides}" if self.frames else f"a {sides} image"
 
 
 @dataclass(frozen=True)
@@ -62,11 +74,22 @@ def layers_text(count: int, name: str) -> str:
 @dataclass
 class Model:
     name: str
+    size: MediaSize | None = None  # as the user gave it
+    sized: bool = False  # whether any layer's lengths follow that
     dtype: Dtype = "bf16"
     kv_dtype: KvDtype | None = None
     layers: list[Layer] = field(default_factory=list)
     left_out: list[str] = field(default_factory=list)  # what cannot be tuned, and why
     notes: list[str] = field(default_factory=list)  # what was assumed
+
+    def size_for(self, frames: int | None) -> MediaSize | None:
+        """The user's size, for a part that usually takes so many frames, or None for images."""
+        if self.size is None:
+            return None
+        if self.size.frames and not frames:
+            raise InputError("it takes images, and --size has frames. Give HEIGHTxWIDTH.")
+        self.sized = True
+        return self.size._replace(frames=self.size.frames or frames)
 
     def add(self, layer: Layer, unsupported: str | None = None) -> None:
         if max(layer.shape.head_dim, layer.shape.value_dim) > MAX_HEAD_DIM:

@@ -11,7 +11,7 @@ from attntune.workloads.models import model_defaults
 from attntune.workloads.models.config import HEADS, ModelConfig
 from attntune.workloads.models.diffusion import read_denoiser
 from attntune.workloads.models.language import SEQ2SEQ_HEADS, read_decoder_or_encoder, read_seq2seq
-from attntune.workloads.models.layer import Model
+from attntune.workloads.models.layer import MediaSize, Model
 from attntune.workloads.models.vision import PATCH, read_vision
 
 _IN_FOLDER = ("config.json", "transformer/config.json", "unet/config.json", "params.json")
@@ -27,7 +27,7 @@ _ABOUT_OTHER_LAYERS = re.compile(
 )
 
 
-def read_model(path: Path) -> Model:
+def read_model(path: Path, size: MediaSize | None = None) -> Model:
     """From a config.json, or the folder that holds one."""
     if path.is_dir():
         path = next((path / n for n in _IN_FOLDER if (path / n).exists()), path / _IN_FOLDER[0])
@@ -39,11 +39,13 @@ def read_model(path: Path) -> Model:
             ModelConfig(_read_json(modelopt)).part("quantization").overridden(stated.given)
         )
         config = config.overridden({"quantization_config": quantization.given})
-    model = Model(_name(path, config))
+    model = Model(_name(path, config), size)
     try:
         _read_parts(config, model)
     except InputError as error:
         raise InputError(f"{path}: {error}") from None
+    if size and not model.sized:
+        raise InputError(f"{path}: --size is for images and videos, and this model takes neither.")
     if all(layer.optional for layer in model.layers):
         raise InputError(
             f"{path}: none of this model's attention can be tuned yet. {' '.join(model.left_out)}"

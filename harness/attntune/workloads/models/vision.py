@@ -21,6 +21,10 @@ def read_vision(config: ModelConfig, model: Model, optional: bool = False) -> No
         return
     heads = config.required(*HEADS)
     problem = shape(heads, config.head_dim(heads), config.count(*KV_HEADS))
+    frames = config.count("num_frames", "frames_per_clip") or 1
+    if size := model.size_for(frames if config.key("tubelet_size") else None):
+        sides = [size.height, size.width]
+        config = config.overridden({"image_size": sides, "num_frames": size.frames})
     tokens = _tokens(config)
     if not tokens:
         model.notes.append("Images are given 1,024 and 4,096 patches: the config sets no size.")
