@@ -1,6 +1,6 @@
 """Unchanged models with and without `attntune.register_sdpa()`: their times, and their agreement.
 
-    python benchmarks/sdpa.py [--compile] [CASE ...]
+    python benchmarks/sdpa.py [--masks] [--compile] [CASE ...]
 
 The two sides alternate in one process, and the times are the wall clock's, with the host's share.
 The prediction is PyTorch's time, less what the model's attention calls gain when timed alone.
@@ -31,7 +31,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 import attntune
 from attntune.integrations.sdpa import routing
-from benchmarks.sdpa_models import CASES, Case
+from benchmarks.sdpa_models import ALL_CASES, CASES, MASKED_CASES, Case
 
 NOISE_ALLOWED = 2
 SAMPLE_S = 0.02
@@ -74,10 +74,19 @@ def in_type(case: Case, dtype: torch.dtype) -> Case:
 def build(name: str, device: str, tiny: bool = False) -> Case:
     torch.manual_seed(0)
     with torch.device(device):
-        case = CASES[name](tiny)
+        case = ALL_CASES[name](tiny)
     case.model.to(device)
     for key, parameter in case.model.named_parameters():
-        if key.endswith(("qkv.weight", "in_proj_weight", "to_q.weight", "to_k.weight")):
+        if key.endswith(
+            (
+                "qkv.weight",
+                "in_proj_weight",
+                "to_q.weight",
+                "to_k.weight",
+                "query.weight",
+                "key.weight",
+            )
+        ):
             # Attention is then far from uniform, and matters to the result.
             torch.nn.init.normal_(parameter, std=parameter.shape[1] ** -0.5)
     return in_type(case, torch.bfloat16)
@@ -99,7 +108,8 @@ def watched() -> Iterator[tuple[list[Any], list[Any]]]:
     taken, left, attend = [], [], routing.attend
 
     def watching(*arguments: Any, **options: Any) -> Any:
-        out = attend(*arguments, **options)
+        with mock.patch.object(routing, "attend", attend):  # it may call itself
+            out = attend(*arguments, **options)
         (left if out is None else taken).append((arguments, options))
         return out
 
@@ -157,11 +167,14 @@ def race(ours: Callable[[], Any], pytorchs: Callable[[], Any], rounds: int) -> R
 
 def one_call(*arguments: Any, **options: Any) -> Callable[[], Any]:
     """With its backward pass, if its tensors require gradients."""
-    leaves = [x.detach().requires_grad_(x.requires_grad) for x in arguments[:3]]
-    if not leaves[0].requires_grad:
-        return lambda: sdpa(*leaves, *arguments[3:], **options)
-    d_out = torch.randn_like(leaves[0])
-    return lambda: torch.autograd.grad(sdpa(*leaves, *arguments[3:], **options), leaves, d_out)
+    own = tree_map_only(
+        torch.Tensor, lambda x: x.detach().requires_grad_(x.requires_grad), arguments
+    )
+    leaves = [x for x in own if torch.is_tensor(x) and x.requires_grad]
+    if not leaves:
+        return lambda: sdpa(*own, **options)
+    d_out = torch.randn_like(own[0])
+    return lambda: torch.autograd.grad(sdpa(*own, **options), leaves, d_out)
 
 
 def attention_seconds(calls: list[Any], rounds: int) -> tuple[float, float]:
@@ -194,7 +207,7 @@ def compare(name: str, case: Case, rounds: int, compiling: bool) -> bool:
     return found.holds
 
 
-def small_calls(device: str, rounds: int) -> None:
+def small_calls(device: str, rounds: int, masked: bool) -> None:
     """The host limits these, so they show what a call costs it."""
 
     def qkv(q_len: int, dtype: torch.dtype = torch.bfloat16, grad: bool = False) -> list[Any]:
@@ -203,12 +216,20 @@ def small_calls(device: str, rounds: int) -> None:
         return [x.transpose(1, 2).requires_grad_(grad) for x in made]
 
     print(f"\n{'A small call, in us':25}{'ours':>8}{'PyTorch':>9}   speed-up (range)")
-    for name, call in {
-        "128 queries": one_call(*qkv(128)),
-        "1 query": one_call(*qkv(1)),
-        "forward and backward": one_call(*qkv(128, grad=True)),
-        "float32, left to PyTorch": one_call(*qkv(128, torch.float32)),
-    }.items():
+    keep = torch.rand(128, 128, device=device) < 0.5
+    plain = {
+        "128 queries": qkv(128),
+        "1 query": qkv(1),
+        "forward and backward": qkv(128, grad=True),
+        "float32, left to PyTorch": qkv(128, torch.float32),
+    }
+    with_masks = {
+        "a boolean mask": [*qkv(128), keep],
+        "a bias": [*qkv(128), keep.bfloat16()],
+        "1 query, left to PyTorch": [*qkv(1), keep[:1]],
+    }
+    for name, arguments in (with_masks if masked else plain).items():
+        call = one_call(*arguments)
         found = race(call, call, rounds)
         print(f"{name:25}{1e6 * found.ours_s:8.1f}{1e6 * found.pytorchs_s:9.1f}   {found}")
 
@@ -217,11 +238,12 @@ def main() -> int:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    parser.add_argument("cases", nargs="*", metavar="CASE", help=f"of {', '.join(CASES)}")
+    parser.add_argument("cases", nargs="*", metavar="CASE", help=f"of {', '.join(ALL_CASES)}")
     parser.add_argument("--rounds", type=int, default=9, help="the pairs in each race")
+    parser.add_argument("--masks", action="store_true", help="run the cases that have masks")
     parser.add_argument("--compile", action="store_true", help="time them under torch.compile")
     arguments = parser.parse_args()
-    if unknown := set(arguments.cases) - set(CASES):
+    if unknown := set(arguments.cases) - set(ALL_CASES):
         parser.error(f"There is no case {', '.join(sorted(unknown))}.")
     if arguments.rounds < 2:
         parser.error("--rounds must be at least 2.")
@@ -235,10 +257,10 @@ def main() -> int:
     )
     verdicts = [
         compare(name, build(name, "cuda"), arguments.rounds, arguments.compile)
-        for name in arguments.cases or CASES
+        for name in arguments.cases or (MASKED_CASES if arguments.masks else CASES)
     ]
     if not arguments.cases:
-        small_calls("cuda", arguments.rounds)
+        small_calls("cuda", arguments.rounds, arguments.masks)
     return int(not all(verdicts))
 
 

@@ -84,12 +84,12 @@ def unet(tiny: bool) -> Case:
     return Case(model, inputs | {"timestep": 500})
 
 
-def vit(batch: int, trains: bool) -> Callable[[bool], Case]:
+def vit(batch: int, trains: bool, family: str = "vit") -> Callable[[bool], Case]:
     def build(tiny: bool) -> Case:
         import timm
 
         sizes = {"img_size": 80, "depth": 2, "embed_dim": 128, "num_heads": 2} if tiny else {}
-        model = timm.create_model("vit_base_patch16_224", **sizes)
+        model = timm.create_model(f"{family}_base_patch16_224", **sizes)
         side = model.patch_embed.img_size
         return Case(model, {"x": randn(2 if tiny else batch, 3, *side)}, trains)
 
@@ -105,11 +105,31 @@ def encoder(trains: bool, padded: bool = False) -> Callable[[bool], Case]:
         layer = torch.nn.TransformerEncoderLayer(width, heads, 4 * width, 0.0, batch_first=True)
         inputs = {"src": randn(batch, tokens, width)}
         if padded:
-            lengths = torch.linspace(tokens // 4, tokens, batch)
-            inputs["src_key_padding_mask"] = torch.arange(tokens) >= lengths[:, None]
+            inputs["src_key_padding_mask"] = padding(batch, tokens)
         return Case(torch.nn.TransformerEncoder(layer, layers), inputs, trains)
 
     return build
+
+
+def bert(batch: int, trains: bool) -> Callable[[bool], Case]:
+    """Transformers' BERT-base with its usual attention, which passes a boolean mask."""
+
+    def build(tiny: bool) -> Case:
+        from transformers import BertConfig, BertModel
+
+        sizes = {"num_hidden_layers": 2, "hidden_size": 128, "num_attention_heads": 2}
+        dropouts = {"attention_probs_dropout_prob": 0, "hidden_dropout_prob": 0}
+        config = BertConfig(vocab_size=100, **dropouts, **(sizes if tiny else {}))
+        rows, tokens = (2, 40) if tiny else (batch, 512)
+        inputs = {"input_ids": torch.randint(100, (rows, tokens)), "return_dict": False}
+        inputs["attention_mask"] = ~padding(rows, tokens)
+        return Case(BertModel(config, add_pooling_layer=False), inputs, trains)
+
+    return build
+
+
+def padding(batch: int, tokens: int) -> Any:
+    return torch.arange(tokens) >= torch.linspace(tokens // 4, tokens, batch)[:, None]
 
 
 CASES: dict[str, Callable[[bool], Case]] = {
@@ -124,3 +144,13 @@ CASES: dict[str, Callable[[bool], Case]] = {
     "encoder": encoder(trains=False),
     "encoder-training": encoder(trains=True),
 }
+# BEiT adds a bias that it learns, and the encoder makes its padding into an additive mask.
+MASKED_CASES: dict[str, Callable[[bool], Case]] = {
+    "beit-b128": vit(128, trains=False, family="beit"),
+    "beit-b128-training": vit(128, trains=True, family="beit"),
+    "padded-encoder-training": encoder(trains=True, padded=True),
+    "padded-bert": bert(32, trains=False),
+    "padded-bert-b2": bert(2, trains=False),
+    "padded-bert-training": bert(32, trains=True),
+}
+ALL_CASES = CASES | MASKED_CASES

@@ -1,4 +1,4 @@
-"""Unchanged models of diffusers, timm and PyTorch after `register_sdpa()`, tiny and random."""
+"""Unchanged models of diffusers, timm and others after `register_sdpa()`, tiny and random."""
 
 import sys
 from importlib.util import find_spec
@@ -14,7 +14,7 @@ if not find_spec("timm"):
 
 from attntune.integrations.sdpa import routing
 from benchmarks import sdpa
-from benchmarks.sdpa_models import CASES
+from benchmarks.sdpa_models import ALL_CASES
 
 pytestmark = pytest.mark.usefixtures(torch_device.__name__)
 
@@ -33,9 +33,10 @@ def _timm():
             del sys.modules[name]
 
 
-@pytest.mark.parametrize(
-    "name", [name for name in CASES if name not in ("vit-b1", "vit-b8-training")]
-)
+AT_OTHER_SIZES = ("vit-b1", "vit-b8-training", "padded-bert-b2")
+
+
+@pytest.mark.parametrize("name", [name for name in ALL_CASES if name not in AT_OTHER_SIZES])
 def test_a_model_agrees_with_pytorchs_own_attention(name, monkeypatch):
     if DEVICE == "cpu":  # only a GPU's fast path calls the function
         monkeypatch.setattr(torch.backends.mha, "_is_fastpath_enabled", False)
@@ -59,3 +60,5 @@ def test_the_benchmark_runs(monkeypatch, capsys):
     case = sdpa.build("encoder-training", DEVICE, tiny=True)
     assert sdpa.compare("encoder-training", case, rounds=2, compiling=False)
     assert capsys.readouterr().out.split()[-2:] == ["2", "0"]
+    sdpa.small_calls(DEVICE, rounds=2, masked=True)
+    assert len(capsys.readouterr().out.strip().splitlines()) == 4
