@@ -22,6 +22,7 @@ import warnings
 from collections.abc import Iterator
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any, NamedTuple
 from unittest import mock
 
@@ -33,7 +34,8 @@ import torch
 import transformers
 
 import attntune
-from attntune.integrations.transformers import fallback, layer, plans
+from attntune.integrations import support
+from attntune.integrations.transformers import fallback, plans
 from benchmarks import tiny_models
 
 FAILURES = ("DIFFERS", "RAISES", "SILENT")
@@ -62,14 +64,15 @@ def float_attention(q: Any, k: Any, v: Any, **options: Any) -> Any:
     scores = torch.einsum("bihd,bjhd->bhij", q, k) * (options["scale"] or q.shape[3] ** -0.5)
     if softcap := options["softcap"]:
         scores = softcap * torch.tanh(scores / softcap)
+    scores = scores + options.get("bias", 0)
     q_len, kv_len = q.shape[1], k.shape[1]
     ahead = torch.arange(kv_len) - torch.arange(kv_len - q_len, kv_len)[:, None]
     left, right = (torch.inf if x < 0 else x for x in options.get("window") or (-1, -1))
     seen = (ahead >= -left) & (ahead <= (0 if options["causal"] else right))
-    # A sink of -1e30 takes all the weight of a row without keys, and none of any other.
-    sinks = torch.full((q.shape[2],), -1e30) if options["sinks"] is None else options["sinks"]
+    scores = scores.masked_fill(~(seen & options.get("mask", True)), -torch.inf)
+    sinks = torch.full((q.shape[2],), -torch.inf) if options["sinks"] is None else options["sinks"]
     sinks = sinks[:, None, None].expand(*scores.shape[:3], 1)
-    weights = torch.cat((scores.masked_fill(~seen, -torch.inf), sinks), -1).softmax(-1)
+    weights = torch.ops.aten._safe_softmax(torch.cat((scores, sinks), -1), -1)  # 0 without keys
     return torch.einsum("bhij,bjhd->bihd", weights[..., :-1], v).contiguous()
 
 
@@ -83,6 +86,10 @@ def float_paged_attention(q: Any, k: Any, v: Any, table: Any, lengths: Any, **op
         for row, length in enumerate(lengths.tolist())
     ]
     return torch.cat(rows)
+
+
+def _hopper(_: int) -> Any:
+    return SimpleNamespace(kind=SimpleNamespace(arch="sm_90"))
 
 
 @contextlib.contextmanager
@@ -101,11 +108,16 @@ def instrumented(device: str, stand_in: bool) -> Iterator[tuple[list[str], set[s
 
     dense = float_attention if stand_in else plans.attention
     paged = float_paged_attention if stand_in else plans.paged_attention
+    asking = support.why_unsupported.__wrapped__
+    packing = (lambda keep: keep) if stand_in else plans.packed_mask
     with (
+        mock.patch.object(plans, "packed_mask", packing),
         mock.patch.object(plans, "attention", functools.partial(through, dense)),
         mock.patch.object(plans, "paged_attention", functools.partial(through, paged)),
-        mock.patch.object(layer, "KERNEL_DEVICE", device),
-        mock.patch.object(layer, "_16_BITS", (torch.float32,)),
+        mock.patch.object(support, "KERNEL_DEVICE", device),
+        mock.patch.object(support, "TYPES", {torch.float32: "fp16"}),
+        mock.patch.object(support, "open_device", _hopper if stand_in else support.open_device),
+        mock.patch.object(support, "why_unsupported", functools.cache(asking)),
         mock.patch.object(fallback._logger, "warning_once", messages.add),
     ):
         yield calls, messages

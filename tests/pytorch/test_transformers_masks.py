@@ -48,10 +48,12 @@ def random_case(rng):
     return case
 
 
-def test_a_plan_computes_what_sdpa_does_with_the_same_mask():
+def test_a_plan_computes_what_sdpa_does_with_the_same_mask(monkeypatch):
     """Plain PyTorch stands in for the kernels, so that there can be many cases."""
+    from attntune.integrations.transformers import masks as planning
     from benchmarks.architectures import instrumented
 
+    monkeypatch.setattr(planning, "LONGEST_MASKED", 10)  # so that both ways come up
     rng, layer = random.Random(0), transformers.AttentionInterface()
     cases = 600
     with instrumented("cpu", stand_in=True) as (calls, _):
@@ -61,13 +63,17 @@ def test_a_plan_computes_what_sdpa_does_with_the_same_mask():
             assert (masks["attntune"] is None) == (masks["sdpa"] is None), case
             q = torch.randn(3, 2, case["q_len"], 8)
             k, v = torch.randn(2, 3, 2, 20 if case["static"] else case["past"] + case["q_len"], 8)
+            extras = {"is_causal": "causal" in case["maker"]}
+            if rng.random() < 0.25:
+                extras["position_bias"] = torch.randn(1, 2, q.shape[2], k.shape[2])
             found, wanted = (
-                layer[name](None, q, k, v, mask, is_causal="causal" in case["maker"])[0]
-                for name, mask in masks.items()
+                layer[name](None, q, k, v, mask, **extras)[0] for name, mask in masks.items()
             )
+            if "position_bias" in extras and masks["sdpa"] is not None:
+                wanted *= masks["sdpa"].any(3)[:, 0, :, None, None]  # a query without keys gets 0
             assert torch.allclose(found, wanted, atol=1e-5), case
             assert masks["sdpa"] is None or torch.equal(*masks.values()), case
-    assert len(calls) > 0.85 * cases
+    assert len(calls) == cases
 
 
 @pytest.mark.parametrize("maker", MAKERS)
@@ -80,6 +86,13 @@ def test_the_mask_of_a_long_padded_batch_is_never_built(maker):
     assert mask.shape == (3, 1, 20_000, 20_000)
     assert isinstance(mask.attntune_plan.plan, Ragged)
     assert mask._built is None
+
+
+def test_nor_is_that_of_a_band_with_holes():
+    padding = torch.ones(3, 20_000, dtype=torch.bool)
+    padding[0, 5:9] = False
+    mask = make_mask("create_sliding_window_causal_mask", "attntune", 20_000, padding)
+    assert mask.attntune_plan.plan.keep.shape == (3, 1, 1, 20_000)
 
 
 def test_a_mask_that_a_model_changes_has_no_plan():
@@ -98,7 +111,8 @@ def test_a_mask_that_a_model_changes_has_no_plan():
     [
         *((kind, "kernels") for kind in ("gpt2", "qwen3_moe", "deepseek_v3", "whisper", "vit")),
         ("pegasus_x", "kernels"),  # its decoder's layers are not marked as causal
-        ("t5", "Transformers"),
+        ("t5", "kernels"),
+        ("bloom", "Transformers"),
         ("mamba", "no attention"),
     ],
 )

@@ -31,11 +31,10 @@ TOKENS = 28
 @pytest.fixture
 def fallbacks(monkeypatch):
     """The log's messages about layers left to Transformers. A test pops those that it expects."""
-    from attntune.integrations.transformers import fallback, layer
+    from attntune.integrations.transformers import fallback
 
     attntune.register_transformers()
     messages = set()
-    monkeypatch.setattr(layer, "KERNEL_DEVICE", DEVICE)
     monkeypatch.setattr(fallback._logger, "warning_once", messages.add)
     yield messages
     assert not messages

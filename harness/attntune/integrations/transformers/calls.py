@@ -3,10 +3,12 @@
 import functools
 from typing import Any
 
+from attntune.integrations.pytorch import block_masks
 from attntune.integrations.pytorch.arrays import TORCH
 from attntune.integrations.pytorch.modes import is_recorded
 from attntune.integrations.pytorch.routing import attend
-from attntune.runtime.call import HINTS, Call
+from attntune.problem import MASK_TENSORS
+from attntune.runtime.call import HINTS, Call, given
 from attntune.runtime.execute import forward_again
 
 
@@ -23,13 +25,21 @@ def repeated_step(q: Any, k: Any, v: Any, scale: Any) -> Any:
 
 @functools.lru_cache(maxsize=64)
 def _step_options(scale: Any) -> tuple[Any, ...]:
-    return Call({}, causal=True, scale=scale, dropout=0.0, heads_first=True)[HINTS:]
+    return Call({}, causal=True, scale=scale, heads_first=True)[HINTS:]
 
 
-def attention(q: Any, k: Any, v: Any, sinks: Any = None, **options: Any) -> Any:
+def packed_mask(keep: Any) -> Any:
+    return dict(zip(MASK_TENSORS, block_masks.from_dense(keep), strict=True))
+
+
+def attention(
+    q: Any, k: Any, v: Any, sinks: Any = None, mask: Any = None, bias: Any = None, **options: Any
+) -> Any:
+    """`mask` is what `packed_mask` gives."""
     tensors = {"q": q, "k": k, "v": v}
-    if sinks is not None:
-        tensors["sinks"] = sinks
+    if not (sinks is mask is bias is None):
+        tensors.update(given(sinks=sinks, bias=bias))
+        tensors.update(mask or {})
     if "cu_seqlens_q" in options:
         tensors["cu_seqlens_q"] = options.pop("cu_seqlens_q")
         tensors["cu_seqlens_k"] = options.pop("cu_seqlens_k")

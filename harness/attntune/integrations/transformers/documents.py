@@ -8,7 +8,8 @@ from typing import Any
 import torch
 
 from attntune.integrations.transformers.fallback import is_causal
-from attntune.integrations.transformers.plans import Plan, split_at
+from attntune.integrations.transformers.lazy_mask import built
+from attntune.integrations.transformers.plans import Dense, Plan, split_at
 
 
 def are_offsets_for(module: Any, q: Any, k: Any) -> bool:
@@ -36,21 +37,21 @@ def _is_for_text(config: Any) -> bool:
     )
 
 
-def packed_plan(plan: Plan, mask: Any, q: Any, extras: dict[str, Any]) -> Plan | str:
+def packed_plan(plan: Plan, mask: Any, module: Any, q: Any, extras: dict[str, Any]) -> Plan:
     offsets = extras["cu_seq_lens_q"]
     memo = getattr(getattr(mask, "attntune_plan", None), "packed", [])
     if memo and memo[0] is offsets:
-        packed: Plan | str = memo[1]
+        packed: Plan = memo[1]
         return packed
     split = split_at(plan, offsets, extras.get("max_length_q"), q.shape[0], q.shape[2])
-    packed = split or "the packed batch also has padding"
+    packed = split or Dense(False, None, q.shape[2], narrow_mask(built(mask), module, q, extras))
     if not torch.compiler.is_compiling():  # a checkpointed layer may have no side effects
         memo[:] = offsets, packed
     return packed
 
 
 def narrow_mask(mask: Any, module: Any, q: Any, extras: dict[str, Any]) -> Any:
-    """For Transformers' own attention, which takes no notice of offsets."""
+    """For a call with a mask, or for Transformers' own attention, which ignores offsets."""
     batch, _, length, _ = q.shape
     tokens = torch.arange(batch * length, device=q.device).view(batch, 1, length)
     documents = torch.bucketize(tokens, extras["cu_seq_lens_q"].to(q.device).long(), right=True)

@@ -1,22 +1,23 @@
 """The function that each attention layer of a Transformers model calls."""
 
-import functools
+import operator
 from typing import Any
 
 import torch
 
+from attntune.integrations import support
+from attntune.integrations.pytorch.bias import aligned
 from attntune.integrations.transformers.calls import repeated_step
 from attntune.integrations.transformers.documents import are_offsets_for, narrow_mask, packed_plan
 from attntune.integrations.transformers.fallback import is_causal, transformers_attention
 from attntune.integrations.transformers.lazy_mask import built
-from attntune.integrations.transformers.plans import Dense, Plan, SameKeys
-from attntune.problem import MAX_HEAD_DIM
+from attntune.integrations.transformers.plans import Dense, MaskPlan, Plan, SameKeys
 
-KERNEL_DEVICE = "cuda"
-_16_BITS = (torch.float16, torch.bfloat16)
 # These change the result. Most other extra arguments are the whole model's, passed down to all.
-_UNSUPPORTED = ("position_bias", "sinks", "head_mask", "indices", "block_indices")
-_SPECIAL = frozenset((*_UNSUPPORTED, "output_attentions", "cu_seq_lens_q", "softcap", "s_aux"))
+_UNSUPPORTED = ("sinks", "head_mask", "indices", "block_indices")
+_SPECIAL = frozenset(
+    (*_UNSUPPORTED, "position_bias", "output_attentions", "cu_seq_lens_q", "softcap", "s_aux")
+)
 
 
 def attention_layer(
@@ -35,40 +36,50 @@ def attention_layer(
     if is_plain and (out := repeated_step(q, k, v, scaling)) is not None:
         return out, None
 
-    if not (q.dtype in _16_BITS and q.dtype == k.dtype == v.dtype):
+    if not (q.dtype in support.TYPES and q.dtype == k.dtype == v.dtype):
         q, k, v = _in_16_bits(q, k, v)
-    plan = _why_unsupported(q, k, v, extras) or _plan_of(mask, module, q, k, extras)
+    if q.ndim == k.ndim == 4 and q.shape[0] == 1 != k.shape[0]:  # learned queries
+        q = q.expand(k.shape[0], -1, -1, -1)
     is_packed = extras.get("cu_seq_lens_q") is not None and are_offsets_for(module, q, k)
-    if is_packed and not isinstance(plan, str):
-        plan = packed_plan(plan, mask, q, extras)
-    if isinstance(plan, str):
+    sinks = extras.get("s_aux")
+    if not (reason := _why_unsupported(q, k, v, mask, extras)):
+        trains = bool(dropout) or (
+            torch.is_grad_enabled()
+            and (q.requires_grad or k.requires_grad or v.requires_grad or _is_trained(sinks))
+        )
+        plan, bias = _plan_of(mask, module, q, k, v, extras, is_packed, trains)
+        reason = _why_no_kernel(plan, q, v, bias, trains)
+    if reason:
         mask = narrow_mask(built(mask), module, q, extras) if is_packed else built(mask)
         extras |= {"dropout": dropout, "scaling": scaling}
-        return transformers_attention(plan, module, q, k, v, mask, **extras)
+        return transformers_attention(reason, module, q, k, v, mask, **extras)
 
-    sinks = extras.get("s_aux")
-    out = plan.attend(
-        q,
-        k,
-        v,
-        scale=scaling,
-        softcap=extras.get("softcap"),
-        sinks=sinks if sinks is None or sinks.dtype == q.dtype else sinks.float(),
-        dropout=dropout,
-        deterministic=bool(extras.get("deterministic")),
-    )
-    return out, None
+    options = {
+        "scale": scaling,
+        "softcap": extras.get("softcap"),
+        "sinks": sinks if sinks is None or sinks.dtype == q.dtype else sinks.float(),
+    }
+    if bias is not None:
+        options["bias"] = aligned(bias, k.shape[2])
+    if trains:
+        options |= {"dropout": dropout, "deterministic": bool(extras.get("deterministic"))}
+    return plan.attend(q, k, v, **options), None
+
+
+def _is_trained(tensor: Any) -> bool:
+    return tensor is not None and tensor.requires_grad and torch.is_grad_enabled()
 
 
 def _in_16_bits(q: Any, k: Any, v: Any) -> tuple[Any, Any, Any]:
     """Casts as autocast would for SDPA. A norm or a rotation may also leave q and k in float32."""
     dtype, device = v.dtype, v.device.type
-    if device == KERNEL_DEVICE and torch.is_autocast_enabled(device) and dtype != torch.float64:
+    is_cast = device == support.KERNEL_DEVICE and torch.is_autocast_enabled(device)
+    if is_cast and dtype != torch.float64:
         dtype = torch.get_autocast_dtype(device)
-    return (q.to(dtype), k.to(dtype), v.to(dtype)) if dtype in _16_BITS else (q, k, v)
+    return (q.to(dtype), k.to(dtype), v.to(dtype)) if dtype in support.TYPES else (q, k, v)
 
 
-def _why_unsupported(q: Any, k: Any, v: Any, extras: dict[str, Any]) -> str | None:
+def _why_unsupported(q: Any, k: Any, v: Any, mask: Any, extras: dict[str, Any]) -> str | None:
     for name in _UNSUPPORTED:
         if name in extras and extras[name] is not None:
             return f"the kernels take no {name}"
@@ -76,48 +87,88 @@ def _why_unsupported(q: Any, k: Any, v: Any, extras: dict[str, Any]) -> str | No
         return "the kernels return no attention weights"
     if not q.ndim == k.ndim == v.ndim == 4:
         return "its tensors are not [batch, heads, tokens, dim]"
-    (batch, heads, q_len, dim), (kv_batch, kv_heads, kv_len, _) = q.shape, k.shape
-    v_batch, v_heads, _, v_dim = v.shape
+    (batch, heads, q_len, _), (kv_batch, kv_heads, kv_len, _) = q.shape, k.shape
+    v_batch, v_heads, _, _ = v.shape
     if not (batch == kv_batch == v_batch and kv_heads == v_heads and heads % kv_heads == 0):
         return "its queries, keys and values are broadcast against each other"
-    if dim > MAX_HEAD_DIM or v_dim > MAX_HEAD_DIM:
-        return f"its head dim is over {MAX_HEAD_DIM}"
     if batch == 0 or q_len == 0 or kv_len == 0:
         return "it has no tokens"
-    trains = q.requires_grad or k.requires_grad or v.requires_grad
-    reason: str | None = _why_no_kernel(q.device, q.dtype, trains)
+    for each in (None if _carried(mask, q, k) else mask, extras.get("position_bias")):
+        if each is None:
+            continue
+        is_known = torch.is_tensor(each) and (each.is_floating_point() or each.dtype == torch.bool)
+        if not (is_known and support.broadcasts(each.shape, (batch, heads, q_len, kv_len))):
+            return "its mask or bias does not fit its scores"
+    return None
+
+
+def _carried(mask: Any, q: Any, k: Any) -> MaskPlan | None:
+    carried: MaskPlan | None = getattr(mask, "attntune_plan", None)
+    fits = carried is not None and carried.sizes == (q.shape[0], q.shape[2], k.shape[2])
+    return carried if fits else None
+
+
+def _plan_of(
+    mask: Any,
+    module: Any,
+    q: Any,
+    k: Any,
+    v: Any,
+    extras: dict[str, Any],
+    is_packed: bool,
+    trains: bool,
+) -> tuple[Plan, Any]:
+    """The plan that computes what SDPA does with this mask, and the bias to add, if any."""
+    bias, plan = extras.get("position_bias"), None
+    if carried := _carried(mask, q, k):
+        plan = carried.plan
+        cannot_decode = isinstance(plan, SameKeys) and not SameKeys.takes(k, v, trains)
+        plan = carried.dense if bias is not None or cannot_decode else plan
+    elif mask is None:
+        plan = _plan_without_mask(module, q, k.shape[2], extras)
+    if is_packed and plan and bias is None:
+        plan = packed_plan(plan, mask, module, q, extras)
+    elif is_packed:
+        plan, mask = None, narrow_mask(built(mask), module, q, extras)
+    if plan is None and mask.dtype == torch.bool:
+        plan = Dense(False, None, k.shape[2], mask)
+        is_step = mask.shape == (q.shape[0], 1, 1, k.shape[2]) and q.shape[2] == 1
+        if is_step and bias is None and SameKeys.takes(k, v, trains):
+            plan = SameKeys.of(mask[:, 0, 0])
+    elif plan is None:
+        plan, bias = Dense(False, None, k.shape[2]), mask if bias is None else bias + mask
+    return plan, bias if bias is None or bias.dtype == q.dtype else bias.float()
+
+
+def _plan_without_mask(module: Any, q: Any, kv_len: int, extras: dict[str, Any]) -> Dense:
+    q_len = q.shape[2]
+    if q_len == 1:
+        return Dense(True, None, kv_len)  # causal or not, it sees all; tables tune the former
+    if not is_causal(module, q, extras.get("is_causal")):
+        return Dense(False, None, kv_len)
+    return (
+        Dense(True, None, q_len) if q_len <= kv_len else Dense(False, (-1, q_len - kv_len), kv_len)
+    )
+
+
+def _why_no_kernel(plan: Plan, q: Any, v: Any, bias: Any, trains: bool) -> str | None:
+    reason: str | None = _ask_the_families(
+        q.device,
+        q.dtype,
+        trains or _is_trained(bias),
+        operator.index(q.shape[3]),
+        operator.index(v.shape[3]),
+        isinstance(plan, Dense) and plan.keep is not None,
+        None if bias is None else bias.dtype,
+    )
     return reason
 
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
-def _why_no_kernel(device: Any, dtype: Any, trains: bool) -> str | None:
-    if device.type != KERNEL_DEVICE:
-        return "its tensors are not on an NVIDIA GPU"
-    if dtype not in _16_BITS:
-        return f"it is in {dtype}, and the kernels take fp16 or bf16"
-    if (trains or dtype == torch.bfloat16) and _is_before_ampere(device):
-        return "bf16 and training need an Ampere GPU or a newer one"
-    return None
-
-
-@functools.cache
-def _is_before_ampere(device: Any) -> bool:
-    return bool(device.type == "cuda" and torch.cuda.get_device_capability(device) < (8, 0))
-
-
-def _plan_of(mask: Any, module: Any, q: Any, k: Any, extras: dict[str, Any]) -> Plan | str:
-    """The plan that computes what SDPA does with this mask, or why there is none."""
-    (batch, _, q_len, _), kv_len = q.shape, k.shape[2]
-    if mask is None:
-        if q_len == 1:
-            return Dense(True, None, kv_len)  # causal or not, it sees all; tables tune the former
-        if not is_causal(module, q, extras.get("is_causal")):
-            return Dense(False, None, kv_len)
-        return Dense(True, None, q_len) if q_len <= kv_len else "it has more queries than keys"
-    carried = getattr(mask, "attntune_plan", None)
-    if carried is not None and carried.sizes == (batch, q_len, kv_len):
-        plan: Plan | str = carried.plan
-        return plan
-    if mask.dtype == torch.bool and mask.shape == (batch, 1, 1, kv_len):
-        return SameKeys.of(mask[:, 0, 0])
-    return "its mask is one that the model or the caller made"
+def _ask_the_families(
+    device: Any, dtype: Any, trains: bool, dim: int, value_dim: int, mask: bool, bias: Any
+) -> str | None:
+    scores = {"mask": mask, "bias": bias is not None, "fp32_bias": bias == torch.float32}
+    return support.why_unsupported(
+        device, dtype, trains, True, head_dim=dim, head_dim_v=value_dim, **scores
+    )

@@ -31,7 +31,7 @@ class LazyMask(torch.Tensor):  # type: ignore[misc]
     @staticmethod
     def of(shape: tuple[int, ...], device: Any, build: Callable[[], Any]) -> Any:
         mask = torch.empty((), dtype=torch.bool, device=device).expand(shape).as_subclass(LazyMask)
-        mask._build, mask._built = build, None
+        mask._build, mask._built, mask.attntune_plan = build, None, None
         return mask
 
     @classmethod

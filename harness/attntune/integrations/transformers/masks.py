@@ -1,37 +1,25 @@
 """From Transformers' description of a mask to a plan, once for each forward pass.
 
-A model gets what it would get for SDPA: None, or a bool `[batch, 1, q_len, kv_len]`. Where the
-kernels can compute that mask, the tensor carries a plan. A mask that the model slices or adds to
-is a new tensor without one, so a plan never stands for another mask than its own.
+A model gets what it would get for SDPA: None, or a bool `[batch, 1, q_len, kv_len]`. The tensor
+carries a plan. A mask that the model slices or adds to is a new tensor without one, so a plan never
+stands for another mask than its own.
 """
 
-from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from transformers import masking_utils
 from transformers.utils.import_utils import is_tracing
 
-from attntune.integrations.transformers.lazy_mask import LazyMask
+from attntune.integrations.transformers.lazy_mask import LazyMask, built
 from attntune.integrations.transformers.loading import WITHOUT_SDPA
 from attntune.integrations.transformers.padding import ragged_plan
-from attntune.integrations.transformers.plans import Dense, Plan, Ragged, SameKeys
+from attntune.integrations.transformers.plans import Dense, MaskPlan, Plan, Ragged, SameKeys
 from attntune.problem import Window
 
-_OWN_PATTERN = (
-    "the mask is more than a causal band or a window, as when an image's tokens see ahead"
-)
-_HOLES = "the batch has padding between real tokens, or on both sides of a window"
-_TRACED = "a traced graph cannot read where a causal or windowed batch has its padding"
-
-
-@dataclass
-class MaskPlan:
-    """What a mask carries, as its attribute `attntune_plan`."""
-
-    sizes: tuple[int, int, int]  # batch, q_len, kv_len
-    plan: Plan | str  # a text says why there is none
-    packed: list[Any] = field(default_factory=list)  # document offsets, and the plan cut at them
+# Padding on the right takes reversed copies of q, k, v and the output, or else a mask of the keys.
+# The copies grow with the length, and what a mask costs the kernel with its square.
+LONGEST_MASKED = 4096
 
 
 def create_mask(**arguments: Any) -> Any:
@@ -48,7 +36,10 @@ def create_mask(**arguments: Any) -> Any:
     if is_step:
         mask = mask.contiguous()  # or generate() would copy it, without the plan
     plan = description.plan_for_one_query(mask) if is_step else description.plan_without_reading()
-    mask.attntune_plan = MaskPlan(description.sizes, plan)
+    keep = mask.detach()  # not the mask itself, or only the garbage collector would free the two
+    dense = Dense(False, None, keep.shape[3], keep) if is_step else description.dense_plan(keep)
+    dense = plan if isinstance(plan, Dense) else dense
+    mask.attntune_plan = MaskPlan(description.sizes, plan or dense, dense)
     return mask
 
 
@@ -59,8 +50,11 @@ def _create_lazy_mask(arguments: dict[str, Any]) -> Any:
     if not _needs_causal_mask(arguments) and description.sdpa_needs_no_mask():
         return None
     batch, q_len, kv_len = description.sizes
-    mask = LazyMask.of((batch, 1, q_len, kv_len), description.device, description.build)
-    mask.attntune_plan = MaskPlan(description.sizes, description.plan(mask))
+    # The plan has a twin of the mask, or only the garbage collector would free the two.
+    keep = LazyMask.of((batch, 1, q_len, kv_len), description.device, description.build)
+    mask = LazyMask.of(keep.shape, description.device, lambda: built(keep))
+    plan, dense = description.plan(keep), description.dense_plan(keep)
+    mask.attntune_plan = MaskPlan(description.sizes, plan or dense, dense)
     return mask
 
 
@@ -80,6 +74,7 @@ class _Description:
         self.device = arguments.get("device", "cpu")
         self.sees = arguments.get("mask_function", masking_utils.causal_mask_function)
         self.padding = arguments.get("attention_mask")
+        self.has_padding = self.padding is not None  # until its values have been read
         # A static cache keeps its q_offset in a tensor on the GPU.
         self.q_offset, self.kv_offset = arguments.get("q_offset", 0), arguments.get("kv_offset", 0)
         sees_all = self.sees is masking_utils.bidirectional_mask_function
@@ -139,42 +134,47 @@ class _Description:
         is_prefix = self.is_band and self.padding is None and self.window is None
         return SameKeys.of(mask[:, 0, 0], is_prefix)
 
-    def plan(self, mask: Any) -> Plan | str:
+    def dense_plan(self, mask: Any) -> Dense:
+        """A band needs only a mask of its keys, so the whole square is not built for it."""
+        if not (self.is_band and self._is_aligned()):
+            return Dense(False, None, self.sizes[2], mask)
+        if not self.has_padding:
+            return Dense(self.causal, self.window, self.filled)
+        keys = self._real_keys()[:, None, None, : self.filled].to(self.device)
+        return Dense(self.causal, self.window, self.filled, keys)
+
+    def plan(self, mask: Any) -> Plan | None:
+        """None where the dense plan is best. It refines `is_band` and `has_padding` for that."""
         batch, q_len, kv_len = self.sizes
         starts = None
         if not self.is_band:
             if getattr(self.sees, "__module__", None) == masking_utils.__name__:
                 starts = self._document_starts()
             if starts is None and (starts := self._starts_by_comparing(mask)) is None:
-                return _OWN_PATTERN
+                return None
         if not self._is_aligned():
-            return _OWN_PATTERN
+            return None
         filled = self.filled
         real = torch.ones((batch, kv_len), dtype=torch.bool, device="cpu")
         real = (real if self.padding is None else self._real_keys())[:, :filled].numpy()
         starts = None if starts is None else starts[:, :filled].cpu().numpy()
-        is_packed = starts is not None and starts[:, 1:].any()
-        if real.all() and not is_packed:
-            return Dense(self.causal, self.window, filled)
-        if plan := ragged_plan(self.causal, self.window, real, starts, q_len, self.device):
-            return plan
-        if self.causal or self.window or is_packed:
-            return _HOLES
-        return SameKeys.of(self._real_keys().to(self.device))
+        self.is_band = starts is None or not starts[:, 1:].any()
+        self.has_padding = not real.all()
+        if self.is_band and not self.has_padding:
+            return None
+        plan = ragged_plan(self.causal, self.window, real, starts, q_len, self.device)
+        copies = isinstance(plan, Ragged) and plan.reverse
+        return None if copies and self.is_band and filled <= LONGEST_MASKED else plan
 
-    def plan_without_reading(self) -> Plan | str:
+    def plan_without_reading(self) -> Plan | None:
         _, q_len, kv_len = self.sizes
-        if self.padding is not None and self.is_band and not (self.causal or self.window):
-            return SameKeys.of(self._real_keys())
-        if self.padding is not None or not self._is_aligned():
-            return _TRACED
-        if self.is_band:
-            return Dense(self.causal, self.window, self.filled)
+        if self.is_band or self.padding is not None or not self._is_aligned():
+            return None
         # Unlike a compiled graph, a CUDA graph cannot hold a number of documents that varies.
         if q_len != kv_len or not torch.compiler.is_compiling():
-            return "a traced graph cannot read where the documents or chunks of this batch begin"
+            return None
         if (starts := self._document_starts()) is None:
-            return _OWN_PATTERN
+            return None
         offsets = torch.nn.functional.pad(starts.flatten(), (0, 1), value=True).nonzero()[:, 0]
         offsets = offsets.int()
         return Ragged(self.causal, self.window, kv_len, offsets, offsets, q_len, kv_len)

@@ -9,7 +9,8 @@ from typing import Any
 
 import torch
 
-from attntune.integrations.transformers.calls import attention, paged_attention
+from attntune.integrations.transformers.calls import attention, packed_mask, paged_attention
+from attntune.integrations.transformers.lazy_mask import built
 from attntune.problem import Window
 
 _ALIGNED_ELEMENTS = 8  # the kernels copy a 16-bit tensor whose rows are not multiples of this
@@ -17,18 +18,35 @@ _ALIGNED_ELEMENTS = 8  # the kernels copy a 16-bit tensor whose rows are not mul
 
 @dataclass
 class Dense:
-    """No padding. The queries are the last of the first `filled` keys, and the rest are unused."""
+    """The queries are the last of the first `filled` keys, and the rest are unused.
+
+    It is the only plan that takes a bias, whose last axis has all the keys.
+    """
 
     causal: bool
     window: Window | None
     filled: int
+    keep: Any = None  # a boolean mask over those first keys, which narrows the band
+    _packed: dict[Any, Any] = field(default_factory=dict)  # that mask, by device
 
     def attend(self, q: Any, k: Any, v: Any, **options: Any) -> Any:
         if self.filled != k.shape[2]:
             k, v = k[:, :, : self.filled], v[:, :, : self.filled]
+            if "bias" in options:
+                options["bias"] = options["bias"][..., : self.filled]
+        if self.keep is not None:
+            options["mask"] = self._packed_on(q.device)
         return attention(
             q, k, v, heads_first=True, causal=self.causal, window=self.window, **options
         )
+
+    def _packed_on(self, device: Any) -> Any:
+        if device in self._packed:
+            return self._packed[device]
+        packed = packed_mask(built(self.keep).to(device))
+        if not torch.compiler.is_compiling():  # a checkpointed layer may have no side effects
+            self._packed[device] = packed
+        return packed
 
 
 @dataclass
@@ -43,7 +61,6 @@ class Ragged:
     max_seqlen_q: int
     max_seqlen_k: int
     reverse: bool = False  # the offsets and the window are for the tokens in reverse order
-    key_order: Any = None  # gathers the keys
 
     def attend(self, q: Any, k: Any, v: Any, **options: Any) -> Any:
         if self.filled != k.shape[2]:
@@ -52,8 +69,6 @@ class Ragged:
         q, k, v = [x.transpose(1, 2).flatten(0, 1) for x in (q, k, v)]
         if self.reverse:
             q, k, v = q.flip(0), k.flip(0), v.flip(0)
-        if self.key_order is not None:
-            k, v = [x.index_select(0, self.key_order.to(x.device)) for x in (k, v)]
         out = attention(
             q,
             k,
@@ -71,30 +86,22 @@ class Ragged:
 
 @dataclass
 class SameKeys:
-    """All queries of a row see the same keys: a step of generation, or an encoder's padding."""
+    """A step of generation: one query in each row, which sees some of the cache's keys."""
 
-    seen: Any  # bool [batch, kv_len]
     counts: Any  # int32 [batch]
     columns: Any  # int32 [batch, kv_len], those that are seen first; None if they are in that order
     _page_tables: dict[Any, Any] = field(default_factory=dict)
-    _gathered: Ragged | None = None
 
     @staticmethod
     def of(seen: Any, is_prefix: bool = False) -> "SameKeys":
         columns = None if is_prefix else _true_first(seen).int()
-        return SameKeys(seen, seen.sum(1, dtype=torch.int32), columns)
+        return SameKeys(seen.sum(1, dtype=torch.int32), columns)
 
-    def attend(
-        self, q: Any, k: Any, v: Any, dropout: float, deterministic: bool, **options: Any
-    ) -> Any:
-        trains = dropout or (
-            torch.is_grad_enabled()
-            and any(x is not None and x.requires_grad for x in (q, k, v, options["sinks"]))
-        )
-        unaligned = k.shape[3] % _ALIGNED_ELEMENTS or v.shape[3] % _ALIGNED_ELEMENTS
-        if trains or unaligned or q.shape[2] > 1:
-            options |= {"dropout": dropout, "deterministic": deterministic}
-            return self._gather(q.shape[2]).attend(q, k, v, **options)
+    @staticmethod
+    def takes(k: Any, v: Any, trains: bool) -> bool:
+        return not (trains or k.shape[3] % _ALIGNED_ELEMENTS or v.shape[3] % _ALIGNED_ELEMENTS)
+
+    def attend(self, q: Any, k: Any, v: Any, **options: Any) -> Any:
         q, counts = q.transpose(1, 2), self.counts.to(q.device)
         if self.columns is None:
             return paged_attention(q, k, v, None, counts, causal=False, kv_layout="HND", **options)
@@ -105,20 +112,18 @@ class SameKeys:
             self._page_tables[layout] = _page_table(self.columns.to(q.device), k.shape[1])
         return _decode(q, k, v, self._page_tables[layout], counts, **options)
 
-    def _gather(self, q_len: int) -> Ragged:
-        if self._gathered is not None:
-            return self._gathered
-        batch, kv_len = self.seen.shape
-        offsets_q = row_offsets(batch, q_len, self.seen.device)
-        offsets_k = torch.nn.functional.pad(self.counts.cumsum(0, dtype=torch.int32), (1, 0))
-        order = _true_first(self.seen.flatten())
-        plan = Ragged(False, None, kv_len, offsets_q, offsets_k, q_len, kv_len, key_order=order)
-        if not torch.compiler.is_compiling():  # a checkpointed layer may have no side effects
-            self._gathered = plan
-        return plan
-
 
 Plan = Dense | Ragged | SameKeys
+
+
+@dataclass
+class MaskPlan:
+    """What a mask carries, as its attribute `attntune_plan`."""
+
+    sizes: tuple[int, int, int]  # batch, q_len, kv_len
+    plan: Plan
+    dense: Dense  # computes the same, for a layer that the first cannot serve
+    packed: list[Any] = field(default_factory=list)  # document offsets, and the plan cut at them
 
 
 def row_offsets(batch: int, length: int, device: Any) -> Any:
@@ -126,8 +131,8 @@ def row_offsets(batch: int, length: int, device: Any) -> Any:
 
 
 def split_at(plan: Plan, offsets: Any, longest: Any, batch: int, length: int) -> Ragged | None:
-    """The plan with its sequences also cut at `offsets`. None if the batch has padding."""
-    if isinstance(plan, Dense) and plan.filled == length:
+    """The plan with its sequences also cut at `offsets`. None if it has padding or a mask."""
+    if isinstance(plan, Dense) and plan.filled == length and plan.keep is None:
         rows = row_offsets(batch, length, offsets.device)
         plan = Ragged(plan.causal, plan.window, length, rows, rows, length, length)
     if not isinstance(plan, Ragged) or plan.cu_seqlens_q is not plan.cu_seqlens_k:

@@ -1,0 +1,105 @@
+"""Layers that need the kernels' `mask` or `bias`. None may go to Transformers' own attention."""
+
+import gc
+import weakref
+
+import pytest
+
+from tests.support.pytorch import DEVICE, torch, torch_device
+from tests.support.transformers import (
+    TOKENS,
+    assert_generates_alike,
+    assert_trains_alike,
+    assert_within_noise,
+    batch,
+    fallbacks,
+    gemma_3,
+    models,
+)
+
+pytestmark = pytest.mark.usefixtures(torch_device.__name__, fallbacks.__name__)
+
+
+@pytest.mark.parametrize("kind", ["mistral", "gemma2", "gpt_oss"])
+def test_padding_in_the_middle_of_a_causal_row(kind):
+    three, (ids, mask) = models(kind), batch("holes")
+    assert_trains_alike(three, input_ids=ids, attention_mask=mask)
+    assert_generates_alike(three, ids, mask)
+
+
+@pytest.mark.parametrize("kind", ["mistral", "gemma2"])
+def test_a_padded_causal_batch_still_compiles_to_one_graph(kind):
+    three, (ids, mask) = models(kind, num_hidden_layers=1), batch("right")
+    compiled = torch.compile(three[0].train(), fullgraph=True, backend="eager")
+    assert_trains_alike(three, compiled, input_ids=ids, attention_mask=mask, use_cache=False)
+
+
+def test_a_layer_that_is_compiled_alone_gets_the_masks_values():
+    three, (ids, mask) = models("llama"), batch("holes")
+    for layer in three[0].model.layers:
+        layer.compile(fullgraph=True, backend="eager")
+    assert_trains_alike(three, input_ids=ids, attention_mask=mask, use_cache=False)
+
+
+@pytest.mark.parametrize("additive", [False, True])
+def test_a_callers_own_mask(additive):
+    ids, _ = batch("none")
+    mask = torch.rand(3, 1, TOKENS, TOKENS, device=DEVICE) < 0.5
+    mask = torch.where(mask, 0.0, torch.finfo(torch.float32).min) if additive else mask
+    assert_trains_alike(models("llama"), input_ids=ids, attention_mask=mask)
+
+
+def test_a_mask_is_packed_once_for_all_layers_and_freed_with_its_pass(monkeypatch):
+    from attntune.integrations.transformers import plans
+
+    packed, pack = [], plans.packed_mask
+
+    def packing(keep):
+        tensors = pack(keep)
+        packed.append(weakref.ref(tensors["mask_bits"]))
+        return tensors
+
+    monkeypatch.setattr(plans, "packed_mask", packing)
+    gc.disable()
+    try:
+        with torch.no_grad():
+            models("llama")[0](*batch("holes"))
+        assert [bits() for bits in packed] == [None]
+    finally:
+        gc.enable()
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_t5s_position_bias(compiled):
+    sizes = {"d_kv": 64, "d_ff": 64, "dropout_rate": 0, "initializer_factor": 0.7}
+    sizes["feed_forward_proj"] = "gated-gelu"  # rounding would flip a ReLU's gradient by chance
+    layers = {"num_hidden_layers": 2 - compiled, "num_decoder_layers": 2 - compiled}
+    three = models("t5", "AutoModelForSeq2SeqLM", **sizes, **layers, decoder_start_token_id=1)
+    (ids, mask), (targets, _) = batch("right"), batch("none", 19)
+    run = torch.compile(three[0].train(), fullgraph=True, backend="aot_eager") if compiled else None
+    inputs = {"attention_mask": mask, "decoder_input_ids": targets, "use_cache": False}
+    assert_trains_alike(three, run, input_ids=ids, **inputs)
+    tables = [
+        model.encoder.block[0].layer[0].SelfAttention.relative_attention_bias for model in three
+    ]
+    assert_within_noise(*(table.weight.grad for table in tables))
+    if not compiled:
+        assert_generates_alike(three, ids, mask)
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_the_tokens_of_an_image_see_ahead(compiled):
+    three, (ids, _) = gemma_3(), batch("none")
+    types = torch.zeros_like(ids)
+    types[1, 5:20] = 1
+    run = torch.compile(three[0].train(), backend="eager") if compiled else None
+    assert_trains_alike(three, run, input_ids=ids, token_type_ids=types, use_cache=False)
+
+
+def test_documents_stay_apart_in_a_padded_row():
+    (ours, *others), (ids, mask) = models("llama"), (x[:1] for x in batch("right"))
+    end = int(mask.sum())
+    alone = [torch.cat([m(ids[:, :9]).logits, m(ids[:, 9:end]).logits], 1) for m in others]
+    offsets = torch.tensor([0, 9, end], dtype=torch.int32, device=DEVICE)
+    packed = ours(ids, mask, cu_seq_lens_q=offsets, cu_seq_lens_k=offsets)
+    assert_within_noise(packed.logits[:, :end], *alone)
