@@ -1,6 +1,7 @@
 """The C++ launcher against the Python one: the same choices, and the same bits."""
 
 import contextlib
+import copy
 import os
 import random
 import re
@@ -83,6 +84,14 @@ class RandomCall:
         self.softcap, self.eighths = rarely(0, 30), rarely(0, 1, 1 if tuned else -1)
         self.hints = [chance.choice((-1, own, own)) for own in (seqlen, keys)]
         self.layout = "NHD" if cached else None
+
+    def with_more_tokens(self, chance):
+        """Of a ragged call: the next step of a server."""
+        other, more = copy.deepcopy(self), chance.randint(1, self.operands["q"][0][1])
+        for name in ("q", "out"):
+            (one, rows, *rest), dtype = self.operands[name]
+            other.operands[name] = ((one, rows + more, *rest), dtype)
+        return other
 
     def request(self):
         """The problem, and the views as a kernel takes them."""
@@ -190,7 +199,9 @@ def test_ten_thousand_calls_get_the_same_kernel_grid_and_argument(tmp_path):
     table, listed = attntune.DispatchTable.load(folder), sorted(GPUS, key=lambda kind: kind.name)
 
     lines, expected = [], []
-    for call in (*tuned, *(RandomCall(chance) for _ in range(10_000 - len(tuned)))):
+    steps = [call for call in tuned if call.extras["cu_seqlens_q"] and call.extras["page_table"]]
+    calls = tuned + [call.with_more_tokens(chance) for call in steps * 4]
+    for call in (*calls, *(RandomCall(chance) for _ in range(10_000 - len(calls)))):
         which = chance.randrange(2)
         kind = replace(listed[which], sm_count=chance.choice((listed[which].sm_count,) * 3 + (78,)))
         with contextlib.suppress(InputError):  # a few calls have too many rows for any grid
