@@ -6,7 +6,12 @@ import torch
 from vllm.config import CUDAGraphMode, set_current_vllm_config
 from vllm.engine.arg_utils import EngineArgs
 from vllm.forward_context import set_forward_context
-from vllm.model_executor.layers.attention import Attention, CrossAttention, EncoderOnlyAttention
+from vllm.model_executor.layers.attention import (
+    Attention,
+    ChunkedLocalAttention,
+    CrossAttention,
+    EncoderOnlyAttention,
+)
 from vllm.platforms.interface import DeviceCapability
 from vllm.utils.torch_utils import set_default_torch_dtype
 from vllm.v1.attention.backend import CommonAttentionMetadata
@@ -176,6 +181,15 @@ def test_an_fp8_cache_follows_the_layers_scales(config):
         served.step([1, 1], [31, 6], graph=graph)
 
 
+def test_a_chunked_layer_starts_afresh_in_each_chunk(config, recorded):
+    served = Served(config, ChunkedLocalAttention, attention_chunk_size=32)
+    common = served.common([50], [50])
+    q, out = served.run(served.builder.build(0, common), common.slot_mapping, rows=50)
+    served.keys[1, :18], served.values[1, :18] = served.keys[0, 32:50], served.values[0, 32:50]
+    served.assert_right(q, out, [32, 18], [32, 18], causal=True)
+    assert [case.problem.kv_lens for case in recorded()] == [(32, 18)]
+
+
 def test_an_encoder_sees_each_whole_sequence(config, recorded):
     served = Served(config, EncoderOnlyAttention, per_layer_sliding_window=12)
     common = served.common([33, 5], [33, 5])
@@ -197,7 +211,7 @@ def test_cross_attention_caches_the_encoders_keys(config, recorded):
         metadata = served.builder.build(0, served.common(q_lens, kv_lens, **encoder))
         q, out = served.run(metadata, None, sum(q_lens), places)
         served.assert_right(q, out, q_lens, sources)
-    assert {(case.problem.kv_len, case.problem.causal) for case in recorded()} == {(50, False)}
+    assert {(c.problem.kv_lens, c.problem.causal) for c in recorded()} == {((50, 20), False)}
 
 
 USUAL = {

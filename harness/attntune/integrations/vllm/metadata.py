@@ -65,7 +65,6 @@ class AttntuneMetadataBuilder(AttentionMetadataBuilder):  # type: ignore[misc]
         compilation = vllm_config.compilation_config
         self._layers = [compilation.static_forward_context[name] for name in layer_names]
         self._with_scales = [layer for layer in self._layers if layer.impl.scales]
-        self._attn_type = self._layers[0].impl.attn_type
         # The table stays the same from here on: a new one would compile in the midst of requests,
         # and would not reach the captured graphs.
         self._table = resolve_table(None)
@@ -74,7 +73,7 @@ class AttntuneMetadataBuilder(AttentionMetadataBuilder):  # type: ignore[misc]
             self._recorder.counts_calls = False
         self._problems: dict[bool, Counter[Problem]] = {}  # the layers, with and without a mask
         self._graph_hints: dict[tuple[int, int], Hints] = {}  # by batch and tokens
-        is_decoder = self._attn_type == AttentionType.DECODER
+        is_decoder = self._layers[0].impl.attn_type == AttentionType.DECODER
         self._load(causal=is_decoder and not vllm_config.attention_config.use_non_causal)
 
     def _load(self, causal: bool) -> None:
@@ -146,7 +145,7 @@ class AttntuneMetadataBuilder(AttentionMetadataBuilder):  # type: ignore[misc]
         q_lens = kv_lens = starts[1:] - starts[:-1]
         batch, tokens, hints = len(q_lens), common.num_actual_tokens, (0, 0)
         if self._layers[0].impl.has_cache:
-            kv_lens = self._context_lengths(common, batch) * (q_lens > 0)
+            kv_lens = _context_lengths(common, batch) * (q_lens > 0)
             if kv_lens.max(initial=0) <= MAX_DECODE_TOKENS:  # vLLM is warming up
                 return
             if is_uniform := tokens == batch * common.max_query_len:
@@ -156,11 +155,11 @@ class AttntuneMetadataBuilder(AttentionMetadataBuilder):  # type: ignore[misc]
         for layer, count in self._problems[common.causal].items() if q_lens.any() else ():
             self._recorder.count_step(Step(layer, q_lens, kv_lens, hints), count)
 
-    def _context_lengths(self, common: Any, batch: int) -> Lengths:
-        """They count any drafts as accepted. Of an encoder's, vLLM 0.26 gives only the longest."""
-        known = common.seq_lens_cpu_upper_bound
-        if known is not None and len(known) == batch:
-            lengths: Lengths = known.numpy().astype(np.int64)
-            if self._attn_type == AttentionType.DECODER or lengths.max() == common.max_seq_len:
-                return lengths
-        return np.full(batch, common.max_seq_len)
+
+def _context_lengths(common: Any, batch: int) -> Lengths:
+    """They count any drafts as accepted. A drafter may give only the longest."""
+    # vLLM 0.26 has those of cross-attention and of a chunked layer only under the first name.
+    for name in ("_seq_lens_cpu", "seq_lens_cpu_upper_bound"):
+        if (known := getattr(common, name, None)) is not None and len(known) == batch:
+            return np.array(known.numpy(), np.int64)
+    return np.full(batch, common.max_seq_len)
