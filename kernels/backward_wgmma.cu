@@ -165,7 +165,7 @@ class Consumer {
       if constexpr (kBias) {
         auto& bias = smem_.bias[at_.stage];
         Scoring::add_bias(params_, scores,
-                          bias.template of_warp<kPass.by_keys>(warp_, lane_anew()));
+                          bias.template of_warp<kPass.by_keys>(params_, warp_, lane_anew()));
       }
       if (mask_cuts) kept.apply(scores);
     };

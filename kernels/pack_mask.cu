@@ -4,6 +4,7 @@
 #include "attention/mask_layout.cuh"
 
 constexpr int kWarps = THREADS / kWarpSize;
+constexpr int kBlocksPerSm = 4;  // at least; left to itself, ptxas spills to fit more
 
 struct PackParams {
   const unsigned char* keep;  // [batch, heads, rows, columns]; each is 0 or 1
@@ -41,7 +42,7 @@ DEVICE u32 read_bits(const PackParams& params, const unsigned char* row, int col
 }
 
 // A warp takes a cell at a time.
-extern "C" __global__ void __launch_bounds__(THREADS)
+extern "C" __global__ void __launch_bounds__(THREADS, kBlocksPerSm)
     pack_mask(const __grid_constant__ PackParams params) {
   const int warp = threadIdx.x / kWarpSize, lane = threadIdx.x % kWarpSize;
   auto& by_row = ptx::dynamic_shared<u32[kWarps][kCellSize][2]>()[warp];
@@ -85,7 +86,7 @@ extern "C" __global__ void __launch_bounds__(THREADS)
 }
 
 // A thread block takes one side of one slice.
-extern "C" __global__ void __launch_bounds__(THREADS)
+extern "C" __global__ void __launch_bounds__(THREADS, kBlocksPerSm)
     index_mask(const __grid_constant__ PackParams params) {
   const MaskShape shape = params.shape;
   const int slice = blockIdx.x / 2, side = blockIdx.x % 2, words = shape.words(side);

@@ -135,7 +135,7 @@ DEVICE void load_keys_with_mask_or_bias(const Params& params, Storage& smem) {
       asked = near_end;
 
       ptx::Mbarrier& full = smem.k_pipe.acquire(at);
-      int bytes = kLoadedBytes<KeyTile> + has_bias * BlockBias::kBytes;
+      int bytes = kLoadedBytes<KeyTile> + has_bias * BlockBias::bytes(params);
       if constexpr (kMask) {
         BlockMask& mask = smem.mask[at.stage];
         mask.block = block, mask.more = next >= tile.first_block;
@@ -449,7 +449,7 @@ class Consumer {
     if (done) q_at_.advance();
   }
 
-  // While the block's scores are in flight. The votes come before the stage's release, so every
+  // While the block's scores are in flight. The vote comes before the stage's release, so every
   // lane has read it by then.
   DEVICE void read_mask() {
     if constexpr (kMask) {
@@ -466,7 +466,8 @@ class Consumer {
     ptx::pin(scores_.values);
     if constexpr (kBias) {
       scoring_.cap(params_, scores_);
-      scoring_.add_bias(params_, scores_, smem_.bias[k_at_.stage].of_warp<false>(warp_, lane_));
+      BlockBias& bias = smem_.bias[k_at_.stage];
+      scoring_.add_bias(params_, scores_, bias.of_warp<false>(params_, warp_, lane_));
       ptx::sync_warp();
     }
     smem_.k_pipe.release(k_at_, lane_ == 0);

@@ -98,7 +98,8 @@ inline void put_bias(Params& params, const Call& call, const Kernel& kernel) {
                  own.head_stride / width};
   if (kernel.q_box.rows == 0 || columns.empty()) return;
   const TileRule& tiles = std::get<TileRule>(kernel.rule);
-  const Box box = {unsigned(tiles.warps * tiles.slab_rows), unsigned(kBiasPanelColumns)};
+  const i64 rows = own.row_stride ? tiles.warps * tiles.slab_rows : kSharedBiasRows;
+  const Box box = {unsigned(rows), unsigned(kBiasPanelColumns)};
   encode_map(params.bias_map, columns, box, false);
 }
 

@@ -69,16 +69,21 @@ class StagedMask {
 };
 
 // A block of the bias, queries by keys. A float32 value takes two 16-bit columns.
+//
+// Where all queries share a row, as with additive padding masks, only 16 copies of it are loaded.
+// A whole tile's worth would have every SM queue for the same few lines of the L2.
 template <int kQueries, int kKeys>
 class BiasTile {
   static constexpr int kColumnsPerValue = kFp32Bias ? 2 : 1, kPanelColumns = 64;
-  using Layout =
-      SharedTile<kQueries, round_up(kKeys* kColumnsPerValue, kPanelColumns), kPanelColumns>;
+  static constexpr int kColumns = round_up(kKeys * kColumnsPerValue, kPanelColumns);
+  using Layout = SharedTile<kQueries, kColumns, kPanelColumns>;
 
  public:
-  static constexpr int kBytes = sizeof(Layout);
+  static DEVICE int bytes(const Params& params) {
+    return (params.bias.row_stride ? kQueries : kWarpRows) * kColumns * kElementBytes;
+  }
 
-  // The map's box has kQueries rows. TMA gives zeros past the edges.
+  // The map's box has as many rows as bytes() counts. TMA gives zeros past the edges.
   DEVICE void load(const ptx::TensorMap& map, int batch, int head, int query, int key,
                    ptx::Mbarrier& full) {
 #pragma unroll
@@ -93,6 +98,7 @@ class BiasTile {
   struct OfWarp {
     Layout& tile;
     u32 warp, lane;
+    u32 slab_rows;  // from one 16 queries to the next
 
     template <class Visit>
     DEVICE void for_each(Visit visit) const {
@@ -105,9 +111,9 @@ class BiasTile {
             visit(i, pair.x), visit(i + 1, pair.y);
           }
         } else {
-          const ptx::Fragment fragment = ptx::load_matrix<kByKeys>(
-              kByKeys ? tile.operand_address(n * kFragmentColumns, warp, lane)
-                      : tile.fragment_address(warp * kWarpRows, n, lane));
+          const ptx::Fragment fragment =
+              ptx::load_matrix<kByKeys>(kByKeys ? tile.operand_address(n * slab_rows, warp, lane)
+                                                : tile.fragment_address(warp * slab_rows, n, lane));
 #pragma unroll
           for (int i = 0; i < 8; ++i) {
             visit(8 * n + i, ptx::unpack<kDtype>(fragment.pairs[i / 2], i % 2));
@@ -118,7 +124,9 @@ class BiasTile {
 
     // For values i and i + 1 of the accumulator.
     DEVICE float2 fp32_pair(int i) const {
-      const u32 row = warp * kWarpRows + 8 * RowLanes::row_of(i), column = RowLanes::column_of(i);
+      const u32 row = warp * (kByKeys ? kWarpRows : slab_rows) + 8 * RowLanes::row_of(i);
+      const u32 column =
+          i / 8 * (kByKeys ? slab_rows : kFragmentColumns) + RowLanes::column_of(i % 8);
       const u32 down = lane / kLanesPerRow, across = RowLanes::first_column(lane);
       if constexpr (kByKeys) {
         return {*fp32_at(column, across, row, down), *fp32_at(column, across + 1, row, down)};
@@ -137,8 +145,8 @@ class BiasTile {
   };
 
   template <bool kByKeys>
-  DEVICE OfWarp<kByKeys> of_warp(u32 warp, u32 lane) {
-    return {tile_, warp, lane};
+  DEVICE OfWarp<kByKeys> of_warp(const Params& params, u32 warp, u32 lane) {
+    return {tile_, warp, lane, params.bias.row_stride ? kWarpRows : 0u};
   }
 
  private:

@@ -137,7 +137,7 @@ DEVICE void stream(const BackwardParams& params, Storage<kPass>& smem) {
                     full);
       };
       int bytes = sizeof(smem.streamed) / kStages + kStatsBytes;
-      if constexpr (kBias) bytes += Storage<kPass>::BlockBias::kBytes;
+      if constexpr (kBias) bytes += Storage<kPass>::BlockBias::bytes(params);
       if constexpr (kMask) {
         auto& mask = smem.mask[at.stage];
         mask.block = walk.block, mask.head = walk.head, mask.more = more;

@@ -9,7 +9,7 @@ import re
 import pytest
 
 from attntune.backends import registry
-from attntune.backends.families.helpers import copy_spec, merge_spec
+from attntune.backends.families.helpers import copy_spec, mask_spec, merge_spec
 from attntune.backends.families.probs import probs_kernel
 from attntune.backends.space import space_of
 from attntune.errors import CompileError
@@ -22,6 +22,7 @@ from attntune.measure.compiler import compile_config
 from attntune.workloads.study import Case, load_study
 from tests.support import samples
 from tests.support.marks import all_or_one, on_gpu
+from tests.support.masked import BIAS, MASK
 from tests.support.served import config_of
 from tests.support.spread import SERVED, SPREAD, problem_and_config
 
@@ -121,6 +122,32 @@ def test_the_eight_bit_standards_compile_cleanly(arch, shape):
 def test_the_training_standards_compile_cleanly(arch, shape):
     problem = samples.problem(**shape)
     assert_standards_compile(registry.preferred_family(problem, arch).name, problem, arch)
+
+
+@pytest.mark.parametrize(
+    ("arch", "shape"),
+    all_or_one(
+        ("sm_90", MASK | {"head_dim": 128}),
+        ("sm_90", BIAS),
+        ("sm_90", MASK | {"op": "backward"}),
+        ("sm_90", MASK | BIAS | {"op": "backward", "head_dim": 128, "bias_grad": True}),
+        ("sm_80", MASK | BIAS | {"head_dim": 128}),
+    ),
+)
+def test_the_standards_for_a_mask_or_a_bias_compile_cleanly(arch, shape):
+    problem = samples.problem(**shape)
+    assert_standards_compile(registry.preferred_family(problem, arch).name, problem, arch)
+    assert cache.build(shipped_tree(), mask_spec(arch)).why_rejected() is None
+
+
+@pytest.mark.parametrize("arch", ARCHS)
+def test_every_head_dim_has_a_config_for_a_mask_and_a_bias(arch):
+    ops = ("prefill", "backward")[: 1 + ARCHS[arch].has_bf16]
+    features = (MASK, BIAS, MASK | BIAS | {"fp32_bias": True, "bias_grad": True, "softcap": 9.0})
+    for op, head_dim, own in itertools.product(ops, (1, 72, 136, 192, 256), features):
+        problem = samples.problem(op=op, dtype="fp16", head_dim=head_dim, **own)
+        config = registry.preferred_family(problem, arch).default(problem, arch)
+        assert registry.why_illegal(config, problem.variant(arch)) is None
 
 
 @pytest.mark.parametrize("arch", registry.FAMILIES["backward_mma"].archs)

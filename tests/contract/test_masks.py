@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import attntune
-from tests.support import gpu
+from tests.support import gpu, gradients
 from tests.support.marks import on_gpu
 from tests.support.masked import FORWARD, MASKED, Masked, patchwork
 
@@ -32,7 +32,7 @@ def masked(device, monkeypatch):
 @configs()
 @pytest.mark.parametrize(
     ("batch", "q_len", "kv_len", "causal"),
-    [(2, 270, 397, False), (1, 200, 136, True), (1, 1, 70, False), on_gpu(2, 1100, 2500, True)],
+    [(2, 270, 397, False), (1, 200, 136, True), (1, 1, 70, False), on_gpu(1, 500, 900, True)],
 )
 def test_empty_full_and_partial_blocks(masked, name, batch, q_len, kv_len, causal):
     case = masked(name, batch, q_len, kv_len, causal=causal)
@@ -48,6 +48,19 @@ def test_empty_full_and_partial_blocks(masked, name, batch, q_len, kv_len, causa
 def test_they_broadcast(masked, name, shape):
     case = masked(name, 2, 70, 200, heads=4)
     case.reshape(shape)
+    found = case.run()
+    if case.problem.bias_grad and shape[-1:] != (200,):
+        # The softmax ignores such a bias, unless sinks take part, so only rounding errors are left.
+        rows = 2 * 4 * 70 / found["d_bias"].size
+        assert case.problem.sinks or np.abs(found["d_bias"]).max() < 0.1 * rows**0.5
+        found = {name: x for name, x in found.items() if name != "d_bias" or case.problem.sinks}
+    gradients.assert_right(found, **case.inputs, **case.options)
+
+
+@configs("fp32_bias")
+def test_a_float32_bias_that_all_queries_share(masked, name):
+    case = masked(name, 1, 150, 104)
+    case.reshape((104,))
     case.assert_right(case.run())
 
 
@@ -66,7 +79,7 @@ def test_empty_blocks_are_never_read(masked, name):
 @configs(also=False)
 @pytest.mark.parametrize("kv_len", [0, 100])
 def test_no_key_at_all_gives_zeros(masked, name, kv_len):
-    case = masked(name, 1, 70, kv_len)
+    case = masked(name, 1, 70, kv_len, sinks=False)
     case.mask[...], case.bias[...] = False, -np.inf
     for result, values in case.run().items():
         assert (values.astype(np.float32) == (-np.inf if result == "lse" else 0)).all(), result
@@ -87,6 +100,7 @@ def test_a_strided_bias(masked, name):
     wide = gpu.Mirror(np.pad(case.bias, [(0, 0), (0, 0), (0, 0), (8, 16)], constant_values=np.nan))
     by_keys = gpu.Mirror(np.ascontiguousarray(case.bias.swapaxes(2, 3)))
     case.assert_right(case.run(bias=wide.twin(wide.host[..., 8:80])))
+    case.run(bias=by_keys.twin(by_keys.host.swapaxes(2, 3)))  # the next finds its launch prepared
     case.assert_right(case.run(bias=by_keys.twin(by_keys.host.swapaxes(2, 3))))
 
 

@@ -34,11 +34,14 @@ FORWARD = {
     "wgmma-mask-d256": _entry("prefill_wgmma", gpu_only=True, head_dim=256, **MASK),
     "wgmma-bias-d64": _entry("prefill_wgmma", gpu_only=True, **BIAS),
     "wgmma-both-four-consumers": _entry(
-        "prefill_wgmma", {"query_tile": 256, "key_tile": 64}, gpu_only=True, **MASK | BIAS
+        "prefill_wgmma",
+        {"query_tile": 256, "key_tile": 64, "query_source": "smem"},
+        gpu_only=True,
+        **MASK | BIAS,
     ),
     "wgmma-mask-one-consumer": _entry(
         "prefill_wgmma",
-        {"query_tile": 64, "key_tile": 192, "ping_pong": False, "query_stages": 1},
+        {"query_tile": 64, "key_tile": 128, "ping_pong": False},
         gpu_only=True,
         **MASK,
     ),

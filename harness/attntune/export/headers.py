@@ -16,7 +16,14 @@ from attntune.gpu.sources import shipped_tree
 from attntune.problem import COMPILED, Problem, Variant
 
 _DTYPES = {"fp16": "kFp16", "bf16": "kBf16", "e4m3": "kE4m3", "int8": "kInt8"}
-_MASK_CONSTANTS = ("CELL_SIZE", "CELL_WORDS", "HEADER_WORDS", "MAX_CELLS", "BIAS_PANEL_COLUMNS")
+_MASK_CONSTANTS = (
+    "CELL_SIZE",
+    "CELL_WORDS",
+    "HEADER_WORDS",
+    "MAX_CELLS",
+    "BIAS_PANEL_COLUMNS",
+    "SHARED_BIAS_ROWS",
+)
 _C_TYPES: dict[Any, str] = {
     ctypes.c_int: "int",
     ctypes.c_uint32: "std::uint32_t",

@@ -91,7 +91,7 @@ class Plan:
 class PreparedCall:
     __slots__ = (
         "_count", "_fields", "_launch", "_shapes", "_sizes", "_spans", "_strides",
-        "made", "plan", "signature",
+        "_with_copies", "made", "plan", "signature",
     )  # fmt: skip
 
     def __init__(
@@ -114,6 +114,7 @@ class PreparedCall:
         )
         self._sizes = sizes
         self._count = plan.recorder and plan.recorder.counter(plan.problem.resized(sizes))
+        self._with_copies: tuple[list[str], Launch] | None = None  # and the copies' names
         # For tensors that all are usable in place.
         self._launch = plan.templates and plan.templates.launch_for(self._fields, strides)
 
@@ -152,7 +153,14 @@ class PreparedCall:
                 results, compiling = self.signature.results, plan.may_compile
                 staged = Staged(plan.device, library, views, copied, results, stream, compiling)
                 views, addresses = staged.views, [view.address for view in staged.views.values()]
-            launch = plan.prepare(self._sizes, views, self._strides)
+            known = self._with_copies
+            launch = (
+                known[1]
+                if known and known[0] == copied
+                else plan.prepare(self._sizes, views, self._strides)
+            )
+            if staged:  # as in every call with a bias whose rows are not aligned
+                self._with_copies = (copied, launch)
             if plan.templates and not staged:
                 self._launch = launch
                 plan.templates.add(launch, self._fields, self._strides, views)

@@ -10,6 +10,7 @@ from attntune.errors import InputError
 from attntune.gpu.memory import View, Views
 from attntune.problem import (
     FEATURES,
+    MASK_TENSORS,
     MAX_DECODE_TOKENS,
     MAX_LENGTH,
     TENSOR_ARGUMENTS,
@@ -48,6 +49,8 @@ def _primal(name: str) -> str:
 
 
 def _spoken(name: str) -> str:
+    if name in MASK_TENSORS:
+        return "mask"
     return name.removesuffix("s") if name.endswith("_scales") else name
 
 

@@ -14,7 +14,7 @@ from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
 
 from attntune.backends.families.grids import TileRule
-from attntune.backends.families.masking import BIAS_PANEL_COLUMNS, broadcast_bias, mask_params
+from attntune.backends.families.masking import bias_box, broadcast_bias, mask_params
 from attntune.backends.families.params import BackwardParams, LaunchPlan, Params, PreparedLayout
 from attntune.backends.families.preparation import PREPARE_SMEM_BYTES, PREPARE_THREADS
 from attntune.gpu import tensor_map
@@ -181,7 +181,7 @@ class Launcher(ABC):
     def _set_bias_map(scratch: Scratch, field: str, views: Views, queries: int) -> None:
         if views["k"].shape[1]:  # a map cannot be empty, and without keys it is not used
             bias = broadcast_bias(views["bias"], views["q"])
-            scratch.set_map(field, bias, tensor_map.Box(queries, BIAS_PANEL_COLUMNS), False)
+            scratch.set_map(field, bias, bias_box(bias, queries), False)
 
 
 class ForwardLauncher(Launcher):

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 
 from attntune.backends.families.grids import ceil_div, round_up
 from attntune.gpu.memory import View, element_bytes
+from attntune.gpu.tensor_map import Box
 from attntune.problem import ELEMENT_BYTES, Variant
 
 # As in kernels/attention/mask_layout.cuh.
@@ -12,7 +13,7 @@ CELL_WORDS = 128  # of one side of a partial cell
 _CELLS_PER_WORD, HEADER_WORDS = 32, 7
 MAX_CELLS = 1 << 28  # so that 32 bits can count them, and the index's words
 
-BIAS_PANEL_COLUMNS = 64
+BIAS_PANEL_COLUMNS, SHARED_BIAS_ROWS = 64, 16
 _STAGED_HEADER_BYTES = 128
 FEATURES = ("mask", "bias", "fp32_bias")
 
@@ -43,6 +44,11 @@ def broadcast_bias(bias: View, q: View) -> View:
     return bias._replace(shape=shape, strides=(*strides[:3], 1), dtype=q.dtype)
 
 
+def bias_box(bias: View, queries: int) -> Box:
+    """For a block of so many queries. BiasTile in kernels/attention/hopper_mask.cuh says why."""
+    return Box(queries if bias.strides[1] else SHARED_BIAS_ROWS, BIAS_PANEL_COLUMNS)
+
+
 def why_step_illegal(knob: str, step: int, variant: Variant) -> str | None:
     if variant.has("mask") and step % CELL_SIZE and CELL_SIZE % step:
         return f"with a mask, {knob} must divide {CELL_SIZE} or be a multiple of it"
@@ -55,11 +61,11 @@ def bias_bytes(variant: Variant) -> int:
 
 
 def staged_bias_bytes(variant: Variant, queries: int, keys: int) -> int:
-    """BiasTile in kernels/attention/hopper_mask.cuh."""
+    """As BiasTile has them."""
     return queries * round_up(keys * bias_bytes(variant), BIAS_PANEL_COLUMNS * ELEMENT_BYTES)
 
 
 def staged_mask_bytes(variant: Variant, rows: int, step: int) -> int:
-    """StagedMask there."""
+    """As StagedMask has them."""
     cells = ceil_div(rows, CELL_SIZE) * ceil_div(step, CELL_SIZE)
     return variant.has("mask") * (_STAGED_HEADER_BYTES + cells * CELL_WORDS * 4)
