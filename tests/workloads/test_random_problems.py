@@ -3,6 +3,7 @@ from dataclasses import replace
 
 import pytest
 
+from attntune.workloads.keys import problem_of, study_keys
 from attntune.workloads.random_problems import random_study
 from attntune.workloads.study import load_study
 
@@ -41,3 +42,9 @@ def test_only_sizes_change(name):
     assert set(map(without_sizes, problems)) <= set(map(without_sizes, bases))
     assert len(set(problems) - set(bases)) > 35
     assert max(p.seqlen for p in problems) <= max(p.seqlen for p in bases)
+
+
+def test_a_masks_pairs_are_counted_at_the_drawn_size():
+    problems = [problem for problem in drawn("masks", 10) if problem.mask]
+    assert len({problem.seqlen for problem in problems}) > 3
+    assert problems == [problem_of(study_keys(problem)) for problem in problems]

@@ -63,7 +63,11 @@ def problem_of(given: dict[str, Any]) -> Problem:
         raise InputError("seqlen must be given.")
     if keys.get("kv_dtype") in get_args(Dtype) and keys.pop("kv_dtype") != keys["dtype"]:
         raise InputError("a 16-bit kv_dtype must be the same as dtype.")
-    problem = Problem(**{"kv_len": keys["seqlen"]} | keys)
+    return with_kept_pairs(Problem(**{"kv_len": keys["seqlen"]} | keys))
+
+
+def with_kept_pairs(problem: Problem) -> Problem:
+    """Raises if its mask does not fit its sizes."""
     return (
         replace(problem, kept_pairs=masks.pattern_of(problem).pairs()) if problem.mask else problem
     )

@@ -1,11 +1,14 @@
 """Random problems round a study's, for `bench --random`. Only their sizes are drawn."""
 
 import bisect
+import contextlib
 import itertools
 import random
 from dataclasses import dataclass, replace
 
+from attntune.errors import InputError
 from attntune.problem import MAX_DECODE_TOKENS, Op, Problem
+from attntune.workloads.keys import with_kept_pairs
 from attntune.workloads.study import Study
 
 # A larger problem is drawn again, so that a call takes a few milliseconds at most.
@@ -50,12 +53,13 @@ class _Sampler:
     max_keys: int
 
     def near(self, base: Problem) -> Problem:
-        """The base itself, if its heads are so many that no draw is small enough."""
+        """The base itself, if no draw is small enough, or fits its mask."""
         for _ in range(_MAX_DRAWS):
             problem = self._step(base) if base.cached else self._batch(base)
             size_bytes = problem.q_bytes + problem.k_bytes + problem.v_bytes
             if problem.flops <= _MAX_FLOPS and size_bytes <= _MAX_BYTES:
-                return problem
+                with contextlib.suppress(InputError):
+                    return with_kept_pairs(problem)
         return base
 
     def _size(self, least: int, most: int) -> int:
@@ -123,4 +127,5 @@ def _resized(base: Problem, queries: Lengths, keys: Lengths, ragged: bool) -> Pr
         seqlens=tuple(queries) if ragged else None,
         kv_lens=tuple(keys) if ragged else None,
         tokens=None,
+        kept_pairs=None,
     )
