@@ -42,7 +42,9 @@ def test_bench_shows_all_errors_and_fails_over_the_cap(
 ):
     peer = PeerResult(name="fa3", timing=samples.timing(250), relative_error=0.00213)
     result = caps.result(key_tile=key_tile, peers=(peer,))
-    runner = SimpleNamespace(run=lambda case: result, bandwidth_gbs=lambda: None)
+    runner = SimpleNamespace(
+        run=lambda case: result, bandwidth_gbs=lambda: None, compile_ahead=list
+    )
     monkeypatch.setattr(bench, "open_device", lambda _: SimpleNamespace(kind=samples.H100))
     monkeypatch.setattr(bench, "environment_of", lambda *_: samples.environment())
     monkeypatch.setattr(bench, "Bench", lambda *_: runner)

@@ -117,7 +117,7 @@ def test_bench_stores_its_regime_and_lends_its_peers_only_to_that(on, run, tmp_p
             raced = folders.benched(case.problem, 120, fa3={"sustained": 150}[plan.regime])
             return raced.model_copy(update={"clock": CAPPED})
 
-        return SimpleNamespace(run=result, bandwidth_gbs=lambda: None)
+        return SimpleNamespace(run=result, bandwidth_gbs=lambda: None, compile_ahead=list)
 
     monkeypatch.setattr(bench_command, "Bench", scripted)
     monkeypatch.setattr(bench_command, "open_device", lambda _: SimpleNamespace(kind=samples.H100))

@@ -1,12 +1,17 @@
 """Arrays of libraries that attntune knows only through DLPack or the array interface."""
 
 import ctypes
+import importlib.util
+import os
+import subprocess
+import sys
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
 import attntune
+from attntune.gpu.device import open_device
 from attntune.gpu.driver import api
 from attntune.gpu.stream import Graph, Stream
 from attntune.runtime import arrays, interchange
@@ -105,11 +110,10 @@ def test_an_lse_that_attntune_allocates_does_not_break_a_capture(tensors):
     oracle.assert_right(gpu.download(out), gpu.download(lses[-1]), *INPUTS)
 
 
-@pytest.mark.gpu
-@pytest.mark.large
-def test_jax_arrays_are_read_and_never_written(device, monkeypatch):
-    monkeypatch.setenv("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
-    jnp = pytest.importorskip("jax.numpy", reason="needs JAX")
+def attend_to_jax_arrays():
+    import jax.numpy as jnp
+
+    open_device(0).make_current()
     out = gpu.upload(np.zeros_like(INPUTS[0]))
     attntune.attention(*map(jnp.asarray, INPUTS), out=out)
     oracle.assert_right(gpu.download(out), None, *INPUTS)
@@ -117,3 +121,14 @@ def test_jax_arrays_are_read_and_never_written(device, monkeypatch):
         q, k, v = (jnp.asarray(x, dtype) for x in INPUTS)
         with pytest.raises(ValueError, match="out is read-only"):
             attntune.attention(q, k, v, out=jnp.zeros_like(q))
+
+
+@pytest.mark.gpu
+@pytest.mark.large
+def test_jax_arrays_are_read_and_never_written(device):
+    """In a process of its own, as JAX's threads break the CUDA graph captures of later tests."""
+    if not importlib.util.find_spec("jax"):
+        pytest.skip("needs JAX")
+    script = f"from {__name__} import attend_to_jax_arrays as run; run()"
+    variables = {"XLA_PYTHON_CLIENT_PREALLOCATE": "false", "PYTHONPATH": os.pathsep.join(sys.path)}
+    subprocess.run([sys.executable, "-c", script], env=os.environ | variables, check=True)

@@ -1,6 +1,5 @@
 """attention() with tensors from PyTorch, CuPy and other producers."""
 
-import gc
 from types import SimpleNamespace
 
 import numpy as np
@@ -20,7 +19,6 @@ def torch():
     torch = pytest.importorskip("torch", reason="needs PyTorch")
     if not torch.cuda.is_available():
         pytest.skip("needs a CUDA build of PyTorch")
-    gc.collect()  # freeing another test's JAX arrays during a capture would break it
     return torch
 
 
