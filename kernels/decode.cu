@@ -14,7 +14,6 @@ constexpr bool kQueryInRegisters = QUERY_IN_REGISTERS;
 constexpr bool kKeysFirst = KEYS_FIRST;
 constexpr bool kDependentLaunch = DEPENDENT_LAUNCH;
 
-constexpr Dtype kMathType = k8BitCache ? Dtype::kFp16 : kDtype;
 constexpr int kSlices = kKeyTile / kSliceKeys;
 constexpr int kRoundKeys = kCluster * kWarps * kKeyTile;
 
@@ -36,15 +35,15 @@ struct Entries {
 DEVICE int own_warp() { return ptx::uniform(threadIdx.x / kWarpSize); }
 
 // Neighbouring steps go to different blocks, so that a short sequence still spreads over the SMs.
-DEVICE int first_key_of_warp(int split) {
-  return split * kRoundKeys + (own_warp() * kCluster + blockIdx.x % kCluster) * kKeyTile;
+DEVICE int first_key_of_warp(int round) {
+  return round * kRoundKeys + (own_warp() * kCluster + blockIdx.x % kCluster) * kKeyTile;
 }
 
 // A team's first step, should the batch prove even. Its data travels to the L2 while the task is
 // worked out in earnest, which takes about as long. Returns the step's entries.
 DEVICE Entries prefetch_first_step(const Params& params, u32 team) {
   const Share share = even_share(params, team);
-  const int first_key = first_key_of_warp(share.split), lane = threadIdx.x % kWarpSize;
+  const int first_key = first_key_of_warp(share.first_round), lane = threadIdx.x % kWarpSize;
   const Entries entries = Entries::load(params, share.batch, first_key);
   int length = params.kv_len;
   if (params.kv_lens) length = params.kv_lens[share.batch];
@@ -72,8 +71,8 @@ DEVICE Entries prefetch_first_step(const Params& params, u32 team) {
 // Eight query rows in one warp, as the B operand and as the softmax's state.
 class Octet {
  public:
-  DEVICE Octet() {
-    softmax_.reset();
+  DEVICE void clear(float sum) {
+    softmax_.reset(sum);
     out_.clear();
   }
 
@@ -143,7 +142,7 @@ class Octet {
     }
   }
 
-  DEVICE void publish(const Params& params, int batch, PartialRow* rows, int lane) const {
+  DEVICE void publish(PartialRow* rows, int lane) const {
     PartialRow* own = rows + lane % 4 * 2;
 #pragma unroll
     for (int r = 0; r < kLaneRows; ++r) {
@@ -158,7 +157,7 @@ class Octet {
     const RowTotal totals[kLaneRows] = {softmax_.total(0), softmax_.total(1)};
 #pragma unroll
     for (int r = 0; r < kLaneRows; ++r) {
-      own[r].total = {totals[r].reference, checked_sum(params, batch, totals[r].sum)};
+      own[r].total = {totals[r].reference, totals[r].sum};
     }
   }
 
@@ -171,23 +170,19 @@ class Octet {
     }
   }
 
-  // From bf16 to fp16, whose range is narrower: a power of two brings each row's largest value to
-  // about 2^13. Returns its inverse.
+  // From bf16 to fp16. Returns the unit of the lane's row.
   DEVICE float convert_queries() {
     float largest = 0.f;
     for_each_pair([&](u32& pair) {
       largest = fmaxf(
           largest, fmaxf(fabsf(ptx::unpack<kDtype>(pair, 0)), fabsf(ptx::unpack<kDtype>(pair, 1))));
     });
-    constexpr int kBias = 127, kMantissaBits = 23, kTarget = 13;
-    const int excess =
-        max((__float_as_int(RowLanes::max(largest)) >> kMantissaBits) - kBias - kTarget, 1 - kBias);
-    const float gain = __int_as_float((kBias - excess) << kMantissaBits);
+    const float gain = fp16_gain(RowLanes::max(largest));
     for_each_pair([&](u32& pair) {
       pair = ptx::pack<Dtype::kFp16>(ptx::unpack<kDtype>(pair, 0) * gain,
                                      ptx::unpack<kDtype>(pair, 1) * gain);
     });
-    return __int_as_float((kBias + excess) << kMantissaBits);
+    return inverse_of_power(gain);
   }
 
   uint4 queries_[kQueryChunks];
@@ -212,9 +207,9 @@ class Stream {
         lane_(threadIdx.x % kWarpSize),
         k_(params.k, task.batch, task.kv_head, KeySlice::piece_column(0, lane_ % 4)),
         v_(params.v, task.batch, task.kv_head, ValueSlice::piece_column(0, lane_ / 4)),
-        stride_(share.splits * kRoundKeys),
-        end_(mask_.end(task.token(kRows - 1))),
-        key_(first_key_of_warp(share.split)) {}
+        stride_(share.round_step * kRoundKeys),
+        end_(min(mask_.end(task.token(kRows - 1)), static_cast<int>(share.end_key))),
+        key_(first_key_of_warp(share.first_round)) {}
 
   DEVICE Entries entries_at(int key) const {
     return Entries::load(params_, task_.batch, task_.sequence.own_keys.start + key);
@@ -222,11 +217,11 @@ class Stream {
   DEVICE Entries first_entries() const { return entries_at(key_); }
 
   DEVICE void run(Entries entries) {
+    const float sum = checked_sum(params_, task_.batch, 0.f);
+    for_each_octet([&](Octet& octet, int) { octet.clear(sum); });
     if (key_ < end_) walk(entries);
     ptx::sync_warp();  // the results take the place of the queries
-    for_each_octet([&](Octet& octet, int o) {
-      octet.publish(params_, task_.batch, smem_.rows + o * kOctetRows, lane_);
-    });
+    for_each_octet([&](Octet& octet, int o) { octet.publish(smem_.rows + o * kOctetRows, lane_); });
   }
 
  private:
@@ -306,12 +301,11 @@ extern "C" __global__ void CLUSTER_DIMS __launch_bounds__(kThreads, kBlocksPerSm
     decode(const __grid_constant__ Params params) {
   Storage& smem = ptx::dynamic_shared<Storage>();
   if constexpr (kDependentLaunch) ptx::overlap_launches();
-  const u32 team = blockIdx.x / kCluster, teams = gridDim.x / kCluster;
 
   Entries entries = {};
-  if constexpr (!kWindow) entries = prefetch_first_step(params, team);
+  if constexpr (!kWindow) entries = prefetch_first_step(params, blockIdx.x / kCluster);
   if constexpr (kCluster > 1) open_inbox(smem);
-  const Splitter<kRoundKeys> splitter(params);
+  Splitter<kRoundKeys, kCluster> splitter(params);
   u32 inbox_parity = 0;
 
   // A ragged sequence may have more queries than max_seqlen_q, and so more tasks than params.parts.
@@ -319,24 +313,26 @@ extern "C" __global__ void CLUSTER_DIMS __launch_bounds__(kThreads, kBlocksPerSm
   u32 part_beyond_hint = 0;
 
 #pragma unroll 1
-  for (u32 item = team; item < splitter.items(); item += part_beyond_hint ? 0 : teams) {
-    Share share = splitter.share(item);
-    const bool is_first = item == team && !part_beyond_hint;
-    if (part_beyond_hint) share.part = part_beyond_hint, share.splits = 1;
+  for (bool is_first = true; !splitter.done();
+       is_first = false, part_beyond_hint ? void() : splitter.advance()) {
+    Share share = splitter.share();
+    if (part_beyond_hint) share.take_whole(part_beyond_hint);
     part_beyond_hint = 0;
     const Task task(params, share);
     if (share.split >= share.splits || task.rows <= 0) continue;
     if (!is_first) __syncthreads();  // the previous task's results have been read
     if constexpr (kCluster > 1) ptx::cluster_arrive();
+    if (threadIdx.x == 0) smem.progress = splitter.at, smem.share = share;
 
     Stream stream(params, task, share, smem.warps[own_warp()]);
     if (kWindow || !is_first || !splitter.even()) entries = stream.first_entries();
     stream.run(entries);
     entries = {};  // or they would stay alive in registers
-    Merger{params, task, share, smem, inbox_parity}.run();
+    Merger{params, task, smem.share, smem, inbox_parity}.run();
     inbox_parity ^= 1;
-    if (params.cu_seqlens_q && share.split == 0 && task.rows == kRows) {
-      part_beyond_hint = share.part + params.parts.value;
+    splitter.at = smem.progress;
+    if (params.cu_seqlens_q && task.rows == kRows && smem.share.split == 0) {
+      part_beyond_hint = smem.share.part + params.parts.value;
     }
   }
 }

@@ -66,11 +66,13 @@ inline void put_operands(Params& params, const Call& call, const Problem& proble
   const i64 alignment = kernel.alignment_bytes;
   params.q = strided(q, alignment), params.k = strided(k, alignment);
   params.v = strided(v, alignment), params.out = strided(out, alignment);
-  if (kernel.q_box.rows == 0) return;
-  const bool clipped = problem.variant().variable_lengths;
-  encode_map(params.q_map, q, kernel.q_box, clipped);
+  if (kernel.kv_box.rows == 0) return;
+  const bool clipped =
+      std::holds_alternative<QueueRule>(kernel.rule) || problem.variant().variable_lengths;
   encode_map(params.k_map, k, kernel.kv_box, clipped);
   encode_map(params.v_map, v, kernel.kv_box, clipped);
+  if (kernel.q_box.rows == 0) return;
+  encode_map(params.q_map, q, kernel.q_box, clipped);
   encode_map(params.out_map, out, kernel.out_box, clipped);
 }
 
@@ -111,9 +113,13 @@ inline void put_schedule(Params& params, const Problem& problem, const Rule& rul
     return;
   }
   params.by_kv_heads = divisor_of(problem.kv_heads);
+  params.splits = int(grid.splits), params.split_budget = int(grid.split_budget);
+  if (const QueueRule* queue = std::get_if<QueueRule>(&rule)) {
+    params.l2_group_bytes = int(queue->l2_group_bytes);
+    return;
+  }
   params.parts = divisor_of(grid.parts), params.tasks = divisor_of(grid.tasks);
   params.split_rounds = divisor_of(std::get<SplitRule>(rule).split_rounds);
-  params.splits = int(grid.splits), params.split_budget = int(grid.split_budget);
 }
 
 inline void put_options(Params& params, const Call& call, const Problem& p) {

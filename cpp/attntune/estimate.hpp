@@ -89,7 +89,7 @@ inline i64 estimate_ns(const SplitRule& rule, const Problem& key, i64 keys, i64 
   const i64 warps = rule.team_warps / rule.cluster, rounds = ceil_div(keys, rule.round_keys);
   const i64 splits = std::min(grid.splits, ceil_div(rounds, rule.split_rounds));
   const i64 blocks = grid.tasks * splits * rule.cluster;
-  const i64 usable = rule.cluster <= 2 ? sm_count : std::max<i64>(sm_count * 10 / 11, 1);
+  const i64 usable = rule.usable_sms(sm_count);
   const i64 at_once = usable * rule.blocks_per_sm, waves = ceil_div(blocks, at_once);
   const i64 sharing = ceil_div(std::min(ceil_div(blocks, usable), rule.blocks_per_sm) * warps, 4);
 
@@ -111,17 +111,67 @@ inline i64 estimate_ns(const SplitRule& rule, const Problem& key, i64 keys, i64 
          overlapped(walking_ns, last_ns);
 }
 
-inline i64 log_estimate(const Rule& rule, const Problem& key, i64 sm_count) {
-  auto at = [&](i64 length) {
-    const i64 keys = std::clamp<i64>(length, 1, kMostKeys);
-    return fixed_log2(
-        std::visit([&](const auto& own) { return estimate_ns(own, key, keys, sm_count); }, rule));
+inline i64 estimate_ns(const QueueRule& rule, const Problem& key, i64 keys, i64 sm_count) {
+  using std::max, std::min;
+  const i64 tokens = key.ragged() ? key.tokens : key.batch * key.seqlen;
+  const bool is_mixed = key.cached && 4 * tokens < key.batch * key.seqlen;
+  const i64 prompts = is_mixed ? ceil_div(tokens, key.seqlen) : key.batch;
+  const i64 queries =
+      is_mixed ? max<i64>(tokens - key.batch, 0) / prompts + 1 : ceil_div(tokens, prompts);
+  if (key.ragged() && !key.cached) keys = min(keys, queries * 8 / 5);
+  const i64 rows = queries * key.group(),
+            span = min(max<i64>(rule.query_tile / key.group(), 1), queries);
+  const i64 tiles = prompts * key.kv_heads * ceil_div(rows, rule.query_tile);
+  const i64 decodes = (key.batch - prompts) * key.kv_heads;
+  auto piece_ns = [&](i64 seen, i64 own_rows) {
+    const i64 block_ns = own_rows <= rule.light_rows ? rule.light_ns : rule.block_ns;
+    return ceil_div(max<i64>(seen, 1), rule.key_tile) * block_ns + rule.piece_ns;
   };
-  if (!may_have_any_length(key)) return at(key.keys_seen());
+
+  keys += key.window() ? span : 0;
+  const i64 unseen = key.causal && !key.window() ? min(queries - span, keys) / 2 : 0;
+  const i64 longest_ns = piece_ns(keys, rows), shortest_ns = piece_ns(keys - 2 * unseen, rows);
+  const i64 blocks = sm_count * rule.blocks_per_sm;
+  const i64 load_ns =
+      (tiles * (longest_ns + shortest_ns) / 2 + decodes * piece_ns(keys, key.group())) / blocks;
+  const i64 whole_ns =
+      max({longest_ns, ceil_div(tiles, blocks) * shortest_ns, load_ns + shortest_ns / 3});
+  const i64 results_ns = min(rows, rule.query_tile) * rule.result_row_bytes / kResultBytesPerNs;
+  const i64 split_ns =
+      max(load_ns + load_ns / 12, rule.block_ns) + rule.piece_ns + kQueueMergeNs + results_ns;
+  const i64 dims = key.head_dim + key.value_dim, bytes = key.kv_dtype == key.dtype ? 2 : 1;
+  const i64 size_bytes = (2 * tokens * key.heads + key.batch * key.kv_heads * keys * bytes) * dims;
+  return kQueueLaunchNs + overlapped(min(whole_ns, split_ns), reading_ns(size_bytes, sm_count));
+}
+
+inline i64 shorter_keys(const Problem& key, i64 longest) {
+  if (key.window() || key.batch == 1) return longest;
+  const i64 skew = key.ragged() && !key.decode() ? longest : std::min(key.batch, kSkew);
+  return std::max(longest / skew, std::min(key.seqlen, longest));
+}
+
+inline i64 estimate_ns(const Rule& rule, const Problem& key, i64 keys, i64 longest, i64 sm_count) {
+  const i64 all_ns =
+      std::visit([&](const auto& own) { return estimate_ns(own, key, keys, sm_count); }, rule);
+  const TileRule* tiles = std::get_if<TileRule>(&rule);
+  if (!tiles || longest <= 2 * key.seqlen) return all_ns;
+  const i64 alone_ns =
+      kTileLaunchNs + longest / tiles->key_tile * std::max(tiles->block_ns, kLoneBlockNs);
+  return std::max(all_ns, alone_ns) + (longest > keys ? std::min(all_ns, alone_ns) / 4 : 0);
+}
+
+inline i64 log_estimate(const Rule& rule, const Problem& key, i64 sm_count) {
+  const bool any_length = may_have_any_length(key);
+  const int steps = any_length ? 4 : key.cached && key.batch > 1 ? 2 : 1;
   i64 sum = 0;
-  for (int step = 0; step < 4; ++step)
-    sum += at(std::max(kShortestLikelyKeys << 2 * step, key.seqlen));
-  return sum / 4;
+  for (int step = 0; step < steps; ++step) {
+    const i64 length =
+        any_length ? std::max(kShortestLikelyKeys << 2 * step, key.seqlen) : key.keys_seen();
+    const i64 longest = std::clamp<i64>(length, 1, kMostKeys);
+    const i64 keys = step % 2 ? shorter_keys(key, longest) : longest;
+    sum += fixed_log2(estimate_ns(rule, key, keys, longest, sm_count));
+  }
+  return sum / steps;
 }
 
 }  // namespace attntune

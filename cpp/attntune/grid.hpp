@@ -9,7 +9,7 @@ namespace attntune {
 
 struct Grid {
   i64 blocks, counters, workspace_bytes;
-  i64 parts, tasks, splits, split_budget;  // of a decode
+  i64 parts, tasks, splits, split_budget;  // where the keys may be split
 };
 
 struct TileRule {
@@ -40,18 +40,52 @@ struct SplitRule {
             "The call has too many query rows. Pass max_seqlen_q, or split it.");
     const i64 tasks = p.batch * parts, keys = std::min(length_class(p.kv_len), p.seqlen + p.left);
     const i64 most_splits = ceil_div(keys, round_keys * split_rounds);
-    const i64 teams =
-        std::min({sm_count * warps_per_sm / team_warps, most_splits > 1 ? tasks * most_splits : 0,
-                  kMaxCounters / cluster, kMaxScratchBytes / (2 * result_bytes)});
-    const i64 budget = std::max<i64>(teams / parts, 1), splitting = budget > 1 ? budget * parts : 0;
-    const i64 blocks = cluster * std::min(std::max(tasks, splitting), kMaxTeams);
-    const i64 splits = std::max<i64>(budget / p.batch, 1);
-    return {blocks, splitting * cluster, 2 * splitting * result_bytes, parts, tasks, splits,
-            budget};
+    const i64 most_teams =
+        std::min({most_splits > 1 ? tasks * most_splits : 0, kMaxCounters / cluster,
+                  kMaxScratchBytes / (2 * result_bytes)});
+    const i64 wanted =
+        std::max<i64>(std::min(sm_count * warps_per_sm / team_warps, most_teams) / parts, 1);
+    const i64 teams = std::min(std::max(tasks, wanted * parts), kMaxTeams);
+    const i64 at_once = usable_sms(sm_count) * blocks_per_sm / cluster;
+    const i64 budget =
+        p.batch > 1 ? std::max<i64>(std::min({teams, at_once, most_teams}) / parts, 1) : 1;
+    const i64 slots = std::max(wanted, budget) > 1 ? std::max(wanted, budget) * parts : 0;
+    const i64 splits = std::max<i64>(wanted / p.batch, 1);
+    return {cluster * teams, slots * cluster, 2 * slots * result_bytes, parts, tasks,
+            splits,          budget};
+  }
+
+  i64 usable_sms(i64 sm_count) const {
+    return cluster <= 2 ? sm_count : std::max<i64>(sm_count * 10 / 11, 1);
   }
 };
 
-using Rule = std::variant<TileRule, SplitRule>;
+struct QueueRule {
+  i64 query_tile, key_tile, block_ns, light_rows, light_ns, block_bytes, piece_ns, result_row_bytes,
+      l2_group_bytes, blocks_per_sm;
+
+  Grid grid(const Problem& p, i64 sm_count) const {
+    const Problem largest = p.size_class();
+    const i64 rows = (p.ragged() ? largest.tokens : p.batch * p.seqlen) * p.group();
+    require(rows * p.kv_heads < i64{1} << 31, "The call has too many query rows. Split it.");
+    const i64 blocks = ceil_div(std::min(length_class(p.kv_len), p.left + p.right + 1), key_tile);
+    const i64 splits = blocks > kFewestBlocksToSplit ? std::min(blocks, kMaxSplits) : 1;
+    const i64 resident = sm_count * blocks_per_sm;
+    const i64 tiles = p.kv_heads * (rows / query_tile + largest.batch);
+    const i64 result_rows = (splits > 1) * std::min({2 * rows * p.kv_heads * splits,
+                                                     kMostSplitWaves * resident * query_tile,
+                                                     kMaxScratchBytes / result_row_bytes});
+    return {std::min(resident, tiles * splits),
+            2,
+            result_rows * result_row_bytes,
+            0,
+            0,
+            splits,
+            result_rows};
+  }
+};
+
+using Rule = std::variant<TileRule, SplitRule, QueueRule>;
 
 inline Grid grid_of(const Rule& rule, const Problem& problem, i64 sm_count) {
   return std::visit([&](const auto& own) { return own.grid(problem, sm_count); }, rule);

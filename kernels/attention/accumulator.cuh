@@ -30,6 +30,17 @@ struct LaneSet {
   }
 };
 
+// The sum over this lane and all lower ones.
+DEVICE u32 running_sum(u32 value) {
+  const int lane = threadIdx.x % kWarpSize;
+#pragma unroll
+  for (int step = 1; step < kWarpSize; step *= 2) {
+    const u32 earlier = ptx::shuffle_up(value, step);
+    if (lane >= step) value += earlier;
+  }
+  return value;
+}
+
 // 16 query rows on the M side.
 struct RowLanes : LaneSet<1, 2> {
   static constexpr int kColumnsPerValue = 2;

@@ -6,33 +6,12 @@
 // and for V it only permutes the output's columns.
 #pragma once
 #include "attention/accumulator.cuh"
+#include "attention/cache_type.cuh"
 #include "attention/sequence.cuh"
-#include "ptx/global.cuh"
 
-enum class CacheType { k16Bit, kE4m3, kInt8 };
-
-constexpr CacheType kCacheType = CACHE_TYPE;
-constexpr bool k8BitCache = kCacheType != CacheType::k16Bit;
-constexpr int kCacheBytes = k8BitCache ? 1 : 2;
 constexpr int kSliceKeys = 16;
 // Whether the keys of a slice may lie in several pages.
 constexpr bool kSmallPages = kPageSize > 0 && kPageSize < kSliceKeys;
-
-// The low or high two bytes of a word, as a pair of fp16. Every value is exact.
-DEVICE u32 widen_bytes(u32 word, int half) {
-  constexpr u32 kOnes = 0x3c003c00, k256s = 0x5c005c00, kMinus1152s = 0xe480e480;
-  if constexpr (kCacheType == CacheType::kInt8) {
-    // 0x6400 is 1024, whose last place is 1.
-    const u32 biased = __byte_perm(word ^ 0x80808080u, 0x64, half ? 0x4342 : 0x4140);
-    return ptx::fma_fp16(biased, kOnes, kMinus1152s);
-  } else if constexpr (kArch >= 89) {
-    return ptx::widen_e4m3(word >> 16 * half);
-  } else {
-    // With the fields in place, the exponent's bias is 8 too large.
-    const u32 spread = __byte_perm(word, 0, half ? 0x3424 : 0x1404);
-    return ptx::fma_fp16(spread & 0x80008000u | spread >> 1 & 0x3f803f80u, k256s, 0);
-  }
-}
 
 // Where a slice is in the cache. Keys past `last` repeat it, so nothing beyond a sequence is ever
 // read, and what stands in for it is as finite as the sequence itself.
@@ -65,14 +44,6 @@ class CacheHead {
   const StridedTensor& tensor_;
   const char* first_;
 };
-
-template <int kBytes>
-DEVICE void prefetch_row(const void* row) {
-#pragma unroll
-  for (int offset = 0; offset < kBytes; offset += ptx::kLineBytes) {
-    ptx::prefetch_line(static_cast<const char*>(row) + offset);
-  }
-}
 
 // kRows rows, each shared by kLanes lanes in pieces. A piece past the row's end repeats the last.
 template <int kRows, int kDim, int kLanes, int kPieceBytes>

@@ -102,6 +102,9 @@ union WarpStorage {
 struct Storage {
   WarpStorage warps[kWarps];
   PartialRow inbox[kCluster > 1 ? kRows : 1];  // row r of block b comes to block r % kCluster
+  // These two are kept here during a task, which has no registers to spare.
+  Progress progress;
+  Share share;
   ptx::Mbarrier inbox_full;
   bool arrived_last;
 };

@@ -81,13 +81,13 @@ struct Turn {
     if (warpgroup == kWarpgroups - 1) pass();
   }
 
-  DEVICE void take() const {
-    if constexpr (kEnabled) ptx::named_barrier_sync<2 * kWarpgroupSize>(kFirstId + warpgroup);
+  DEVICE void take(bool wanted = true) const {
+    if (kEnabled && wanted) ptx::named_barrier_sync<2 * kWarpgroupSize>(kFirstId + warpgroup);
   }
 
-  DEVICE void pass() const {
+  DEVICE void pass(bool wanted = true) const {
     const int next = warpgroup == kWarpgroups - 1 ? 0 : warpgroup + 1;
-    if constexpr (kEnabled) ptx::named_barrier_arrive<2 * kWarpgroupSize>(kFirstId + next);
+    if (kEnabled && wanted) ptx::named_barrier_arrive<2 * kWarpgroupSize>(kFirstId + next);
   }
 
   // Absorbs the last pass, so that the block does not exit with a barrier half arrived.

@@ -22,11 +22,11 @@ class OnlineSoftmax {
   // fall among its few subnormal numbers.
   static constexpr float kWeightUnit = kWeightType == Dtype::kE4m3 ? 1.f / 32 : 1.f;
 
-  DEVICE void reset() {
+  DEVICE void reset(float sum = 0.f) {
 #pragma unroll
     for (int r = 0; r < kLaneRows; ++r) {
       reference_[r] = minus_infinity();
-      sum_[r] = 0.f;
+      sum_[r] = sum;
       ceiling_[r] = kNoCeiling;
       raw_offset_[r] = -minus_infinity();
       raw_limit_[r] = kWeightLog2;

@@ -1,30 +1,36 @@
 // Splits the keys of a decode among teams (blocks, or clusters of them), by the real lengths.
 //
 // A task is one tile of query rows of one KV head of one sequence; each sequence has params.parts
-// of them. Work is measured in rounds, the keys that a team takes at a time. A split has at least
-// params.split_rounds of them.
+// of them. Work is measured in rounds, the keys that a team takes at a time.
 //
-// - In an even batch every task is allotted params.splits teams. A team's task then follows from
-//   its number alone, so it can fetch page ids while the lengths are still on their way.
-// - In an uneven batch the rounds are shared out among params.split_budget teams a part. The extra
-//   splits of the long sequences go first, and then each task's first split.
+// - In an even batch every task is allotted params.splits teams, which take its rounds in turn, at
+//   least params.split_rounds each. A team's task then follows from its number alone, so it can
+//   fetch page ids while the lengths are still on their way.
+// - In an uneven batch the sequences' rounds are laid end to end, and each part has
+//   params.split_budget teams that take equal stretches of that line. So a team may serve several
+//   short sequences, or a little of a long one, and all finish together.
 //
-// Either way there are fewer extra splits than params.split_budget, which bounds the workspace.
 // All of a warp must call in here together; every warp comes to the same answers.
 #pragma once
+#include "attention/accumulator.cuh"
 #include "attention/sequence.cuh"
 
 struct Share {
+  static constexpr u32 kNoEnd = 1 << 30;
+
   int batch, part;
   int split, splits;
-  int extras_before;  // allotted to earlier sequences
+  int slot;  // that of a later split sequence is at least splits - 1 higher
+  u32 first_round, round_step, end_key = kNoEnd;
 
-  // These hold only if splits > 1. A sequence with n extra splits has room for 2n results a part.
-  DEVICE int counter(const Params& params) const {
-    return extras_before * params.parts.value + part;
-  }
+  // These hold only if splits > 1. A slot has room for two results a part.
+  DEVICE int counter(const Params& params) const { return slot * params.parts.value + part; }
   DEVICE int first_result(const Params& params) const {
-    return 2 * extras_before * params.parts.value + part * splits;
+    return 2 * slot * params.parts.value + part * splits;
+  }
+
+  DEVICE void take_whole(int other_part) {
+    part = other_part, split = 0, splits = 1, first_round = 0, round_step = 1, end_key = kNoEnd;
   }
 };
 
@@ -34,55 +40,78 @@ DEVICE Share even_share(const Params& params, u32 item) {
   Share share;
   share.batch = params.parts.quotient(task);
   share.part = params.parts.remainder(task);
-  share.split = params.tasks.quotient(item);
-  share.extras_before = share.batch * (params.splits - 1);
+  share.first_round = share.split = params.tasks.quotient(item);
+  share.slot = share.batch * (params.splits - 1);
   return share;
 }
 
-template <int kRoundKeys>
+// How far a team has got.
+struct alignas(16) Progress {
+  u32 item;   // in an uneven batch, the sequence
+  u32 quota;  // the rounds of a stretch, or 0 in an even batch
+  u32 start;  // of the sequence's rounds on the line
+};
+
+// Goes through a team's shares.
+template <int kRoundKeys, int kTeamBlocks>
 class Splitter {
  public:
+  Progress at = {team(), 0, 0};
+
   DEVICE explicit Splitter(const Params& params) : params_(params) {
     if (!params.kv_lens || params.batch > kLargestBalancedBatch) return;
     if (params.batch == 1 || params.split_budget == 1) return;
     u32 total = 0, longest = 0;
-    for_each_sequence(params.batch, [&](u32 rounds) {
+    for_each_sequence([&](u32 rounds) {
       total += rounds;
       longest = max(longest, rounds);
     });
     total = ptx::sum_of_lanes(total);
     longest = ptx::max_of_lanes(longest);
-    // Idle teams cost little while the rest can still keep the memory busy.
-    if (__builtin_expect(longest * params.batch <= total + total / 2, true)) return;
-    const u32 quota =
-        max((total + params.split_budget - 1) / params.split_budget, params.split_rounds.value);
-    if ((longest - 1) / quota < params.splits) return;
-    quota_ = quota;
-    extras_ = extras_before(params.batch);
+    if (__builtin_expect(longest * params.batch <= total + total / 4, true)) return;
+
+    // What an even plan would lose, as its longest tasks end alone, must pay for the merges and for
+    // starting the teams that have nothing to do.
+    const int quota = (total + kStartRounds * params.batch - 1) / params.split_budget + 1;
+    const int alone = longest / params.splits, waves = params.batch / params.split_budget;
+    const int loss = max(3 * alone / 4 + kStartRounds - quota, waves > 0 ? alone / 3 : 0);
+    if (loss <= 1 + waves / 2) return;
+    at.quota = quota;
+    find_first_sequence();
   }
 
-  DEVICE bool even() const { return __builtin_expect(quota_ == 0, true); }
+  DEVICE bool even() const { return __builtin_expect(at.quota == 0, true); }
 
-  DEVICE u32 items() const {
-    return (even() ? params_.batch * params_.splits : params_.batch + extras_) *
-           params_.parts.value;
+  DEVICE bool done() const {
+    if (even()) return at.item >= params_.splits * params_.tasks.value;
+    return at.item >= params_.batch || at.start >= stretch() + at.quota;
   }
 
-  // If its split is not below its splits, the item has nothing to do.
-  DEVICE Share share(u32 item) const {
+  DEVICE void advance() {
     if (even()) {
-      Share share = even_share(params_, item);
+      at.item += gridDim.x / kTeamBlocks;
+    } else {
+      at.start += rounds_for(params_.kv_lens[at.item++]) + kStartRounds;
+    }
+  }
+
+  // If its split is not below its splits, it has nothing to do.
+  DEVICE Share share() const {
+    if (even()) {
+      Share share = even_share(params_, at.item);
       const u32 rounds = rounds_for(Sequence::keys_of(params_, share.batch).length);
-      share.splits = min(1 + params_.split_rounds.quotient(max(rounds, 1) - 1), params_.splits);
+      share.splits = min(1 + params_.split_rounds.quotient(rounds - 1), params_.splits);
+      share.round_step = share.splits;
       return share;
     }
-    const u32 index = params_.parts.quotient(item);
+    const u32 end = at.start + rounds_for(params_.kv_lens[at.item]), own_end = stretch() + at.quota;
     Share share;
-    share.part = params_.parts.remainder(item);
-    share.batch = index < extras_ ? owner_of_extra(index) : index - extras_;
-    share.splits = 1 + extras_for(rounds_for(params_.kv_lens[share.batch]));
-    share.extras_before = share.splits > 1 ? extras_before(share.batch) : 0;
-    share.split = index < extras_ ? 1 + index - share.extras_before : 0;
+    share.batch = at.item, share.part = params_.parts.remainder(team());
+    share.slot = at.start / at.quota;
+    share.split = params_.parts.quotient(team()) - share.slot;
+    share.splits = (end - 1) / at.quota + 1 - share.slot;
+    share.first_round = max(stretch(), at.start) - at.start, share.round_step = 1;
+    if (own_end < end) share.end_key = (own_end - at.start) * kRoundKeys;
     return share;
   }
 
@@ -90,57 +119,55 @@ class Splitter {
   // Between them these keep sums within 32 bits. A larger batch fills the GPU without splits.
   static constexpr int kLargestBalancedBatch = 1 << 12;
   static constexpr u32 kMostRounds = 1 << 19;
+  static constexpr int kStartRounds = 1;  // what each sequence costs besides its keys
 
+  static DEVICE u32 team() { return blockIdx.x / kTeamBlocks; }
+
+  // At least 1. A sequence's last split takes whatever lies beyond them.
   DEVICE u32 rounds_for(int length) const {
-    u32 keys = min(max(length, 0), params_.kv_len);
+    u32 keys = min(max(length, 1), max(params_.kv_len, 1));
     if constexpr (kWindow) keys = min(keys, params_.window_left + params_.max_q_len);
     return min((keys + kRoundKeys - 1) / kRoundKeys, kMostRounds);
   }
 
-  DEVICE u32 extras_for(u32 rounds) const { return (max(rounds, 1) - 1) / quota_; }
+  // Where the team's stretch of the line begins.
+  DEVICE u32 stretch() const { return params_.parts.quotient(team()) * at.quota; }
 
-  // The lanes share the sequences below `end`. Some also visit an empty one.
+  // The lanes share the sequences. Some also visit one without rounds.
   template <class Visit>
-  DEVICE void for_each_sequence(int end, Visit visit) const {
+  DEVICE void for_each_sequence(Visit visit) const {
     constexpr int kAtOnce = 4;
 #pragma unroll 1
-    for (int first = 0; first < end; first += kAtOnce * kWarpSize) {
+    for (int passed = 0; passed < params_.batch; passed += kAtOnce * kWarpSize) {
+      const int first = passed + threadIdx.x % kWarpSize;
       int lengths[kAtOnce];
 #pragma unroll
       for (int i = 0; i < kAtOnce; ++i) {
-        const int batch = first + i * kWarpSize + threadIdx.x % kWarpSize;
-        lengths[i] = batch < end ? params_.kv_lens[batch] : 0;
+        lengths[i] = params_.kv_lens[min(first + i * kWarpSize, params_.batch - 1)];
       }
 #pragma unroll
-      for (int i = 0; i < kAtOnce; ++i) visit(rounds_for(lengths[i]));
+      for (int i = 0; i < kAtOnce; ++i) {
+        visit(first + i * kWarpSize < params_.batch ? rounds_for(lengths[i]) : 0);
+      }
     }
   }
 
-  DEVICE u32 extras_before(int batch) const {
-    u32 extras = 0;
-    for_each_sequence(batch, [&](u32 rounds) { extras += extras_for(rounds); });
-    return ptx::sum_of_lanes(extras);
-  }
-
-  DEVICE int owner_of_extra(u32 index) const {
-    const int lane = threadIdx.x % kWarpSize;
+  // The first that ends after the stretch begins.
+  DEVICE void find_first_sequence() {
+    at.item = params_.batch;
+    if (params_.parts.quotient(team()) >= params_.split_budget) return;
+    u32 passed = 0;
 #pragma unroll 1
-    for (int first = 0; first < params_.batch; first += kWarpSize) {
-      const int length = first + lane < params_.batch ? params_.kv_lens[first + lane] : 0;
-      u32 through = extras_for(rounds_for(length));
-#pragma unroll
-      for (int step = 1; step < kWarpSize; step *= 2) {
-        const u32 earlier = ptx::shuffle(through, max(lane - step, 0));
-        if (lane >= step) through += earlier;
-      }
-      const int passed = ptx::sum_of_lanes(through <= index);
-      if (passed < kWarpSize) return first + passed;
-      index -= ptx::shuffle(through, kWarpSize - 1);
+    for (at.item = 0; at.item < params_.batch;) {
+      const int batch = min(at.item + threadIdx.x % kWarpSize, params_.batch - 1);
+      const u32 rounds = rounds_for(params_.kv_lens[batch]) + kStartRounds;
+      const bool earlier = passed + running_sum(rounds) <= stretch();
+      const u32 count = ptx::sum_of_lanes(earlier);
+      at.item += count, passed += ptx::sum_of_lanes(earlier ? rounds : 0);
+      if (count < kWarpSize) break;
     }
-    return 0;
+    at.start = passed + kStartRounds;
   }
 
   const Params& params_;
-  u32 quota_ = 0;  // the rounds of a split in an uneven batch
-  u32 extras_ = 0;
 };

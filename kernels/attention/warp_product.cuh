@@ -38,3 +38,11 @@ DEVICE void multiply(Accumulator<kColumns> (&sums)[kSlabs], A a, B b) {
     }
   }
 }
+
+// The same for one slab, where a(step) gives its block.
+template <Dtype kType, int kSteps, int kColumns, class A, class B>
+DEVICE void multiply(Accumulator<kColumns>& sums, A a, B b) {
+  multiply<kType, kSteps>(
+      reinterpret_cast<Accumulator<kColumns>(&)[1]>(sums), [&](int, int step) { return a(step); },
+      b);
+}

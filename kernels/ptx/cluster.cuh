@@ -56,6 +56,20 @@ DEVICE bool arrive_last(u32* counter, u32 total) {
   return before == total - 1;
 }
 
+// Whoever sees the sum also sees what this block wrote before a barrier that preceded this.
+DEVICE void add_and_release(u32* counter, u32 count) {
+  asm volatile("red.release.gpu.global.add.u32 [%0], %1;" ::"l"(counter), "r"(count) : "memory");
+}
+
+// Only for counts that running blocks will bring about: a block that has not started may be waiting
+// for this one's SM.
+DEVICE void wait_until_at_least(const u32* counter, u32 least) {
+  u32 count;
+  do {
+    asm volatile("ld.acquire.gpu.global.u32 %0, [%1];" : "=r"(count) : "l"(counter) : "memory");
+  } while (count < least);
+}
+
 // Programmatic dependent launch, from Hopper on: lets the stream's next kernel start, and waits for
 // the previous one's writes. Nothing may be read before this, lengths and scales included.
 DEVICE void overlap_launches() {

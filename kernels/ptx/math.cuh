@@ -102,10 +102,13 @@ DEVICE u32 narrow_to_e4m3(u32 low, u32 high) {
   return bytes;
 }
 
-// Two bytes to a pair of fp16, from Ada on.
-DEVICE u32 widen_e4m3(u16 bytes) {
+// The low or high two bytes of a word to a pair of fp16, from Ada on. A shift in place of the move
+// would cost an instruction.
+DEVICE u32 widen_e4m3(u32 word, int half) {
+  u16 low, high;
   u32 pair;
-  asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(pair) : "h"(bytes));
+  asm("mov.b32 {%0, %1}, %2;" : "=h"(low), "=h"(high) : "r"(word));
+  asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(pair) : "h"(half ? high : low));
   return pair;
 }
 

@@ -29,6 +29,12 @@ struct Mbarrier {
         : "memory");
   }
 
+  // Arrives when all of this thread's earlier cp.async copies have.
+  DEVICE void arrive_after_copies() {
+    asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(shared_address(this))
+                 : "memory");
+  }
+
   // Passes once the phase with this parity has completed; a fresh barrier passes parity 1.
   // There is no timeout: a trap in this loop makes ptxas serialize the caller's wgmmas.
   DEVICE void wait(u32 parity) {

@@ -16,6 +16,9 @@ DEVICE float shuffle_xor(float value, int lane_mask) {
 
 DEVICE u32 shuffle(u32 value, int lane) { return __shfl_sync(kAllLanes, value, lane); }
 
+// From the lane that many below, or the lane's own if there is none.
+DEVICE u32 shuffle_up(u32 value, int lanes) { return __shfl_up_sync(kAllLanes, value, lanes); }
+
 // These two need Ampere.
 DEVICE u32 sum_of_lanes(u32 value) {
   asm volatile("redux.sync.add.u32 %0, %0, 0xffffffff;" : "+r"(value));
@@ -26,6 +29,10 @@ DEVICE u32 max_of_lanes(u32 value) {
   asm volatile("redux.sync.max.u32 %0, %0, 0xffffffff;" : "+r"(value));
   return value;
 }
+
+// As uniform(), from Ampere on. The result starts in a uniform register, and nothing that follows
+// from it is hoisted out of a loop.
+DEVICE int in_uniform_register(int value) { return max_of_lanes(value); }
 
 // threadIdx.x for code that seldom runs, whose addresses would otherwise be worked out once and
 // then hold registers throughout.

@@ -83,6 +83,23 @@ def test_the_decode_defaults_compile_cleanly_for_every_arch(arch):
         assert_standards_compile("decode", problem, arch, share)
 
 
+STEPS = all_or_one(
+    {"kv_dtype": "e4m3"},
+    {"head_dim": 256, "page_size": 1},
+    {"head_dim": 64, "kv_dtype": "int8", "window": (127, 0), "sinks": True},
+    {"head_dim": 256, "kv_dtype": "e4m3", "softcap": 30.0, "window": (1023, 0)},
+)
+
+
+@pytest.mark.parametrize("arch", registry.FAMILIES["serving_mma"].archs)
+def test_the_serving_defaults_compile_cleanly_for_every_arch(arch):
+    """Hopper's own family takes each shape. In the portable one, the shapes take turns."""
+    steps = [samples.problem(**{"head_dim": 128, "page_size": 16} | shape) for shape in STEPS]
+    assert_standards_compile("serving_mma", steps[list(ARCHS).index(arch) % len(steps)], arch)
+    for step in steps if arch == "sm_90" else ():
+        assert_standards_compile("serving_wgmma", step, arch)
+
+
 @pytest.mark.parametrize("head_dim", all_or_one(128, 64))
 @pytest.mark.parametrize("shape", all_or_one({}, {"page_size": 16}, {"seqlen": 1, "page_size": 16}))
 def test_every_standard_config_compiles_cleanly(head_dim, shape):
@@ -175,6 +192,8 @@ def test_the_serving_studies_defaults_compile_cleanly(study):
     [
         *all_or_one(*(n for n in SPREAD if re.match(r"d\d", n))),
         *all_or_one(*(n for n in SERVED if n.startswith("wgmma"))),
+        "serving-paged",
+        "serving-ragged",
     ],
 )
 def test_the_spread_compiles_with_the_registers_that_it_trades(name):
@@ -182,7 +201,7 @@ def test_the_spread_compiles_with_the_registers_that_it_trades(name):
     record, recipe = record_of(config, problem), registry.recipe(config, problem.variant("sm_90"))
     assert record.outcome == "ok", record.detail
     defines = dict(recipe.spec.defines)
-    groups = int(defines["CONSUMERS"])
+    groups = config.knobs["query_tile"] // 64
     traded = int(defines["PRODUCER_REGISTERS"]) + groups * int(defines["CONSUMER_REGISTERS"])
     assert traded <= (1 + groups) * record.registers  # or the kernel would hang
 

@@ -30,7 +30,9 @@ def test_a_decodes_workspace_stays_small_whatever_the_lengths(head_dim):
         problem = samples.problem(op="decode", head_dim=head_dim, kv_dtype="e4m3", **shape)
         for config in rng.sample(space_of(Case("x", 1, problem), "sm_90").configs, 100):
             grid = grid_of(problem, config, sm_count=188)
-            assert grid.counters <= MAX_COUNTERS and grid.blocks % config.knobs["cluster"] == 0
+            assert (
+                grid.counters <= MAX_COUNTERS and grid.blocks % config.knobs.get("cluster", 1) == 0
+            )
             largest = max(largest, grid.workspace_bytes)
     assert 10e6 < largest < 64e6
 
@@ -46,8 +48,8 @@ def test_a_short_cache_needs_no_workspace():
     [
         ({"seqlen": 16}, "sm_90", "decode"),
         ({"seqlen": 17, "page_size": 8}, "sm_90", "prefill_wgmma"),
-        ({"seqlen": 17, "page_size": 4}, "sm_90", "prefill_mma"),
-        ({"seqlen": 900, "kv_dtype": "e4m3"}, "sm_80", "decode"),
+        ({"seqlen": 17, "page_size": 4}, "sm_90", "serving_wgmma"),
+        ({"seqlen": 900, "kv_dtype": "e4m3"}, "sm_80", "serving_mma"),
         ({"seqlen": 1, "page_size": 16, "dtype": "fp16"}, "sm_75", "prefill_mma"),
         ({"seqlen": 1, "head_dim": 20}, "sm_90", "prefill_mma"),
     ],

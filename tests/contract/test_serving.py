@@ -21,7 +21,7 @@ def configs(wanted=lambda name, problem: True):
 
 every_config = configs()
 paged = configs(lambda _, problem: "page_size" in problem)
-decodes = configs(lambda name, _: "decode" in name)
+splitting = configs(lambda name, _: "decode" in name or "serving" in name)
 with_everything = configs(lambda name, _: "everything" in name)
 eight_bit = configs(lambda _, problem: "kv_dtype" in problem)
 
@@ -110,7 +110,9 @@ def test_sinks_of_any_size_and_one_slope_for_all_sequences(serve, name, dtype):
     case.assert_right(*case.run(case.lay_out() | {"alibi_slopes": case.slopes[0]}))
 
 
-@configs(lambda name, problem: name in ("wgmma-paged", "mma-everything", "decode-paged"))
+@configs(
+    lambda name, problem: name in ("wgmma-paged", "mma-everything", "decode-paged", "serving-paged")
+)
 @pytest.mark.parametrize("ratio", [1, 7, on_gpu(5), on_gpu(16), on_gpu(71)])
 def test_any_whole_ratio_of_heads(serve, name, ratio):
     case = serve(name, [(3, 100), (1, 33)], causal=True, heads=2 * ratio)
@@ -123,7 +125,7 @@ def test_head_major_pages_and_a_table_for_128k_tokens(serve, name):
     case.assert_right(*case.run(case.lay_out(table_width=(128 << 10) // case.problem.page_size)))
 
 
-@decodes
+@splitting
 @pytest.mark.parametrize(
     "keys",
     [
@@ -145,7 +147,7 @@ def test_splits_merge_to_the_same_bits_every_time(serve, name, keys):
     assert (again[0].tobytes(), again[1].tobytes()) == (out.tobytes(), lse.tobytes())
 
 
-@configs(lambda name, _: name in ("decode-paged", "decode-cluster"))
+@configs(lambda name, _: name in ("decode-paged", "decode-cluster", "serving-paged"))
 @pytest.mark.parametrize("sign", [1, -1])
 @pytest.mark.parametrize("scale", [0.0, 0.37, 1e7, on_gpu(3e20)])
 def test_huge_logits_across_splits(serve, name, sign, scale):
@@ -173,14 +175,25 @@ def test_scales_of_zero(serve, name):
     case.assert_right(*case.run())
 
 
-@configs(lambda name, _: name in ("decode-int8", "sm80-decode-e4m3"))
+@configs(lambda name, _: name in ("decode-int8", "sm80-decode-e4m3", "serving-e4m3"))
 @pytest.mark.large
 def test_an_8_bit_caches_error_does_not_grow_with_its_length(serve, name):
     case = serve(name, [(1, 128 << 10)], heads=2, kv_heads=1)
     case.assert_right(*case.run())
 
 
-@configs(lambda name, _: name in ("decode-everything", "sm80-decode-e4m3"))
+@configs(
+    lambda name, _: (
+        name
+        in (
+            "decode-everything",
+            "sm80-decode-e4m3",
+            "serving-everything",
+            "serving-e4m3",
+            "serving-mma-int8",
+        )
+    )
+)
 @pytest.mark.parametrize("size", [0.0, 1e-12, 1e9])
 def test_bf16_queries_beyond_the_range_of_fp16(serve, name, size):
     case = serve(name, [(2, 100)])
@@ -266,7 +279,11 @@ def test_every_standard_config(device, head_dim, seqlen):
         oracle.assert_right(*gpu.run(*inputs, causal=True, table=table), *inputs, causal=True)
 
 
-@configs(lambda name, _: name in ("wgmma-paged", "mma-paged", "decode-paged"))
+@configs(
+    lambda name, _: (
+        name in ("wgmma-paged", "mma-paged", "decode-paged", "serving-paged", "serving-page1")
+    )
+)
 @pytest.mark.gpu
 @pytest.mark.large
 def test_pages_past_two_to_the_31(device, serve, name):
@@ -285,7 +302,7 @@ def test_pages_past_two_to_the_31(device, serve, name):
     case.assert_right(*case.run(named))
 
 
-@configs(lambda name, _: name in ("wgmma-ragged", "mma-ragged", "decode-paged"))
+@configs(lambda name, _: name in ("wgmma-ragged", "mma-ragged", "decode-paged", "serving-paged"))
 @pytest.mark.gpu
 @pytest.mark.large
 def test_more_than_65535_sequences(serve, name):

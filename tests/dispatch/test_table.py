@@ -54,9 +54,30 @@ def test_a_servers_step_takes_the_nearest_tuned_step_whatever_the_estimate():
         assert choose(own, other, H100).config != slow
 
 
+PAGED = {"heads": 32, "kv_heads": 8, "head_dim": 128, "causal": True, "page_size": 16}
+
+
+@pytest.mark.parametrize(
+    ("shape", "family"),
+    [
+        ({"seqlen": 4096}, "prefill_wgmma"),
+        ({"seqlen": 4096, "kv_dtype": "e4m3"}, "serving_wgmma"),
+        ({"seqlen": 4096, "page_size": 1}, "serving_wgmma"),
+        ({"seqlen": 17, "kv_len": 65536}, "serving_wgmma"),
+        ({"seqlen": 64, "kv_len": 32768, "page_size": None}, "serving_wgmma"),
+        ({"seqlen": 512, "kv_len": 1 << 17, "batch": 32, "tokens": 543}, "serving_wgmma"),
+        ({"seqlen": 16, "kv_len": 8192, "batch": 32, "heads": 64}, "serving_wgmma"),
+        ({"seqlen": 1, "kv_len": 8192, "batch": 32, "heads": 64, "kv_heads": 1}, "serving_wgmma"),
+        ({"seqlen": 1, "kv_len": 8192, "batch": 32}, "decode"),
+    ],
+)
+def test_an_untuned_step_goes_to_the_family_that_suits_it(shape, family):
+    assert choose(table([]), problem(**PAGED | shape), H100).config.family == family
+
+
 def test_a_farther_entry_wins_where_the_nearest_would_start_one_more_wave():
     def shape(heads):
-        return problem(heads=heads, seqlen=768, kv_len=8192, head_dim=128)
+        return problem(heads=heads, seqlen=768, kv_len=1536, head_dim=128)
 
     short, tall = (
         config(shape(1), query_tile=rows, key_tile=64, query_source="smem") for rows in (128, 192)

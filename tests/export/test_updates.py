@@ -55,7 +55,7 @@ def test_a_night_that_finds_the_entry_wrong_withdraws_it(tmp_path, untuned, caps
     outcome = nights.night(tmp_path, nights.NightRunner(lambda knobs: "wrong", driver="590.1"))
     assert held(tmp_path) == {}
     assert any("Removed 2 of" in note for note in outcome.notes)
-    assert given(tmp_path, key).family == "prefill_mma"  # the default has failed as well
+    assert given(tmp_path, key).family == "serving_wgmma"  # the default has failed as well
     study = tmp_path / "study.toml"
     strict = invoke(capsys, "lookup", study, "--results", tmp_path, "--gpu", "H100", "--strict")
     assert strict[0] == 1

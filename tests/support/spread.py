@@ -78,7 +78,7 @@ SPREAD = {
 def served(family, arch=None, gpu_only=False, knobs=(), **problem):
     """Keys are in a cache if the problem has pages or says so, and else in a ragged tensor."""
     problem = {"dtype": "bf16", "head_dim": 64, "heads": 6, "kv_heads": 2} | problem
-    arch = "sm_90" if family == "prefill_wgmma" or "cluster" in knobs else arch
+    arch = "sm_90" if family.endswith("wgmma") or "cluster" in knobs else arch
     return Entry(problem, dict(knobs) | {"family": family}, arch, gpu_only)
 
 
@@ -108,6 +108,41 @@ SERVED = {
         "prefill_mma", "sm_70", True, dtype="fp16", page_size=16, **EVERYTHING
     ),
     "sm75-ragged": served("prefill_mma", "sm_75", True, dtype="fp16"),
+    "serving-paged": served("serving_wgmma", page_size=16, knobs={"key_tile": 64}),
+    "serving-everything": served(
+        "serving_wgmma",
+        page_size=4,
+        kv_dtype="e4m3",
+        scale=-0.2,
+        knobs={"key_tile": 64, "query_source": "half"},
+        **EVERYTHING,
+    ),
+    "serving-page1": served("serving_wgmma", gpu_only=True, page_size=1, head_dim=128),
+    "serving-e4m3": served(
+        "serving_wgmma", gpu_only=True, page_size=16, kv_dtype="e4m3", head_dim=128
+    ),
+    "serving-int8": served(
+        "serving_wgmma", gpu_only=True, cached=True, kv_dtype="int8", dtype="fp16", head_dim=256
+    ),
+    "serving-d128": served(
+        "serving_wgmma", gpu_only=True, page_size=64, head_dim=128, window=(127, 0), sinks=True
+    ),
+    "serving-ragged": served(
+        "serving_wgmma",
+        gpu_only=True,
+        head_dim=72,
+        head_dim_v=40,
+        knobs={"query_tile": 192, "key_tile": 80, "query_source": "smem", "loads": "copies"},
+    ),
+    "serving-d192x128": served("serving_wgmma", gpu_only=True, head_dim=192, head_dim_v=128),
+    "serving-mma-int8": served("serving_mma", page_size=2, kv_dtype="int8", knobs={"key_tile": 32}),
+    "serving-mma-everything": served(
+        "serving_mma", gpu_only=True, page_size=32, head_dim=96, **EVERYTHING
+    ),
+    "sm80-serving-e4m3": served(
+        "serving_mma", "sm_80", True, page_size=16, kv_dtype="e4m3", head_dim=128
+    ),
+    "sm86-serving-d256": served("serving_mma", "sm_86", True, cached=True, head_dim=256),
     "decode-paged": served(
         "decode",
         page_size=16,

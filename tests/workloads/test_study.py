@@ -92,7 +92,12 @@ def test_what_cannot_be_meant_is_refused(parser, bad):
         ("causal = true", "causal = True", ":16", "lower case"),
         ('name = "café"', "schema_version = 2\nnew = 1", ":1: schema_version", "Upgrade"),
         ('name = "café"', 'families = ["prefill_wgma"]', ":1: families", "'prefill_wgmma'?"),
-        ('"10m"', '"10m"\n[space.wgmma]', ":3: space, wgmma", "Did you mean 'prefill_wgmma'?"),
+        (
+            '"10m"',
+            '"10m"\n[space.prefil_wgmma]',
+            ":3: space, prefil_wgmma",
+            "Did you mean 'prefill_wgmma'?",
+        ),
         (
             '"8k", 512]',
             '"8k"]\n[workload.space.prefill_wgmma]\nstage = 2',

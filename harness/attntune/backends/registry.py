@@ -17,6 +17,8 @@ from attntune.backends.families.prefill_mma import PrefillMma
 from attntune.backends.families.prefill_mma8 import PrefillMma8
 from attntune.backends.families.prefill_wgmma import PrefillWgmma
 from attntune.backends.families.prefill_wgmma8 import PrefillWgmma8
+from attntune.backends.families.serving_mma import ServingMma
+from attntune.backends.families.serving_wgmma import ServingWgmma
 from attntune.backends.libraries import LIBRARIES
 from attntune.backends.user import UserBackend, is_offered, load_backends, place_of
 from attntune.errors import BackendError, InputError, NoGpuError, suggestion
@@ -33,7 +35,9 @@ FAMILIES: dict[str, Family[Any]] = {
     for family in (
         Decode(),
         PrefillWgmma(),
+        ServingWgmma(),
         PrefillMma(),
+        ServingMma(),
         PrefillWgmma8(),
         PrefillMma8(),
         BackwardWgmma(),
@@ -108,8 +112,9 @@ def families_for(problem: Problem) -> list[Family[Any]]:
 
 def preferred_family(problem: Problem, arch: str) -> Family[Any]:
     reasons = []
-    for family in families_for(problem):
-        reason = why_unsuited(family, problem.variant(arch)) or problem.why_too_large()
+    variant = problem.variant(arch)
+    for family in sorted(families_for(problem), key=lambda each: not each.is_default_for(variant)):
+        reason = why_unsuited(family, variant) or problem.why_too_large()
         reason = reason or family.why_unsupported(problem.features)
         if reason is None:
             return family

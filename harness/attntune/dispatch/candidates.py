@@ -34,13 +34,22 @@ def failed_configs(
 def default_configs(
     variant: Variant, causal: bool, failed: Container[Config], features: Collection[str] = ()
 ) -> list[Config]:
-    """The standard configs of the first family that has some which have not failed."""
-    for family in registry.FAMILIES.values():
+    """The standard configs of the first family that has some which have not failed.
+
+    Those of the first serving family join them, for the sizes that need their keys split.
+    """
+    found: list[Config] = []
+    families = sorted(registry.FAMILIES.values(), key=lambda each: not each.is_default_for(variant))
+    for family in families:
         if registry.why_unsuited(family, variant) or family.why_unsupported(features):
             continue
+        if found and not (family.serves_any_mix and family.is_default_for(variant)):
+            continue
         if configs := [c for c in family.standards(variant, causal) if c not in failed]:
-            return configs
-    return []
+            found += configs
+            if family.serves_any_mix:
+                break
+    return found
 
 
 def unmet_caps(parts: Iterable[GpuEntries], problem: Problem, gpu: GpuKind) -> Iterator[Neighbour]:

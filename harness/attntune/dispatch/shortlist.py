@@ -16,10 +16,11 @@ from attntune.backends.families.estimates import OCTAVE
 from attntune.dispatch.lookup import Candidates, Option, near_to, scored
 from attntune.gpu.device import GpuKind
 from attntune.gpu.sources import KernelSpec
-from attntune.problem import Problem, Sizes
+from attntune.problem import MAX_DECODE_TOKENS, Problem, Sizes
 
 KERNELS = 8  # which compile side by side in under 3 s on 8 cores
 _LEAST_FOR_OTHER_SIZES = 3
+_MOST_QUERY_ROWS = 32  # a variant's, which stands for any more too
 _SHIPPED = paths.table_in(paths.REFERENCE)
 
 
@@ -34,11 +35,20 @@ def _typical_sizes(key: Problem, query_rows: int) -> Iterator[Sizes]:
         queries = 1 if query_rows == 8 else max(query_rows // key.group, 1)
         for batch, keys in itertools.product((1, 3, 10, 30, 100), (512, 2048, 8192, 65536)):
             yield (batch, queries, keys, key.tokens and batch * queries)
+        for batch in (2, 30) if query_rows == _MOST_QUERY_ROWS else ():
+            yield (batch, MAX_DECODE_TOKENS, 8192, key.tokens and batch * MAX_DECODE_TOKENS)
         return
     for batch, length in itertools.product((1, 5, 24), (112, 208, 400, 832, 1600, 3200, 9024)):
         yield (batch, length, length, key.tokens and (batch + 1) * length // 2)
     yield (24, 160, 4000, key.tokens and 24 * 160)
-    for length, keys in ((320, 8000), (1600, 20000), *(() if key.causal else ((3200, 96),))):
+    if key.cached:
+        yield (24, 1024, 30000, key.tokens and 1050)
+    for length, keys in (
+        (40, 30000),
+        (320, 8000),
+        (1600, 20000),
+        *(() if key.causal else ((3200, 96),)),
+    ):
         yield (2, length, keys, key.tokens and 2 * length)
 
 
@@ -78,9 +88,10 @@ def shortlisted(candidates: Candidates, problem: Problem, gpu: GpuKind) -> Candi
             own = losses[kernel_of(option)]
             own[index] = min(own[index], score - least)
 
-    # A default is always among them, as it is all that there is for a size far from any entry.
+    # Each family's first default is among them, for the sizes that are far from any entry.
     least_losses = [OCTAVE] * len(sizes)
-    chosen |= dict.fromkeys(map(kernel_of, candidates.defaults[:1]))
+    firsts = {option.config.family: option for option in reversed(candidates.defaults)}
+    chosen |= dict.fromkeys(map(kernel_of, firsts.values()))
     for kernel in chosen:
         least_losses = list(map(min, least_losses, losses[kernel]))
     for _ in range(max(KERNELS - len(chosen), _LEAST_FOR_OTHER_SIZES)):

@@ -24,6 +24,7 @@ _MASK_CONSTANTS = (
     "BIAS_PANEL_COLUMNS",
     "SHARED_BIAS_ROWS",
 )
+_GRID_CONSTANTS = ("MAX_TEAMS", "MAX_SPLITS", "FEWEST_BLOCKS_TO_SPLIT", "MOST_SPLIT_WAVES")
 _C_TYPES: dict[Any, str] = {
     ctypes.c_int: "int",
     ctypes.c_uint32: "std::uint32_t",
@@ -75,7 +76,7 @@ def constants_header() -> str:
     numbers = {name: value for name, value in vars(estimates).items() if name.isupper()} | {
         "MAX_COUNTERS": MAX_COUNTERS,
         "MAX_SCRATCH_BYTES": grids.MAX_WORKSPACE_BYTES,
-        "MAX_TEAMS": grids.MAX_TEAMS,
+        **{name: getattr(grids, name) for name in _GRID_CONSTANTS},
         **{name: getattr(masking, name) for name in _MASK_CONSTANTS},
         "HELPER_THREADS": helpers.HELPER_THREADS,
         "MASK_SMEM_BYTES": helpers.MASK_SMEM_BYTES,
@@ -137,11 +138,17 @@ def _kernel(kernel: ExportedKernel, cubin: int) -> str:
         *sizes, resident, order = astuple(rule)
         spelled = "TileRule" + _braces(*sizes, resident or 0, order == "dynamic")
     else:
-        spelled = "SplitRule" + _braces(*astuple(rule))
-    boxes = astuple(plan.boxes) if plan.boxes else ((0, 0),) * 3
+        spelled = type(rule).__name__ + _braces(*astuple(rule))
+    boxes = astuple(plan.boxes) if plan.boxes else (None,) * 3
     return _braces(
         literal(f"family={kernel.config.family},{kernel.config}"),
-        *(cubin, plan.threads, plan.smem_bytes, spelled, *(_braces(*box) for box in boxes)),
+        *(
+            cubin,
+            plan.threads,
+            plan.smem_bytes,
+            spelled,
+            *(_braces(*box or (0, 0)) for box in boxes),
+        ),
         *(plan.alignment_bytes, plan.dependent_launch),
     )
 

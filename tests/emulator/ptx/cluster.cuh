@@ -20,6 +20,14 @@ inline void send_to_block_if(bool condition, int rank, float2* place, float2 val
 inline bool arrive_last(u32* counter, u32 total) {
   return atomicInc(counter, total - 1) == total - 1;
 }
+
+inline void add_and_release(u32* counter, u32 count) { *counter += count; }
+
+// Blocks run one after another here, so whatever has not happened yet never will.
+inline void wait_until_at_least(const u32* counter, u32 least) {
+  if (*counter < least) emu::fail("a block waits for a count that only later blocks can bring");
+}
+
 inline void overlap_launches() {}
 
 }  // namespace ptx

@@ -49,7 +49,8 @@ inline u32 narrow_to_e4m3(u32 low, u32 high) {
   return pack_e4m3(half(low, 0), half(low, 1), half(high, 0), half(high, 1));
 }
 
-inline u32 widen_e4m3(u16 bytes) {
+inline u32 widen_e4m3(u32 word, int half) {
+  const u16 bytes = word >> 16 * half;
   return pack<Dtype::kFp16>(emu::widen(Dtype::kE4m3, bytes), emu::widen(Dtype::kE4m3, bytes >> 8));
 }
 

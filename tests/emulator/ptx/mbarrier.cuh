@@ -11,6 +11,7 @@ struct Mbarrier {
     if (condition) emu::mbarrier_arrive(this, 0);
   }
   void arrive_expecting(int bytes) { emu::mbarrier_arrive(this, bytes); }
+  void arrive_after_copies() { emu::copy_arrive(this); }
   void wait(u32 parity) { emu::mbarrier_wait(this, parity); }
 };
 

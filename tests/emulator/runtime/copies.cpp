@@ -169,4 +169,12 @@ void copy_issue(void* destination, const void* source, bool read) {
 void copy_commit() { in_flight().copies.commit(); }
 void copy_wait(int pending) { run(in_flight().copies.take(pending)); }
 
+void copy_arrive(void* barrier) {
+  copy_commit();
+  when_idle([barrier, copies = in_flight().copies.take(0)] {
+    run(copies);
+    mbarrier_arrive(barrier, 0);
+  });
+}
+
 }  // namespace emu

@@ -65,6 +65,7 @@ void tma_wait(int pending);
 void copy_issue(void* destination, const void* source, bool read);
 void copy_commit();
 void copy_wait(int pending);
+void copy_arrive(void* barrier);
 
 // ---- Warp-wide matrix instructions. Each takes a lane's own registers. ----
 

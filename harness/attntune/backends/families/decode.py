@@ -5,17 +5,17 @@ from dataclasses import dataclass, replace
 from attntune.backends.base import knob
 from attntune.backends.families.family import SHARED_FEATURES, Family
 from attntune.backends.families.grids import SplitRule, ceil_div
+from attntune.backends.families.operands import CACHE_TYPES, why_not_cache_dims
 from attntune.backends.families.params import LaunchPlan, common_defines
 from attntune.gpu.archs import ARCHS, WARP_THREADS
 from attntune.gpu.sources import KernelSpec
-from attntune.problem import MAX_HEAD_DIM, Variant
+from attntune.problem import Variant
 
-_CACHE_TYPES = {None: "CacheType::k16Bit", "e4m3": "CacheType::kE4m3", "int8": "CacheType::kInt8"}
 _SLICE_KEYS, _OCTET_ROWS, _PIECE_BYTES = 16, 8, 16
 # Registers beside the matrices: the fewest that ever suffice, and enough that ptxas has room.
 _FEWEST_SPARE_REGISTERS, _AMPLE_SPARE_REGISTERS = 40, 56
 _MOST_DEFAULT_REGISTERS = 188  # of matrices, so that no feature on any GPU makes a default spill
-_MAX_WARPS_PER_SM = 16
+_MAX_WARPS_PER_SM, _BOOKKEEPING_BYTES = 16, 64
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -63,7 +63,7 @@ class _Layout:
         knobs = self.knobs
         warp_bytes = knobs.query_rows * max(self.row_bytes, 8 * self.key_columns)
         inbox_rows = knobs.query_rows if knobs.cluster > 1 else 1
-        return knobs.warps * warp_bytes + inbox_rows * self.row_bytes + 16
+        return knobs.warps * warp_bytes + inbox_rows * self.row_bytes + _BOOKKEEPING_BYTES
 
     @property
     def matrix_registers(self) -> int:
@@ -96,11 +96,10 @@ class Decode(Family[Knobs]):
     def why_unsuited(self, variant: Variant) -> str | None:
         if variant.op != "decode" and not variant.kv_dtype:
             return "is for up to 16 query tokens a sequence"
-        multiple = 16 if variant.kv_dtype else 8
-        for dim in (variant.head_dim, variant.value_dim):
-            if dim % multiple or dim > MAX_HEAD_DIM:
-                return f"takes head dims in steps of {multiple} up to {MAX_HEAD_DIM}, not {dim}"
-        return None
+        return why_not_cache_dims(variant)
+
+    def is_default_for(self, variant: Variant) -> bool:
+        return variant.op == "decode"
 
     def why_illegal(self, knobs: Knobs, variant: Variant) -> str | None:
         layout, arch = _Layout(knobs, variant), ARCHS[variant.arch]
@@ -160,7 +159,7 @@ class Decode(Family[Knobs]):
         defines = common_defines(
             replace(variant, variable_lengths=True),
             self.plan(knobs, variant),
-            CACHE_TYPE=_CACHE_TYPES[variant.kv_dtype],
+            CACHE_TYPE=CACHE_TYPES[variant.kv_dtype],
             WARPS=knobs.warps,
             CLUSTER=knobs.cluster,
             KEY_TILE=knobs.key_tile,

@@ -4,7 +4,7 @@ The constants are fitted to an H100. Only whole numbers are used, so that
 cpp/attntune/estimate.hpp comes to the same answers on any compiler.
 """
 
-from attntune.backends.families.grids import SplitRule, TileRule, ceil_div
+from attntune.backends.families.grids import QueueRule, Rule, SplitRule, TileRule, ceil_div
 from attntune.problem import Problem
 
 OCTAVE = 1024  # the unit of log2()
@@ -12,11 +12,14 @@ MOST_KEYS = 1 << 20  # longer sequences rank configs alike, and would overflow 6
 
 SM_BYTES_PER_US = 24_400
 TILE_LAUNCH_NS, SM_STREAMED_BYTES_PER_NS = 4_200, 314
+LONE_BLOCK_NS = 520  # however few its keys, as each waits for the memory
 SPLIT_LAUNCH_NS, WAVE_NS, TRIP_NS, MERGE_NS, MERGE_PASS_NS = 730, 1_440, 560, 950, 100
 ELEMENTS_PER_NS = 11
+QUEUE_LAUNCH_NS, QUEUE_MERGE_NS, MERGE_NS_PER_SPLIT, RESULT_BYTES_PER_NS = 4_200, 4_500, 60, 20
 
 # A cache with room for more keys than this is seldom full, and its config must suit any length.
 LONGEST_LIKELY_KEYS, SHORTEST_LIKELY_KEYS = 1 << 16, 1 << 10
+SKEW = 8  # how much longer than the mean a batch's longest sequence may well be
 # It must suit any card too. An H200's memory is busy only while this many eighths of its SMs read.
 READING_EIGHTHS = 5
 
@@ -37,18 +40,40 @@ def may_have_any_length(key: Problem) -> bool:
     return key.cached and key.keys_seen > LONGEST_LIKELY_KEYS
 
 
-def log_estimate(rule: TileRule | SplitRule, key: Problem, sm_count: int) -> int:
-    """All rules are judged on the same lengths, so that any two families can be compared."""
-    if not may_have_any_length(key):
-        return log2(_estimate_ns(rule, key, max(key.keys_seen, 1), sm_count))
-    lengths = (max(SHORTEST_LIKELY_KEYS << 2 * step, key.seqlen) for step in range(4))
-    return sum(log2(_estimate_ns(rule, key, length, sm_count)) for length in lengths) // 4
+def log_estimate(rule: Rule, key: Problem, sm_count: int) -> int:
+    """All rules are judged on the same lengths, so that any two families can be compared.
+
+    The host knows only the longest of a cache's lengths. So a batch is judged both as if all were
+    that long, and as if the others were much shorter.
+    """
+    any_length = may_have_any_length(key)
+    steps, total = 4 if any_length else 2 if key.cached and key.batch > 1 else 1, 0
+    for step in range(steps):
+        length = max(SHORTEST_LIKELY_KEYS << 2 * step, key.seqlen) if any_length else key.keys_seen
+        longest = min(max(length, 1), MOST_KEYS)
+        keys = _shorter_keys(key, longest) if step % 2 else longest
+        total += log2(_estimate_ns(rule, key, keys, longest, sm_count))
+    return total // steps
 
 
-def _estimate_ns(rule: TileRule | SplitRule, key: Problem, keys: int, sm_count: int) -> int:
-    keys = min(keys, MOST_KEYS)
+def _shorter_keys(key: Problem, longest: int) -> int:
+    """Among prompts, the longest context may be a decode's, while they have none."""
+    if key.window or key.batch == 1:
+        return longest
+    skew = longest if key.ragged and key.op == "prefill" else min(key.batch, SKEW)
+    return max(longest // skew, min(key.seqlen, longest))
+
+
+def _estimate_ns(rule: Rule, key: Problem, keys: int, longest: int, sm_count: int) -> int:
     if isinstance(rule, TileRule):
-        return _tiles_ns(rule, key, keys, sm_count)
+        all_ns = _tiles_ns(rule, key, keys, sm_count)
+        if longest <= 2 * key.seqlen:
+            return all_ns
+        # Only this rule leaves a long context to one SM, which may get to it late.
+        alone_ns = TILE_LAUNCH_NS + longest // rule.key_tile * max(rule.block_ns, LONE_BLOCK_NS)
+        return max(all_ns, alone_ns) + (min(all_ns, alone_ns) // 4 if longest > keys else 0)
+    if isinstance(rule, QueueRule):
+        return _queue_ns(rule, key, keys, sm_count)
     return _splits_ns(rule, key, keys, sm_count)
 
 
@@ -117,8 +142,7 @@ def _splits_ns(rule: SplitRule, key: Problem, keys: int, sm_count: int) -> int:
     rounds = ceil_div(keys, rule.round_keys)
     splits = min(params["splits"], ceil_div(rounds, rule.split_rounds))
     blocks = params["tasks"] * splits * rule.cluster
-    # A cluster lies within one group of SMs, so large ones leave some SMs over.
-    usable = sm_count if rule.cluster <= 2 else max(sm_count * 10 // 11, 1)
+    usable = rule.usable_sms(sm_count)
     waves = ceil_div(blocks, at_once := usable * rule.blocks_per_sm)
     sharing = ceil_div(min(ceil_div(blocks, usable), rule.blocks_per_sm) * warps, 4)
 
@@ -137,3 +161,38 @@ def _splits_ns(rule: SplitRule, key: Problem, keys: int, sm_count: int) -> int:
     last_ns = reading_ns // blocks * (blocks - (waves - 1) * at_once) if waves > 1 else reading_ns
     earlier_ns = _overlapped((waves - 1) * walking_ns, reading_ns - last_ns)
     return total + earlier_ns + _overlapped(walking_ns, last_ns)
+
+
+def _queue_ns(rule: QueueRule, key: Problem, keys: int, sm_count: int) -> int:
+    """A ragged batch with few tokens for its size is taken as a few prompts among decodes."""
+    tokens = key.tokens or key.batch * key.seqlen
+    is_mixed = key.cached and 4 * tokens < key.batch * key.seqlen
+    prompts = ceil_div(tokens, key.seqlen) if is_mixed else key.batch
+    queries = max(tokens - key.batch, 0) // prompts + 1 if is_mixed else ceil_div(tokens, prompts)
+    if key.ragged and not key.cached:
+        keys = min(keys, queries * 8 // 5)
+    rows, span = queries * key.group, min(max(rule.query_tile // key.group, 1), queries)
+    tiles = prompts * key.kv_heads * ceil_div(rows, rule.query_tile)
+    decodes = (key.batch - prompts) * key.kv_heads
+
+    def piece_ns(seen: int, own_rows: int) -> int:
+        block_ns = rule.light_ns if own_rows <= rule.light_rows else rule.block_ns
+        return ceil_div(max(seen, 1), rule.key_tile) * block_ns + rule.piece_ns
+
+    keys += span if key.window else 0
+    unseen = min(queries - span, keys) // 2 if key.causal and not key.window else 0
+    longest_ns, shortest_ns = piece_ns(keys, rows), piece_ns(keys - 2 * unseen, rows)
+    blocks = sm_count * rule.blocks_per_sm
+    load_ns = (
+        tiles * (longest_ns + shortest_ns) // 2 + decodes * piece_ns(keys, key.group)
+    ) // blocks
+    whole_ns = max(longest_ns, ceil_div(tiles, blocks) * shortest_ns, load_ns + shortest_ns // 3)
+    results_ns = min(rows, rule.query_tile) * rule.result_row_bytes // RESULT_BYTES_PER_NS
+    split_ns = (
+        max(load_ns + load_ns // 12, rule.block_ns) + rule.piece_ns + QUEUE_MERGE_NS + results_ns
+    )
+    dims = key.head_dim + key.value_dim
+    size_bytes = (
+        2 * tokens * key.heads + key.batch * key.kv_heads * keys * key.kv_element_bytes
+    ) * dims
+    return QUEUE_LAUNCH_NS + _overlapped(min(whole_ns, split_ns), _reading_ns(size_bytes, sm_count))

@@ -39,6 +39,7 @@ class Family(Backend, Generic[Knobs]):
     knobs_type: type[Knobs]
     any_strides = True
     eight_bit = False  # as the variants that it is for
+    serves_any_mix = False  # then its defaults compete with those of an earlier family
 
     @abstractmethod
     def why_unsuited(self, variant: Variant) -> str | None:
@@ -61,6 +62,10 @@ class Family(Backend, Generic[Knobs]):
     @abstractmethod
     def summary(self, knobs: Knobs) -> str:
         """The knobs in a few words, for tables."""
+
+    def is_default_for(self, variant: Variant) -> bool:
+        """False for a variant that it takes, but that another family always runs faster."""
+        return True
 
     @property
     def file(self) -> str:

@@ -11,6 +11,7 @@ TILE_ORDERS = ("static", "dynamic")  # as enum class TileOrder
 MAX_WORKSPACE_BYTES = 60_000_000
 
 MAX_TEAMS = 8192  # past this, a team takes several tasks
+MAX_SPLITS, FEWEST_BLOCKS_TO_SPLIT, MOST_SPLIT_WAVES = 256, 4, 5  # of a QueueRule
 
 
 def ceil_div(value: int, divisor: int) -> int:
@@ -94,24 +95,79 @@ class SplitRule:
             raise InputError("The call has too many query rows. Pass max_seqlen_q, or split it.")
         keys = min(length_class(problem.kv_len), problem.seqlen + problem.sides[0])
         most_splits = ceil_div(keys, self.round_keys * self.split_rounds)
-        teams = min(
-            sm_count * self.warps_per_sm // self.team_warps,
+        most_teams = min(
             tasks * most_splits if most_splits > 1 else 0,
             MAX_COUNTERS // self.cluster,
             MAX_WORKSPACE_BYTES // (2 * self.result_bytes),
         )
-        budget = max(teams // parts, 1)
-        splitting = budget * parts if budget > 1 else 0
+        wanted = max(min(sm_count * self.warps_per_sm // self.team_warps, most_teams) // parts, 1)
+        teams = min(max(tasks, wanted * parts), MAX_TEAMS)
+        # The teams of an uneven batch must all run at once.
+        at_once = self.usable_sms(sm_count) * self.blocks_per_sm // self.cluster
+        budget = max(min(teams, at_once, most_teams) // parts, 1) if problem.batch > 1 else 1
+        slots = max(wanted, budget) * parts if max(wanted, budget) > 1 else 0
         return Grid(
-            self.cluster * min(max(tasks, splitting), MAX_TEAMS),
+            self.cluster * teams,
             {
                 "by_kv_heads": problem.kv_heads,
                 "parts": parts,
                 "tasks": tasks,
-                "splits": max(budget // problem.batch, 1),
+                "splits": max(wanted // problem.batch, 1),
                 "split_budget": budget,
                 "split_rounds": self.split_rounds,
             },
-            counters=splitting * self.cluster,
-            workspace_bytes=2 * splitting * self.result_bytes,
+            counters=slots * self.cluster,
+            workspace_bytes=2 * slots * self.result_bytes,
         )
+
+    def usable_sms(self, sm_count: int) -> int:
+        """A cluster lies within one group of SMs, so large ones leave some SMs over."""
+        return sm_count if self.cluster <= 2 else max(sm_count * 10 // 11, 1)
+
+
+@dataclass(frozen=True, kw_only=True)
+class QueueRule:
+    """The host's side of kernels/serving/plan.cuh, which chooses the splits on the GPU."""
+
+    query_tile: int
+    key_tile: int
+    block_ns: int  # what a block of keys takes of a thread block
+    light_rows: int
+    light_ns: int  # the same for a tile of up to light_rows
+    block_bytes: int
+    piece_ns: int  # to begin and end a piece
+    result_row_bytes: int
+    l2_group_bytes: int
+    blocks_per_sm: int
+
+    def most_splits(self, problem: Problem) -> int:
+        blocks = ceil_div(min(length_class(problem.kv_len), sum(problem.sides) + 1), self.key_tile)
+        return min(blocks, MAX_SPLITS) if blocks > FEWEST_BLOCKS_TO_SPLIT else 1
+
+    def grid(self, problem: Problem, sm_count: int) -> Grid:
+        """For the largest of a ragged batch's size class."""
+        batch, _, _, tokens = size_class(problem.sizes)
+        rows = (batch * problem.seqlen if tokens is None else tokens) * problem.group
+        if rows * problem.kv_heads >= 1 << 31:
+            raise InputError("The call has too many query rows. Split it.")
+        resident, splits = sm_count * self.blocks_per_sm, self.most_splits(problem)
+        tiles = problem.kv_heads * (rows // self.query_tile + batch)
+        result_rows = (splits > 1) * min(
+            2 * rows * problem.kv_heads * splits,
+            MOST_SPLIT_WAVES * resident * self.query_tile,
+            MAX_WORKSPACE_BYTES // self.result_row_bytes,
+        )
+        return Grid(
+            min(resident, tiles * splits),
+            {
+                "by_kv_heads": problem.kv_heads,
+                "splits": splits,
+                "split_budget": result_rows,
+                "l2_group_bytes": self.l2_group_bytes,
+            },
+            counters=2,
+            workspace_bytes=result_rows * self.result_row_bytes,
+        )
+
+
+Rule = TileRule | SplitRule | QueueRule

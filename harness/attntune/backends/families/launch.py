@@ -13,7 +13,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
 
-from attntune.backends.families.grids import TileRule
+from attntune.backends.families.grids import QueueRule, SplitRule, TileRule
 from attntune.backends.families.masking import bias_box, broadcast_bias, mask_params
 from attntune.backends.families.params import BackwardParams, LaunchPlan, Params, PreparedLayout
 from attntune.backends.families.preparation import PREPARE_SMEM_BYTES, PREPARE_THREADS
@@ -150,7 +150,8 @@ class Launcher(ABC):
     ) -> None:
         self._kernel, self._plan, self._sm_count = kernel, plan, gpu.sm_count
         self._problem = problem
-        self._clipped = problem.variant(gpu.arch).variable_lengths
+        queued = isinstance(plan.rule, QueueRule)  # such a kernel always takes variable lengths
+        self._clipped = queued or problem.variant(gpu.arch).variable_lengths
         self._index = {name: index for index, name in enumerate(views)}
         params = BackwardParams()
         set_options(params, problem, views, scales)
@@ -187,7 +188,8 @@ class Launcher(ABC):
 class ForwardLauncher(Launcher):
     def _set_up(self, problem: Problem) -> None:
         boxes, preparation = self._plan.boxes, self._plan.preparation
-        self._boxes = {"q": boxes.q, "out": boxes.out, "k": boxes.kv} if boxes else {}
+        named = {"q": boxes.q, "out": boxes.out, "k": boxes.kv} if boxes else {}
+        self._boxes = {name: box for name, box in named.items() if box}
         if boxes and not preparation:
             self._boxes["v"] = boxes.kv
         ragged_keys = ("k", "v", "source_k") if "cu_seqlens_k" in self._index else ()
@@ -254,9 +256,9 @@ class ForwardLauncher(Launcher):
         sizes = ["kv_len", "max_kv_len", *(() if plan.boxes and paged else ("pages",))]
         sizes += ["q_len"] * ragged
         maps_batch = plan.boxes and self._problem.cached and not paged
-        if ragged and isinstance(plan.rule, TileRule):  # whose grid is that of its whole size class
+        if ragged and not isinstance(plan.rule, SplitRule):  # the grid is its whole size class's
             sizes += ["max_q_len", *(() if maps_batch else ("batch",))]
-        unmapped = () if plan.boxes else OPERANDS
+        unmapped = [name for name in OPERANDS if name not in self._boxes]
         strides = {(name, axis): WORDS[name] + 1 + axis for name in unmapped for axis in range(3)}
         return Freedom(sizes, strides | {("page_table", 0): WORDS["page_table_stride"]})
 

@@ -12,6 +12,7 @@ CUDA_DTYPES = {
     "e4m3": "Dtype::kE4m3",
     "int8": "Dtype::kInt8",
 }
+CACHE_TYPES = {None: "CacheType::k16Bit", "e4m3": "CacheType::kE4m3", "int8": "CacheType::kInt8"}
 _MIXED_CHANNELS = 32  # see kernels/attention/prepared.cuh
 
 
@@ -71,6 +72,15 @@ class Operands:
         if self.transposes_values:
             return round_up(keys * self.accumulator_columns, 1024)
         return 2 * keys * round_up(self.variant.value_dim, panel_columns)
+
+
+def why_not_cache_dims(variant: Variant) -> str | None:
+    """For the families that read a cache's rows in pieces of 16 bytes."""
+    multiple = 16 if variant.kv_dtype else 8
+    for dim in (variant.head_dim, variant.value_dim):
+        if dim % multiple or dim > MAX_HEAD_DIM:
+            return f"takes head dims in steps of {multiple} up to {MAX_HEAD_DIM}, not {dim}"
+    return None
 
 
 def why_not_eight_bit(variant: Variant) -> str | None:

@@ -6,14 +6,14 @@ import hashlib
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from attntune.backends.families.grids import SplitRule, TileRule
+from attntune.backends.families.grids import Rule
 from attntune.backends.families.operands import CUDA_DTYPES, Operands
 from attntune.backends.families.passes import Passes
 from attntune.backends.families.preparation import PREPARE_SMEM_BYTES, PREPARE_THREADS, Preparation
 from attntune.gpu.tensor_map import ALIGNMENT_BYTES, TENSOR_MAP_BYTES, Box
 from attntune.problem import COMPILED, Variant
 
-_MEANING = 2  # raise it when a field of Params, a grid rule or a tensor map changes what it means
+_MEANING = 3  # raise it when a field of Params, a grid rule or a tensor map changes what it means
 _TensorMap = ctypes.c_byte * TENSOR_MAP_BYTES
 
 
@@ -124,16 +124,16 @@ def params_layout() -> str:
 
 @dataclass(frozen=True)
 class Boxes:
-    q: Box
+    q: Box | None  # None for a tensor that the kernel takes by its address
     kv: Box
-    out: Box
+    out: Box | None
 
 
 @dataclass(frozen=True, kw_only=True)
 class LaunchPlan:
     threads: int
     smem_bytes: int
-    rule: TileRule | SplitRule
+    rule: Rule
     boxes: Boxes | None = None  # if it takes tensor maps; else it takes addresses and strides
     alignment_bytes: int = ALIGNMENT_BYTES  # of the rows that it can use in place
     dependent_launch: bool = False

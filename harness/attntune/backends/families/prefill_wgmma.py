@@ -131,14 +131,18 @@ class _Layout:
         return (_VARIABLE_REGISTER_SPLIT if searches else _REGISTER_SPLIT)[self.consumers]
 
     @cached_property
+    def query_box_rows(self) -> int:
+        by_warp = self.knobs.pack_heads or self.variant.variable_lengths
+        return _WARP_ROWS if by_warp else _GROUP_ROWS
+
+    @cached_property
     def boxes(self) -> Boxes:
         """A box of K or V lies within a page. A window may begin at any box."""
         variant, key_rows = self.variant, self.knobs.key_tile
         if variant.page_size:
             key_rows = math.gcd(variant.page_size, 16 if variant.has("window") else key_rows)
-        by_warp = self.knobs.pack_heads or variant.variable_lengths
         return Boxes(
-            Box(_WARP_ROWS if by_warp else _GROUP_ROWS, self.panel_columns),
+            Box(self.query_box_rows, self.panel_columns),
             Box(key_rows, self.panel_columns),
             Box(_WARP_ROWS, self.out_panel_columns),
         )
@@ -258,7 +262,7 @@ class WgmmaFamily(Family[SomeKnobs]):
             PING_PONG=knobs.ping_pong,
             LAZY_RESCALE=knobs.lazy_rescale,
             PACK_HEADS=knobs.pack_heads,
-            QUERY_BOX_ROWS=layout.boxes.q.rows,
+            QUERY_BOX_ROWS=layout.query_box_rows,
             KEY_BOX_ROWS=layout.boxes.kv.rows,
             PANEL_COLUMNS=layout.panel_columns,
             OUT_PANEL_COLUMNS=layout.out_panel_columns,

@@ -1,0 +1,98 @@
+"""What the two serving families share: the host's side of kernels/serving/."""
+
+from dataclasses import dataclass, replace
+from typing import TypeVar
+
+from attntune.backends.families.estimates import (
+    MERGE_NS_PER_SPLIT,
+    QUEUE_MERGE_NS,
+    RESULT_BYTES_PER_NS,
+    SM_BYTES_PER_US,
+)
+from attntune.backends.families.family import SHARED_FEATURES, Family
+from attntune.backends.families.grids import QueueRule, ceil_div, round_up
+from attntune.backends.families.operands import CACHE_TYPES, why_not_cache_dims
+from attntune.backends.families.params import LaunchPlan, common_defines
+from attntune.gpu.archs import ARCHS
+from attntune.problem import ELEMENT_BYTES, Problem, Variant
+
+PANEL_COLUMNS = 64
+_BLOCK_TICKS = 16  # as in kernels/serving/plan.cuh
+_SECTOR_BYTES = 32
+_MOST_DECODE_ROWS = 16  # of one KV head; with no more, the decode family is the faster
+
+Knobs = TypeVar("Knobs")
+
+
+@dataclass(frozen=True)
+class CacheLayout:
+    """The room that keys and values take in shared memory."""
+
+    variant: Variant
+
+    @property
+    def element_bytes(self) -> int:
+        return 1 if self.variant.kv_dtype else ELEMENT_BYTES
+
+    @property
+    def key_row_bytes(self) -> int:
+        return round_up(self.variant.head_dim, PANEL_COLUMNS) * ELEMENT_BYTES
+
+    @property
+    def value_row_bytes(self) -> int:
+        return round_up(self.variant.value_dim, PANEL_COLUMNS) * ELEMENT_BYTES
+
+    @property
+    def staged_row_bytes(self) -> int:
+        """Of a key or value that waits to be widened."""
+        return max(self.key_row_bytes, self.value_row_bytes) // 2 if self.variant.kv_dtype else 0
+
+    @property
+    def result_row_bytes(self) -> int:
+        return 4 * self.variant.value_dim + _SECTOR_BYTES
+
+
+class ServingFamily(Family[Knobs]):
+    """Any mix of lengths in one launch, which splits the keys and shares out the work itself."""
+
+    features = (*SHARED_FEATURES, "cached", "page_size", "kv_dtype")
+    serves_any_mix = True
+
+    def why_unsuited(self, variant: Variant) -> str | None:
+        return why_not_cache_dims(variant)
+
+    def is_default_for(self, variant: Variant) -> bool:
+        return variant.query_rows > _MOST_DECODE_ROWS
+
+    def why_refused(self, problem: Problem, arch: str) -> str | None:
+        """A search is not spent on a problem that other families fill the GPU with."""
+        tiles = problem.batch * problem.kv_heads * ceil_div(problem.seqlen * problem.group, 128)
+        splits = problem.kv_len > 4 * problem.seqlen and tiles < 4 * ARCHS[arch].usual_sm_count
+        if reason := super().why_refused(problem, arch):
+            return reason
+        return (
+            None if problem.cached or splits else "is for a KV cache, or few queries on many keys"
+        )
+
+    def defines(
+        self, variant: Variant, plan: LaunchPlan, **own: int
+    ) -> tuple[tuple[str, str], ...]:
+        rule = plan.rule
+        assert isinstance(rule, QueueRule)
+        return common_defines(
+            replace(variant, variable_lengths=True),
+            plan,
+            CACHE_TYPE=CACHE_TYPES[variant.kv_dtype],
+            QUERY_TILE=rule.query_tile,
+            KEY_TILE=rule.key_tile,
+            BLOCK_NS=rule.block_ns,
+            LIGHT_ROWS=rule.light_rows,
+            LIGHT_BLOCK_TICKS=min(ceil_div(_BLOCK_TICKS * rule.light_ns, rule.block_ns), 16),
+            READING_NS=rule.block_bytes * rule.blocks_per_sm * 1000 // SM_BYTES_PER_US,
+            PIECE_NS=rule.piece_ns,
+            RESULT_ROW_BYTES=rule.result_row_bytes,
+            RESULT_ROW_NS=rule.result_row_bytes * rule.blocks_per_sm // RESULT_BYTES_PER_NS,
+            MERGE_NS=QUEUE_MERGE_NS,
+            MERGE_NS_PER_SPLIT=MERGE_NS_PER_SPLIT,
+            **own,
+        )

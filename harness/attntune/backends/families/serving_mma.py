@@ -1,0 +1,112 @@
+"""Any serving step, from Ampere on: the host's side of kernels/serving_mma.cu."""
+
+from dataclasses import dataclass
+
+from attntune.backends.base import knob
+from attntune.backends.families.grids import QueueRule, round_up
+from attntune.backends.families.params import LaunchPlan
+from attntune.backends.families.serving import CacheLayout, ServingFamily
+from attntune.gpu.archs import ARCHS, WARP_THREADS
+from attntune.gpu.sources import KernelSpec
+from attntune.problem import Variant
+
+_WARP_ROWS, _MAX_WARPS_PER_SM = 16, 12
+_HEADER_BYTES = 1024  # the piece and the plans, padded to the tiles' alignment
+# Registers beside the matrices: the fewest that ever suffice, and enough that ptxas has room.
+_FEWEST_SPARE_REGISTERS, _AMPLE_SPARE_REGISTERS = 56, 96
+_MERGING_REGISTERS = 160
+_DIM_FS = 680  # fitted to an H100: what a pair of a row and a key takes of an SM, for each dim
+
+
+@dataclass(frozen=True, kw_only=True)
+class Knobs:
+    query_tile: int = knob(64, 128)
+    key_tile: int = knob(32, 64, 96, 128)
+    query_source: str = knob("smem", "registers")
+    l2_group_mb: int = knob(2, 8, 16)
+
+
+@dataclass(frozen=True)
+class _Layout(CacheLayout):
+    knobs: Knobs
+
+    @property
+    def warps(self) -> int:
+        return self.knobs.query_tile // _WARP_ROWS
+
+    @property
+    def smem_bytes(self) -> int:
+        by_key = self.key_row_bytes + self.value_row_bytes + 2 * self.staged_row_bytes
+        by_row = self.key_row_bytes
+        return _HEADER_BYTES + self.knobs.query_tile * by_row + self.knobs.key_tile * by_key
+
+    @property
+    def matrix_registers(self) -> int:
+        """Scores and output in fp32, and perhaps the queries packed."""
+        queries = round_up(self.variant.head_dim, 16) * (self.knobs.query_source == "registers")
+        return (self.knobs.key_tile + round_up(self.variant.value_dim, 16)) // 2 + queries // 4
+
+    @property
+    def blocks_per_sm(self) -> int:
+        registers = max(self.matrix_registers + _AMPLE_SPARE_REGISTERS, _MERGING_REGISTERS)
+        return ARCHS[self.variant.arch].resident_blocks(
+            self.warps, registers, self.smem_bytes, _MAX_WARPS_PER_SM // self.warps
+        )
+
+
+class ServingMma(ServingFamily[Knobs]):
+    name = "serving_mma"
+    archs = tuple(name for name, arch in ARCHS.items() if arch.has_bf16)
+    knobs_type = Knobs
+
+    def why_illegal(self, knobs: Knobs, variant: Variant) -> str | None:
+        layout = _Layout(variant, knobs)
+        registers = layout.matrix_registers + _FEWEST_SPARE_REGISTERS
+        return ARCHS[variant.arch].why_over_limits(layout.smem_bytes, registers)
+
+    def standard_knobs(self, variant: Variant, causal: bool) -> list[Knobs]:
+        candidates = [
+            Knobs(query_tile=64, key_tile=key_tile, query_source=source, l2_group_mb=8)
+            for key_tile, source in ((64, "registers"), (64, "smem"), (32, "smem"))
+        ]
+        roomy = (
+            knobs
+            for knobs in candidates
+            if not self.why_illegal(knobs, variant)
+            and _Layout(variant, knobs).matrix_registers + _AMPLE_SPARE_REGISTERS <= 240
+        )
+        return [next(roomy, candidates[-1])]
+
+    def spec(self, knobs: Knobs, variant: Variant) -> KernelSpec:
+        defines = self.defines(
+            variant,
+            self.plan(knobs, variant),
+            QUERY_IN_REGISTERS=knobs.query_source == "registers",
+            BLOCKS_PER_SM=_Layout(variant, knobs).blocks_per_sm,
+        )
+        return KernelSpec(self.file, variant.arch, defines)
+
+    def plan(self, knobs: Knobs, variant: Variant) -> LaunchPlan:
+        layout, dims = _Layout(variant, knobs), variant.head_dim + variant.value_dim
+        pairs = layout.blocks_per_sm * knobs.query_tile * knobs.key_tile
+        block_ns = pairs * (dims + 64) * _DIM_FS // 1_000_000
+        return LaunchPlan(
+            threads=layout.warps * WARP_THREADS,
+            smem_bytes=layout.smem_bytes,
+            rule=QueueRule(
+                query_tile=knobs.query_tile,
+                key_tile=knobs.key_tile,
+                block_ns=block_ns,
+                light_rows=_WARP_ROWS,
+                light_ns=block_ns,
+                block_bytes=knobs.key_tile * dims * layout.element_bytes,
+                piece_ns=3000,
+                result_row_bytes=layout.result_row_bytes,
+                l2_group_bytes=knobs.l2_group_mb << 20,
+                blocks_per_sm=layout.blocks_per_sm,
+            ),
+        )
+
+    def summary(self, knobs: Knobs) -> str:
+        source = "Qreg" if knobs.query_source == "registers" else "Qsmem"
+        return f"serving mma {knobs.query_tile}x{knobs.key_tile} {source} /{knobs.l2_group_mb}"
