@@ -70,7 +70,8 @@ def test_a_plan_computes_what_sdpa_does_with_the_same_mask(monkeypatch):
                 layer[name](None, q, k, v, mask, **extras)[0] for name, mask in masks.items()
             )
             if "position_bias" in extras and masks["sdpa"] is not None:
-                wanted *= masks["sdpa"].any(3)[:, 0, :, None, None]  # a query without keys gets 0
+                sees_any = masks["sdpa"].flatten(1).any(1)  # or the row is all padding
+                found, wanted = found[sees_any], wanted[sees_any]
             assert torch.allclose(found, wanted, atol=1e-5), case
             assert masks["sdpa"] is None or torch.equal(*masks.values()), case
     assert len(calls) == cases

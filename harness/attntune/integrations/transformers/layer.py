@@ -97,6 +97,7 @@ def _why_unsupported(q: Any, k: Any, v: Any, mask: Any, extras: dict[str, Any]) 
         if each is None:
             continue
         is_known = torch.is_tensor(each) and (each.is_floating_point() or each.dtype == torch.bool)
+        is_known = is_known and each.dim() > 1
         if not (is_known and support.broadcasts(each.shape, (batch, heads, q_len, kv_len))):
             return "its mask or bias does not fit its scores"
     return None
@@ -137,6 +138,10 @@ def _plan_of(
             plan = SameKeys.of(mask[:, 0, 0])
     elif plan is None:
         plan, bias = Dense(False, None, k.shape[2]), mask if bias is None else bias + mask
+    if bias is not None and isinstance(plan, Dense) and plan.differs_by_query:
+        # Beside a bias, SDPA gives the mean of the values to a query that sees no key, and not 0.
+        bias = torch.where(built(mask), bias, torch.finfo(bias.dtype).min)
+        plan = Dense(False, None, k.shape[2])
     return plan, bias if bias is None or bias.dtype == q.dtype else bias.float()
 
 

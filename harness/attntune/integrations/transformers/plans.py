@@ -29,6 +29,11 @@ class Dense:
     keep: Any = None  # a boolean mask over those first keys, which narrows the band
     _packed: dict[Any, Any] = field(default_factory=dict)  # that mask, by device
 
+    @property
+    def differs_by_query(self) -> bool:
+        """Whether it has a mask, under which the queries of a row do not all see the same keys."""
+        return self.keep is not None and bool(self.causal or self.window or self.keep.shape[-2] > 1)
+
     def attend(self, q: Any, k: Any, v: Any, **options: Any) -> Any:
         if self.filled != k.shape[2]:
             k, v = k[:, :, : self.filled], v[:, :, : self.filled]
