@@ -7,6 +7,7 @@ import pytest
 
 import attntune
 from attntune.backends import registry
+from attntune.backends.families.launch import Launch
 from attntune.gpu.memory import Array, Buffer, View
 from attntune.runtime.helpers import copy_tensor
 from tests.support import gpu, oracle, samples
@@ -145,6 +146,41 @@ def test_splits_merge_to_the_same_bits_every_time(serve, name, keys):
     case.assert_right(out, lse)
     again = case.run(named)  # which also needs the counters back at zero
     assert (again[0].tobytes(), again[1].tobytes()) == (out.tobytes(), lse.tobytes())
+
+
+def random_step(seed, longest):
+    """Decodes, drafts and a prompt or two, over contexts of very different lengths."""
+    random = np.random.default_rng(seed)
+    batch = random.choice([2, 5, 40, 70])
+    queries = random.choice([0, 1, 1, 1, 4, 17], batch)
+    queries[random.integers(batch, size=2)] = random.integers(20, 200, 2)
+    keys = np.exp(random.uniform(0, np.log(longest / 8), batch)).astype(int)
+    keys[[np.argmax(queries), random.integers(batch)]] = random.integers(longest // 3, longest, 2)
+    return list(zip(queries.tolist(), keys.tolist(), strict=True))
+
+
+@configs(lambda name, _: "serving" in name)
+@pytest.mark.parametrize("seed", [on_gpu(seed) for seed in range(4)])
+def test_random_steps_whose_long_contexts_are_split(serve, name, seed):
+    wide = {"window": (5000, 0)} if SERVED[name].problem.get("window") else {}
+    case = serve(name, random_step(seed, 9000), causal=True, **wide)
+    case.assert_right(*case.run())
+
+
+@configs(lambda name, _: name in ("serving-paged", "serving-mma-int8", "decode-paged"))
+def test_a_long_context_beside_short_ones_is_really_split(serve, name, monkeypatch):
+    """Only a split leaves anything in the workspace."""
+    queries = 1 if "decode" in name else 20
+    case = serve(name, [(1, 9), (queries, 3900), (1, 70)], causal=True, heads=3, kv_heads=1)
+    workspaces, run = [], Launch.run
+
+    def with_own_workspace(launch, addresses, counters, _, *rest):
+        workspaces.append(gpu.upload(np.zeros(launch.workspace_bytes, np.int8)))
+        run(launch, addresses, counters, workspaces[-1].view.address, *rest)
+
+    monkeypatch.setattr(Launch, "run", with_own_workspace)
+    case.assert_right(*case.run())
+    assert gpu.download(workspaces[0]).any()
 
 
 @configs(lambda name, _: name in ("decode-paged", "decode-cluster", "serving-paged"))

@@ -29,6 +29,7 @@ from attntune.runtime.call import Call
 from attntune.runtime.signature import Signature
 from tests.emulator.build import build_for_cpu, driver_library, runtime_library
 from tests.support import exports, gpu, masked, oracle, samples
+from tests.support.marks import on_gpu
 
 pytestmark = pytest.mark.usefixtures("nvrtc")
 
@@ -261,13 +262,15 @@ def run_options(folder):
 def example(device, tmp_path):
     """Exports a table for `kind`, and gives the folder and a way to run its example."""
 
-    def export(kind=device.kind):
+    def export(kind=device.kind, family=None):
         heads = {"heads": 4, "kv_heads": 2, "causal": True}
         dense = samples.problem(batch=2, seqlen=150, **heads)
         ragged = samples.problem(batch=3, seqlen=200, tokens=200, **heads)
         decode = samples.problem(op="decode", batch=2, seqlen=1, kv_len=1024, page_size=16, **heads)
         entries = [
-            samples.entry(p, registry.preferred_family(p, kind.arch).complete({}, p, kind.arch))
+            samples.entry(
+                p, (family or registry.preferred_family(p, kind.arch)).complete({}, p, kind.arch)
+            )
             for p in (dense, ragged, decode)
         ]
         build = (
@@ -283,8 +286,11 @@ def example(device, tmp_path):
     return export
 
 
-def test_the_example_gives_pythons_bits_and_refuses_another_exports_cubin(example):
-    folder, run = example()
+@pytest.mark.parametrize("family", [None, on_gpu("serving_wgmma"), on_gpu("serving_mma")])
+def test_the_example_gives_pythons_bits_and_refuses_another_exports_cubin(device, example, family):
+    if family and device.kind.arch not in registry.FAMILIES[family].archs:
+        pytest.skip(f"{family} does not run on this GPU")
+    folder, run = example(family=registry.FAMILIES.get(family))
     done = run()
     assert done.returncode == 0, done.stdout + done.stderr
     outs = [
@@ -297,7 +303,7 @@ def test_the_example_gives_pythons_bits_and_refuses_another_exports_cubin(exampl
     inputs = [scrambled((2, 150, heads, 64), seed) for seed, heads in ((1, 4), (2, 2), (3, 2))]
     oracle.assert_right(outs[0], None, *inputs, causal=True)
 
-    cubin = next(folder.glob("cubins/decode*"))
+    cubin = next(folder.glob(f"cubins/{family or 'decode'}*"))
     cubin.write_bytes(cubin.read_bytes() + b"\0")
     done = run()
     assert (done.returncode, done.stdout, cubin.name in done.stderr) == (1, "", True)
