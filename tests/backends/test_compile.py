@@ -148,7 +148,9 @@ def test_the_training_standards_compile_cleanly(arch, shape):
         ("sm_90", BIAS),
         ("sm_90", MASK | {"op": "backward"}),
         ("sm_90", MASK | BIAS | {"op": "backward", "head_dim": 128, "bias_grad": True}),
+        ("sm_90", BIAS | {"op": "backward", "head_dim": 128, "bias_grad": True}),
         ("sm_80", MASK | BIAS | {"head_dim": 128}),
+        ("sm_75", MASK | {"head_dim": 256, "dtype": "fp16"}),
     ),
 )
 def test_the_standards_for_a_mask_or_a_bias_compile_cleanly(arch, shape):

@@ -36,7 +36,7 @@ def _count_from_zero(text: str) -> int:
 
 def _uniform(count: int) -> NDArray[np.float64]:
     """From 0 to 1. Python's generator gives the same numbers in every version, unlike NumPy's."""
-    return np.frombuffer(random.Random(0).randbytes(4 * count), "<u4") / 2**32
+    return np.frombuffer(random.Random(0).randbytes(4 * count), "<u4").astype(np.float64) / 2**32
 
 
 class Pattern(ABC):
@@ -211,7 +211,7 @@ class File(Pattern):
     def _set_up(self, *arguments: str) -> None:
         (path,), p = arguments, self.problem
         try:
-            kept = np.lib.format.open_memmap(path, mode="r")  # type: ignore[no-untyped-call]
+            kept = np.lib.format.open_memmap(path, mode="r")
         except OSError as error:
             raise InputError(f"{path} cannot be read: {error.strerror}.") from None
         except (ValueError, EOFError):

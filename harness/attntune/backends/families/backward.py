@@ -20,6 +20,7 @@ _WIDEST_TOGETHER = 256  # head dim plus value dim; past it, dV may have a pass o
 # For estimates, which rank a family's configs by their products and by how they fill the GPU.
 _FLOPS_PER_NS = 4_500
 _STEP_OVERHEAD = 16
+_D_BIAS_REGISTERS = 9
 
 
 class PassKnobs(Protocol):
@@ -95,8 +96,9 @@ class PassLayout(ABC, Generic[Knobs]):
     def feature_registers(self, work: Work) -> int:
         """For a slab, roughly: ptxas works on all of a block's scores at once."""
         features = sum(map(self.variant.has, ("dropout", "alibi", "softcap")))
-        copy = work.step // 2 * (self.variant.has("softcap") and self.variant.has("bias_grad"))
-        return features * max(work.step * 5 // 8 - 24, 8) + copy
+        # Under a softcap, the bias's gradient also takes a copy of the scores.
+        d_bias = _D_BIAS_REGISTERS + work.step // 2 * self.variant.has("softcap")
+        return features * max(work.step * 5 // 8 - 24, 8) + d_bias * self.variant.has("bias_grad")
 
     def _by_keys(self, *, gives_dv: bool) -> Work:
         held = SOURCES.index(self.knobs.key_source)

@@ -71,9 +71,9 @@ class BackwardLauncher(Launcher):
                 self._set_bias_map(scratch, field, views, queries)
                 words["bias"].append(WORDS[field])
         if problem.bias_grad:
-            shape = views["d_bias"].shape
+            sizes = views["d_bias"].shape
             scratch.set_strides("d_bias", views["d_bias"])
-            params.d_bias_size, params.d_bias_key_stride = math.prod(shape), shape[3] > 1
+            params.d_bias_size, params.d_bias_key_stride = math.prod(sizes), sizes[3] > 1
         return Launch(
             scratch.memory.tobytes(),
             [(word, i) for name, i in self._index.items() for word in words[moved.get(name, name)]],

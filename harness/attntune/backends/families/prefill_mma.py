@@ -20,7 +20,7 @@ _MAX_BLOCKS_PER_SM = 4
 _FEWEST_SPARE_REGISTERS, _AMPLE_SPARE_REGISTERS = 60, 68
 _VARIABLE_LENGTH_REGISTERS = 16
 _EIGHT_BIT_REGISTERS = 12  # for a slab's scales, and its first level of sums
-_DROPOUT_REGISTERS, _MASK_REGISTERS = 12, 6
+_DROPOUT_REGISTERS, _MASK_REGISTERS = 12, 16
 # Plain loads wait in registers, and Volta's shuffles need more again.
 _STAGING_REGISTERS = 24
 _REGISTERS_BEYOND_HOPPERS = {"sm_70": 80, "sm_75": _STAGING_REGISTERS} | dict.fromkeys(
