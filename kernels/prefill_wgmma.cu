@@ -112,44 +112,10 @@ DEVICE void schedule(const Params& params, Storage& smem) {
 DEVICE void load_keys(const Params& params, Storage& smem) {
   KeyLoader keys(params, params.k, params.maps.k, smem.k, smem.k_pipe);
   for (TileFeed feed = feed_of(smem); feed.wait().exists(); feed.pop()) {
-    keys.load(feed.front(), [&] { smem.tile_wanted.arrive_if(true); });
-  }
-}
-
-DEVICE void load_keys_with_mask_or_bias(const Params& params, Storage& smem) {
-  // Finding a tile in a mask takes several trips to the L2, so it is asked for this much sooner.
-  constexpr int kLeadBlocks = kMask ? 256 / kKeyTile : 0;
-  Cursor<kStages> at;
-  for (TileFeed feed = feed_of(smem); feed.wait().exists(); feed.pop()) {
-    const Tile& tile = feed.front();
-    bool asked = false;
-#pragma unroll 1
-    for (int block = tile.end_block - 1, next; block >= tile.first_block; block = next) {
-      const int key = block * kKeyTile;
-      const bool has_keys = key < params.kv_len, has_bias = kBias && has_keys;
-      BlockMask::Cells cells = {};
-      if (kMask && has_keys) cells = cells.of(tile.mask_rows<kShape>(params), block);
-      next = tile.block_after<kShape>(params, block);
-      const bool near_end = next < tile.first_block + kLeadBlocks;
-      smem.tile_wanted.arrive_if(near_end && !asked);
-      asked = near_end;
-
-      ptx::Mbarrier& full = smem.k_pipe.acquire(at);
-      int bytes = kLoadedBytes<KeyTile> + has_bias * BlockBias::bytes(params);
-      if constexpr (kMask) {
-        BlockMask& mask = smem.mask[at.stage];
-        mask.block = block, mask.more = next >= tile.first_block;
-        bytes += mask.announce(cells);
-      }
-      full.arrive_expecting(bytes);
-      smem.k[at.stage].load(
-          0, params.maps.k,
-          box_at(params.k, tile.sequence.keys(params), key, tile.kv_head, tile.batch), full);
-      if (has_bias) {
-        smem.bias[at.stage].load(params.bias_map, tile.batch, tile.head, tile.first, key, full);
-      }
-      if constexpr (kMask) smem.mask[at.stage].load(params, cells, full);
-      at.advance();
+    if constexpr (kMaskOrBias) {
+      keys.load_with<kShape>(feed.front(), smem.mask, smem.bias, smem.tile_wanted);
+    } else {
+      keys.load(feed.front(), [&] { smem.tile_wanted.arrive_if(true); });
     }
   }
 }
@@ -604,8 +570,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, kBlocksPerSm)
       if (role == 0) schedule(params, smem);
       if (role == 1) load_values(params, smem);
       if (role == 2) load_queries(params, smem);
-      if (role == 3 && kMaskOrBias) load_keys_with_mask_or_bias(params, smem);
-      if (role == 3 && kVariableLengths && !kMaskOrBias) load_keys(params, smem);
+      if (role == 3 && kSchedulesAhead) load_keys(params, smem);
     }
   } else {
     ptx::grow_registers<kConsumerRegisters>();

@@ -55,6 +55,43 @@ class RingLoader {
     }
   }
 
+  // The same, and with each block its mask and bias, in arrays of attention/hopper_mask.cuh. Near
+  // the end it arrives once on `tile_wanted`.
+  template <TileShape kShape, class Masks, class Biases>
+  DEVICE void load_with(const Tile& tile, Masks& masks, Biases& biases,
+                        ptx::Mbarrier& tile_wanted) {
+    // Finding a tile in a mask takes several trips to the L2, so it is asked for this much sooner.
+    constexpr int kLeadBlocks = kMask ? 256 / Buffer::kRows : 0;
+    bool asked = false;
+#pragma unroll 1
+    for (int block = tile.end_block - 1, next; block >= tile.first_block;
+         block = next, at_.advance()) {
+      const int key = block * Buffer::kRows;
+      const bool has_keys = key < params_.kv_len, has_bias = kBias && has_keys;
+      typename Masks::Item::Cells cells = {};
+      if (kMask && has_keys) cells = cells.of(tile.mask_rows<kShape>(params_), block);
+      next = tile.block_after<kShape>(params_, block);
+      const bool near_end = next < tile.first_block + kLeadBlocks;
+      tile_wanted.arrive_if(near_end && !asked);
+      asked = near_end;
+
+      ptx::Mbarrier& full = pipe_.acquire(at_);
+      int bytes = kLoadedBytes<Buffer> + has_bias * Biases::Item::bytes(params_);
+      if constexpr (kMask) {
+        auto& mask = masks[at_.stage];
+        mask.block = block, mask.more = next >= tile.first_block;
+        bytes += mask.announce(cells);
+      }
+      full.arrive_expecting(bytes);
+      const Span keys = tile.sequence.keys(params_);
+      buffers_[at_.stage].load(0, map_, box_at(tensor_, keys, key, tile.kv_head, tile.batch), full);
+      if (has_bias) {
+        biases[at_.stage].load(params_.bias_map, tile.batch, tile.head, tile.first, key, full);
+      }
+      if constexpr (kMask) masks[at_.stage].load(params_, cells, full);
+    }
+  }
+
   // Transposed values, which lie ready in the workspace.
   template <int kKeys>
   DEVICE void load_prepared(const Tile& tile) {

@@ -154,14 +154,17 @@ class BiasTile {
 };
 
 // An array that takes no room unless its feature is on.
-template <bool kUsed, class Item, int kCount>
+template <bool kUsed, class Each, int kCount>
 struct ArrayIf {
+  using Item = Each;
   Item items[kCount];
 
   DEVICE Item& operator[](int index) { return items[index]; }
 };
 
-template <class Item, int kCount>
-struct ArrayIf<false, Item, kCount> {
+template <class Each, int kCount>
+struct ArrayIf<false, Each, kCount> {
+  using Item = Each;
+
   DEVICE Item& operator[](int) { __builtin_unreachable(); }
 };

@@ -4,11 +4,14 @@ import numpy as np
 import pytest
 
 from attntune.analysis import labels
+from attntune.analysis.throughput import points_of
+from attntune.analysis.views.curves import curves
 from attntune.errors import InputError
 from attntune.workloads import masks
 from attntune.workloads.keys import problem_of, study_keys
 from attntune.workloads.study import load_study
-from tests.support import samples
+from tests.support import folders, samples
+from tests.support.views import Page, selected
 
 
 def problems(folder, **keys):
@@ -116,3 +119,14 @@ def test_patterns_have_their_own_labels_and_share_a_table_entry(tmp_path):
     ]
     assert labels.features(first) == ("a bias b,1,1,k",)
     assert first.label != second.label and first.key == second.key
+
+
+def test_each_pattern_is_drawn_apart_even_without_its_file(tmp_path):
+    np.save(saved := tmp_path / "mine.npy", np.array([True, False]).reshape(2, 1, 1))
+    found = problems(tmp_path, mask=["prefix(9)", "file(mine.npy)"], seqlen=[96, 48])
+    folders.write(tmp_path / "r", [folders.benched(p, 10, flex=20) for p in found], kind="bench")
+    saved.unlink()
+    points = points_of(*selected(tmp_path / "r").suites)
+    assert max(point.tflops for point in points) == pytest.approx(found[0].flops / 1e7)
+    drawn = " ".join(figure.to_json() for figure in Page(curves(points)).figures)
+    assert all(words in drawn for words in ("prefix(9)", "file(mine.npy)", "FlexAttention"))

@@ -17,7 +17,7 @@ SIZES = {
     "head_dim": "Head dim",
 }
 # A compiled feature is a switch, unless its value decides which config is best.
-SWITCHES = {n: f.title for n, f in COMPILED.items() if f.value == "switch" or f.tuned_as}
+SWITCHES = {n: f.title for n, f in COMPILED.items() if f.value in ("switch", None) or f.tuned_as}
 _WITH_VALUES = {
     n: f.title.capitalize() for n, f in COMPILED.items() if f.value and n not in SWITCHES
 }

@@ -375,7 +375,9 @@ class Problem:
     @property
     def moved_bytes(self) -> int:
         gradients = self.q_bytes + self.k_bytes + self.v_bytes
-        return self.read_bytes + (gradients if self.op == "backward" else self.out_bytes)
+        bias = math.prod(self.bias_shape) * (2 + 2 * self.fp32_bias + 4 * self.bias_grad)
+        written = gradients if self.op == "backward" else self.out_bytes
+        return self.read_bytes + bias * bool(self.bias) + written
 
     @property
     def label(self) -> str:

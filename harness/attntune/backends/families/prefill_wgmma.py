@@ -337,7 +337,7 @@ class PrefillWgmma(WgmmaFamily[Knobs]):
         lists = (_ALL_ROUND_SHAPES, *(_OTHER_SHAPES if plain else ()))
         if variant.has("mask", "bias"):
             own = _MASK_SHAPES if variant.has("mask") else _BIAS_SHAPES
-            lists = own if plain else (_ALL_ROUND_SHAPES[2:],)
+            lists = own if plain and not variant.has("window") else (_ALL_ROUND_SHAPES[2:],)
         uneven = variant.variable_lengths or variant.has("mask")
         found: list[Knobs] = []
         for shapes in (_DROPOUT_SHAPES,) if variant.has("dropout") else lists:
