@@ -25,8 +25,8 @@ SIGNATURES = {
     "paged_attention": (
         "q, k_cache, v_cache, page_table, kv_lens, *, causal=True, kv_layout='NHD', "
         f"cu_seqlens_q=None, max_seqlen_q=None, max_seqlen_k=None, {SCORING}, sinks=None, "
-        "alibi_slopes=None, k_scale=None, v_scale=None, return_lse=False, out=None, stream=None, "
-        "table=None"
+        "alibi_slopes=None, draft_mask=None, q_scale=None, k_scale=None, v_scale=None, "
+        "return_lse=False, out=None, out_dtype=None, stream=None, table=None"
     ),
     "attention_probs": (
         f"q, k, lse, *, causal=False, {SCORING}, alibi_slopes=None, {RAGGED}, dropout=0.0, "

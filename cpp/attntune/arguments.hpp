@@ -135,7 +135,7 @@ inline void put_options(Params& params, const Call& call, const Problem& p) {
   params.scale_log2 = float(std::max((call.bias.data ? 1 : gain) / std::log(2.0), 1e-30));
   params.score_gain = call.bias.data ? float(gain) : 0;
   params.softcap_gain = float(scale / (call.softcap ? call.softcap : 1));
-  params.q_scale = 1, params.k_scale = call.k_scale, params.v_scale = call.v_scale;
+  params.q_scale = call.q_scale, params.k_scale = call.k_scale, params.v_scale = call.v_scale;
   params.page_table_stride = call.page_table ? call.max_pages : 0;
   params.alibi_batch_stride = call.alibi_batch_stride;
   params.sinks_are_fp32 = call.sinks && call.sinks_are_fp32;
@@ -145,7 +145,13 @@ inline void put_options(Params& params, const Call& call, const Problem& p) {
   params.cu_seqlens_k = address_of(call.cu_seqlens_k);
   params.kv_lens = address_of(call.kv_lens), params.page_table = address_of(call.page_table);
   params.sinks = address_of(call.sinks), params.alibi_slopes = address_of(call.alibi_slopes);
+  params.q_scales = address_of(call.q_scales);
   params.k_scales = address_of(call.k_scales), params.v_scales = address_of(call.v_scales);
+  if (const DraftMask& drafts = call.draft_mask; drafts.data) {
+    params.draft_mask = address_of(drafts.data), params.draft_side = int(drafts.side);
+    params.draft_batch_stride = drafts.batch_stride, params.draft_row_stride = drafts.row_stride;
+    params.draft_column_stride = drafts.column_stride;
+  }
 }
 
 }  // namespace attntune

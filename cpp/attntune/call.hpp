@@ -54,6 +54,12 @@ struct BlockMask {
   PairShape shape;
 };
 
+// [batch or 1, side, side]. True keeps a new token. One for all has a batch_stride of 0.
+struct DraftMask {
+  const bool* data = nullptr;
+  i64 side = 0, batch_stride = 0, row_stride = 0, column_stride = 1;
+};
+
 // Every pointer is to GPU memory, and may be null unless it is a tensor's.
 struct Call {
   Tensor q, k, v, out;   // out must not overlap the others
@@ -65,7 +71,7 @@ struct Call {
   double softcap = 0;
   bool fp16_accumulate = false;
   const void* sinks = nullptr;  // [heads]
-  bool sinks_are_fp32 = true;   // or else of the type of q
+  bool sinks_are_fp32 = true;   // or else of the type of out
   const float* alibi_slopes = nullptr;
   int alibi_batch_stride = 0;  // 0 for [heads]
   BlockMask mask;
@@ -79,8 +85,9 @@ struct Call {
   const int* kv_lens = nullptr;     // makes k and v a cache
   const int* page_table = nullptr;  // dense [batch, max_pages]
   i64 max_pages = 0;
-  float k_scale = 1, v_scale = 1;
-  const float *k_scales = nullptr, *v_scales = nullptr;  // [batch, kv_heads]
+  DraftMask draft_mask;
+  float q_scale = 1, k_scale = 1, v_scale = 1;  // q may be e4m3 over an e4m3 cache
+  const float *q_scales = nullptr, *k_scales = nullptr, *v_scales = nullptr;  // [batch, kv_heads]
 };
 
 // GPU memory, 16-byte aligned, that the caller has zeroed once. Launches leave it fit for the next,

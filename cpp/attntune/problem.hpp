@@ -119,8 +119,10 @@ inline void check_tensors(const Call& call) {
         std::minmax({tensor->batch, tensor->rows, tensor->heads, tensor->dim});
     require(least >= 0 && most <= kMaxRowBlocks, "A tensor's size is negative, or over 2^30.");
   }
-  require(q.element_bytes() == 2 && out.dtype == q.dtype,
-          "q and out must both be fp16 or bf16. Kernels for 8-bit queries run from Python only.");
+  const bool fp8_queries = call.kv_lens && q.dtype == Dtype::kE4m3 && k.dtype == Dtype::kE4m3;
+  require(out.element_bytes() == 2 && (out.dtype == q.dtype || fp8_queries),
+          "q and out must both be fp16 or bf16, but q may be e4m3 over an e4m3 cache. Other "
+          "kernels for 8-bit queries run from Python only.");
   require(v.dtype == k.dtype && (k.dtype == q.dtype || (call.kv_lens && k.element_bytes() == 1)),
           "k and v must have the type of q, or be a cache of e4m3 or int8.");
   require(std::tie(k.batch, k.rows, k.heads, k.dim) == std::tie(v.batch, v.rows, v.heads, q.dim),
@@ -150,13 +152,20 @@ inline void check_options(const Call& call) {
           "max_seqlen_q and max_seqlen_k must not be negative.");
   require(call.window_left >= -1 && call.window_right >= -1,
           "A side of the window is 0 or more, or -1 for no limit.");
-  require(std::abs(call.scale.value_or(1)) < 1e38 && std::isfinite(call.k_scale + call.v_scale),
+  require(std::abs(call.scale.value_or(1)) < 1e38 &&
+              std::isfinite(call.q_scale + call.k_scale + call.v_scale),
           "The scales must be finite.");
   require(call.softcap == 0 || (call.softcap > 1e-30 && call.softcap < 1e30),
           "softcap must be a positive number or 0.");
   require(!call.fp16_accumulate || call.q.dtype == Dtype::kFp16, "fp16_accumulate needs fp16.");
+  const i64 side = call.draft_mask.side;
+  require(!call.draft_mask.data || (call.kv_lens && side >= 0 && side <= kMaxLength &&
+                                    (call.cu_seqlens_q || side == call.q.rows)),
+          "A draft mask needs kv_lens and, without cu_seqlens_q, the rows of q as its side.");
   const bool scaled = call.k_scales || call.v_scales || call.k_scale != 1 || call.v_scale != 1;
   require(!scaled || call.k.element_bytes() == 1, "k_scale and v_scale are for 8-bit caches.");
+  require((!call.q_scales && call.q_scale == 1) || call.q.element_bytes() == 1,
+          "q_scale is for e4m3 queries.");
 }
 
 inline void check_mask_and_bias(const Call& call) {
@@ -187,7 +196,7 @@ inline Problem problem_of(const Call& call) {
   auto side = [](i64 keys) { return keys < 0 ? kMaxLength : std::min(keys, kMaxLength); };
 
   Problem p = {};
-  p.dtype = q.dtype, p.kv_dtype = k.dtype;
+  p.dtype = call.out.dtype, p.kv_dtype = k.dtype;
   p.batch = batch_of(call), p.heads = q.heads, p.kv_heads = k.heads;
   // Without a hint, a step over a cache has at most this many, if every sequence has a query.
   const i64 most_queries = cached ? std::max<i64>(q.rows - p.batch + 1, 1) : q.rows;
@@ -202,6 +211,8 @@ inline Problem problem_of(const Call& call) {
                bool(call.alibi_slopes) * kAlibiFeature | bool(call.sinks) * kSinksFeature;
   p.features |= bool(call.mask.data) * kMaskFeature;
   if (call.bias.data) p.features |= kBiasFeature | call.bias_is_fp32 * kFp32BiasFeature;
+  p.features |= bool(call.draft_mask.data) * kDraftMaskFeature;
+  p.features |= (q.element_bytes() == 1) * kFp8QueriesFeature;
   p.fp16_accumulate = call.fp16_accumulate, p.negative_scale = call.scale.value_or(1) < 0;
   p.cached = cached;
   require(q.batch * ceil_div(q.rows, 16) + ragged * p.batch <= kMaxRowBlocks / p.heads,

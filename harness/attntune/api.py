@@ -148,10 +148,13 @@ def paged_attention(
     softcap: float | None = None,
     sinks: Any = None,
     alibi_slopes: Any = None,
+    draft_mask: Any = None,
+    q_scale: Any = None,
     k_scale: Any = None,
     v_scale: Any = None,
     return_lse: bool = False,
     out: Any = None,
+    out_dtype: Any = None,
     stream: Any = None,
     table: TableLike = None,
 ) -> Any:
@@ -160,15 +163,20 @@ def paged_attention(
     Arguments not listed here, and the result, are those of `attention`.
 
     Args:
-        q: `[batch, q_len, heads, dim]`, or `[total, heads, dim]` with `cu_seqlens_q`.
+        q: `[batch, q_len, heads, dim]`, or `[total, heads, dim]` with `cu_seqlens_q`. Over an
+            e4m3 cache it may be e4m3 too. The output is then bf16, unless `out` or `out_dtype`
+            says fp16.
         k_cache, v_cache: `[pages, page_size, kv_heads, dim]`, in the type of q, FP8 e4m3 or int8.
             The page size is a power of two up to 256.
         page_table: int32 `[batch, max_pages]`. None takes the caches as contiguous, with the batch
             in place of the pages.
         kv_lens: int32 `[batch]`: the keys of each sequence, those of its queries included.
         kv_layout: `"HND"` for caches of `[pages, kv_heads, page_size, dim]`.
-        k_scale, v_scale: what the values of an 8-bit cache are multiplied by: a number, or
-            float32 `[batch, kv_heads]` on the GPU.
+        draft_mask: bool `[batch or 1, q_len, q_len]`: which of its sequence's new tokens each query
+            may see, as in a tree of drafts. With `cu_seqlens_q`, a sequence with fewer queries
+            uses its top left corner, and one with more is not narrowed.
+        q_scale, k_scale, v_scale: what the values of an 8-bit tensor are multiplied by: a number,
+            or float32 `[batch, kv_heads]` on the GPU.
     """
     if kv_layout is None:
         raise InputError("kv_layout is None. Pass 'NHD' or 'HND'.")
@@ -181,7 +189,10 @@ def paged_attention(
         tensors.update(
             given(sinks=sinks, alibi_slopes=alibi_slopes, cu_seqlens_q=cu_seqlens_q, out=out)
         )
-    if not (k_scale is v_scale is None):
+    if draft_mask is not None:
+        tensors["draft_mask"] = draft_mask
+    if not (q_scale is k_scale is v_scale is None):
+        q_scale = number_or_tensor(q_scale, "q_scales", tensors)
         k_scale = number_or_tensor(k_scale, "k_scales", tensors)
         v_scale = number_or_tensor(v_scale, "v_scales", tensors)
     call = Call(
@@ -196,6 +207,8 @@ def paged_attention(
         scale,
         window,
         softcap,
+        out_dtype=out_dtype,
+        q_scale=q_scale,
         k_scale=k_scale,
         v_scale=v_scale,
     )

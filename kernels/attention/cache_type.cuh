@@ -27,6 +27,10 @@ DEVICE u32 widen_bytes(u32 word, int half) {
   }
 }
 
+DEVICE uint4 widen_chunk(u32 low, u32 high) {
+  return {widen_bytes(low, 0), widen_bytes(low, 1), widen_bytes(high, 0), widen_bytes(high, 1)};
+}
+
 // bf16 queries follow it to fp16, whose range is narrower. This power of two brings a row's largest
 // value to about 2^13.
 DEVICE float fp16_gain(float largest) {

@@ -68,6 +68,11 @@ struct Params {
   const float* q_scales;  // as k_scales
   float q_scale;
 
+  // See attention/draft_mask.cuh.
+  int draft_side;
+  const unsigned char* draft_mask;
+  i64 draft_batch_stride, draft_row_stride, draft_column_stride;
+
   TensorMaps maps;
   PreparedLayout prepared;
 

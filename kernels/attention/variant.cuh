@@ -18,6 +18,8 @@ constexpr bool kSoftcap = SOFTCAP;
 constexpr bool kAlibi = ALIBI;
 constexpr bool kSinks = SINKS;
 constexpr bool kDropout = DROPOUT;
+constexpr bool kDraftMask = DRAFT_MASK;
+constexpr bool kFp8Queries = FP8_QUERIES;  // over an e4m3 cache; kDtype is then only the output's
 constexpr bool kMask = MASK;
 constexpr bool kBias = BIAS, kFp32Bias = FP32_BIAS, kBiasGrad = BIAS_GRAD;
 constexpr bool kMaskOrBias = kMask || kBias;

@@ -32,6 +32,9 @@ __device__ int key_at_edge(const Shape& shape, int b, int head, int row, int key
 __device__ int chosen_key(const Shape& shape, int b, int row, unsigned long long random) {
   const int first = shape.first_key(b, row), end = shape.end_key(b, row);
   const int last = shape.sequences[b].kv_len - 1;
+  if (shape.has_drafts(b) && random >> 63) {  // any new token, which the draft mask may hide
+    return max(last - static_cast<int>(random % shape.sequences[b].q_len), min(last, 0));
+  }
   const int edge = (first + (random >> 8) % (end - first + 1)) / kTileMultiple * kTileMultiple;
   const int keys[] = {first, first - 1, last, end - 1, end, edge, edge, edge - 1, edge - 1};
   return min(max(keys[random % 9], 0), last);

@@ -40,6 +40,8 @@ struct Shape {
   int head_step;    // a block of rows is compared in one of this many heads
   int fp32_bias;
   PairTensor mask, bias;  // the mask as booleans, so that a BlockMask's packing is judged too
+  int drafts, draft_side;
+  const bool* draft_mask;  // [drafts, draft_side, draft_side], or null
 
   // The heads rotate with the sequence and the block of rows.
   __device__ bool is_sampled(Index b, int row, int head) const {
@@ -73,9 +75,17 @@ struct Shape {
     return min(max(position(b, row) + right + 1, 0), sequences[b].kv_len);
   }
 
+  __device__ bool has_drafts(Index b) const { return sequences[b].q_len <= draft_side; }
+  // For a row and a key that exist.
+  __device__ bool draft_hides(Index b, int row, int key) const {
+    const int token = key - position(b, 0);
+    if (!has_drafts(b) || token < 0) return false;
+    return !draft_mask[(b % drafts * draft_side + row) * draft_side + token];
+  }
+
   __device__ bool sees(Index b, int head, int row, int key) const {
     return row < sequences[b].q_len && key >= first_key(b, row) && key < end_key(b, row) &&
-           (!mask.values || mask.at<bool>(b, head, row, key));
+           (!mask.values || mask.at<bool>(b, head, row, key)) && !draft_hides(b, row, key);
   }
 
   // For a whole warp: false if the mask leaves nothing of some rows by some keys, up to 32.

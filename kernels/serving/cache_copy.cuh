@@ -77,8 +77,8 @@ class CacheCopier {
       const int pass = i / kPanels, panel = i % kPanels, later = i + kAhead;
       if (i >= 0 && is_before(panel, kDim)) {
         auto put = [&](int half, u32 low, u32 high) {
-          *reinterpret_cast<uint4*>(place_in(tile, pass, panel, thread_ % kRowLanes * 2 + half)) = {
-              widen_bytes(low, 0), widen_bytes(low, 1), widen_bytes(high, 0), widen_bytes(high, 1)};
+          *reinterpret_cast<uint4*>(place_in(tile, pass, panel, thread_ % kRowLanes * 2 + half)) =
+              widen_chunk(low, high);
         };
         put(0, bytes[i].x, bytes[i].y);
         put(1, bytes[i].z, bytes[i].w);

@@ -1,6 +1,7 @@
 // A warp's 16 rows of a piece: their queries, their softmax and their output. Each row has a token
 // and a head of its own, so a decode's few rows lie together whatever the size of its group.
 #pragma once
+#include "attention/draft_mask.cuh"
 #include "attention/scoring.cuh"
 #include "serving/cache_copy.cuh"
 #include "serving/results.cuh"
@@ -28,10 +29,10 @@ class PackedRows {
 
   DEVICE PackedRows(const Params& params, int warp) : params_(params), first_(warp * kWarpRows) {}
 
-  // Starts to copy the queries into 16 rows of `buffer` that only this warp uses.
+  // Starts to copy the queries into 16 rows of `buffer` that only this warp uses. FP8 queries
+  // fill every second chunk, and are widened from there.
   template <class Buffer>
   DEVICE void request_queries(const Piece& piece, Buffer& buffer, int buffer_row) const {
-    constexpr int kRowLanes = kPanelColumns / kChunkColumns, kPassRows = kWarpSize / kRowLanes;
     const int lane = ptx::thread_anew() % kWarpSize, chunk = lane % kRowLanes;
     const Piece tile = piece;  // or each copy would make the compiler read it again
     const u16* queries = tile.queries;
@@ -39,11 +40,14 @@ class PackedRows {
 #pragma unroll
     for (int pass = 0; pass < kWarpRows; pass += kPassRows) {
       const int row = pass + lane / kRowLanes;
-      const u16* source = queries + tile.row(params_, first_ + row).offset(params_.q);
+      const u16* source =
+          queries + tile.row(params_, first_ + row).offset(params_.q) / kQueriesPerColumn;
 #pragma unroll
       for (int panel = 0; panel < Buffer::kPanels; ++panel) {
         const int column = panel * kPanelColumns + chunk * kChunkColumns;
-        ptx::copy_async(buffer.chunk_address(panel, buffer_row, row, chunk), source + column,
+        if (chunk % kQueriesPerColumn != 0) continue;
+        ptx::copy_async(buffer.chunk_address(panel, buffer_row, row, chunk),
+                        source + column / kQueriesPerColumn,
                         column < kHeadDim && first_ < tile.rows);
       }
     }
@@ -56,6 +60,7 @@ class PackedRows {
   static DEVICE Gains take_queries(Buffer& buffer, int buffer_row, Keep keep) {
     const int lane = ptx::thread_anew() % kWarpSize;
     auto address = [&](int step) { return buffer.fragment_address(buffer_row, step, lane); };
+    if constexpr (kFp8Queries) widen_queries(buffer, buffer_row, lane);
     ptx::sync_warp();
     Gains gains;
     if constexpr (kNarrowsQueries) gains = find_gains(address);
@@ -94,6 +99,7 @@ class PackedRows {
     for (int r = 0; r < kLaneRows; ++r) tokens_[r] = row(row_in_warp(lane, r)).token;
     scoring_.begin(params_, piece.batch,
                    [&](int r) { return piece.head + row(row_in_warp(lane, r)).head; });
+    if constexpr (kDraftMask) batch_ = ptx::in_uniform_register(piece.batch);
     if constexpr (k8BitCache) set_units(piece.key_scale, gains.of_row);
     softmax_.reset();
     out.clear();
@@ -108,15 +114,19 @@ class PackedRows {
   DEVICE void weigh(int key) {
     const bool cuts_end = key + kKeyTile > seen_by_all_.end;
     const bool cuts_begin = kWindow && key < seen_by_all_.begin;
+    const bool cuts_drafts = drafts_cut(params_, mask_, key, kKeyTile);
     auto score = [&](bool begin, bool end) {
       if (k8BitCache && !units_folded_) apply_units();
       scoring_.apply(
           params_, mask_, scores, [&](int r) { return tokens_[r]; }, key, own_lane(), begin, end);
     };
-    if (!cuts_end && !cuts_begin) {
+    if (!cuts_end && !cuts_begin && !cuts_drafts) {
       score(false, false);
     } else if (sees(key)) {
       score(cuts_begin, cuts_end);
+      if (cuts_drafts) {
+        apply_draft_mask(params_, mask_, batch_, scores, [&](int r) { return tokens_[r]; }, key);
+      }
     } else {
       scores.clear();
       ptx::pin(scores.values);  // or the zeros are hoisted into a second set of registers
@@ -168,8 +178,29 @@ class PackedRows {
   }
 
  private:
-  static constexpr bool kNarrowsQueries = kDtype != kMathType;
+  static constexpr bool kNarrowsQueries = kDtype != kMathType && !kFp8Queries;
   static constexpr bool kRewritesQueries = kNarrowsQueries || kNegativeScale;
+  static constexpr int kRowLanes = kPanelColumns / kChunkColumns, kPassRows = kWarpSize / kRowLanes;
+
+  // Each lane widens the chunks that it copied itself, into them and their right neighbours.
+  template <class Buffer>
+  static DEVICE void widen_queries(Buffer& buffer, int buffer_row, int lane) {
+    static_assert(!kFp8Queries || kCacheType == CacheType::kE4m3, "they are widened as it is");
+    const int chunk = lane % kRowLanes;
+    if (chunk % kQueriesPerColumn != 0) return;
+#pragma unroll
+    for (int pass = 0; pass < kWarpRows; pass += kPassRows) {
+#pragma unroll
+      for (int panel = 0; panel < Buffer::kPanels; ++panel) {
+        auto at = [&](int index) -> uint4& {
+          return *reinterpret_cast<uint4*>(
+              buffer.chunk_address(panel, buffer_row, pass + lane / kRowLanes, index));
+        };
+        const uint4 bytes = at(chunk);
+        at(chunk) = widen_chunk(bytes.x, bytes.y), at(chunk + 1) = widen_chunk(bytes.z, bytes.w);
+      }
+    }
+  }
 
   // fp16 has a narrower range than bf16. A row whose largest value lies outside the comfortable
   // part of it is brought to about 2^13 by a power of two.
@@ -269,6 +300,7 @@ class PackedRows {
   Mask mask_;
   KeyRange seen_by_any_, seen_by_all_;  // of the warp's rows
   int tokens_[kLaneRows];
+  int batch_;  // for the draft mask
   float key_scale_, scale_log2_;
   u32 inverse_gains_;  // of both rows, as bf16
   bool units_folded_;

@@ -8,6 +8,8 @@
 #include "attention/schedule.cuh"
 #include "serving/plan.cuh"
 
+constexpr int kQueriesPerColumn = kFp8Queries ? 2 : 1;  // values in 16 bits
+
 // A query row's place in its sequence and its group of heads.
 struct Row {
   int token, head;
@@ -26,9 +28,9 @@ struct Row {
 struct Piece : Tile {
   int rows;
   int splits;
-  u32 first_result;  // row r's is this plus r * splits
-  float key_scale, value_scale;
-  float sum_factor;  // 1, or NaN for a sequence that its cache cannot hold
+  u32 first_result;              // row r's is this plus r * splits
+  float key_scale, value_scale;  // that of FP8 queries is part of the first
+  float sum_factor;              // 1, or NaN for a sequence that its cache cannot hold
 
   // Those of the sequence's first token and the group's first head.
   const u16* queries;
@@ -40,14 +42,17 @@ struct Piece : Tile {
   DEVICE void locate(const Params& params) {
     const int index = batch * params.kv_heads + kv_head;
     key_scale = !k8BitCache ? 1.f : params.k_scales ? params.k_scales[index] : params.k_scale;
+    if constexpr (kFp8Queries)
+      key_scale *= params.q_scales ? params.q_scales[index] : params.q_scale;
     value_scale = !k8BitCache ? 1.f : params.v_scales ? params.v_scales[index] : params.v_scale;
     sum_factor = checked_sum(params, batch, 1.f);
     head = kv_head * params.group.value;
     const int start = sequence.own_queries.start;
     auto first_of = [&](const StridedTensor& tensor) {
-      return tensor.values + batch * tensor.batch_stride + Row{start, head}.offset(tensor);
+      return batch * tensor.batch_stride + Row{start, head}.offset(tensor);
     };
-    queries = first_of(params.q), out = first_of(params.out);
+    queries = params.q.values + first_of(params.q) / kQueriesPerColumn;
+    out = params.out.values + first_of(params.out);
     lse = lse_of_head(params, batch, head) + start;
     auto head_of = [&](const StridedTensor& cache) {
       return reinterpret_cast<const char*>(cache.values) +

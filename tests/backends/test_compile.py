@@ -159,6 +159,21 @@ def test_the_standards_for_a_mask_or_a_bias_compile_cleanly(arch, shape):
     assert cache.build(shipped_tree(), mask_spec(arch)).why_rejected() is None
 
 
+@pytest.mark.parametrize(
+    ("arch", "shape"),
+    all_or_one(
+        ("sm_90", {"head_dim": 128}),
+        ("sm_90", {"head_dim": 64}),
+        ("sm_90", {"head_dim": 128, "kv_dtype": "e4m3", "fp8_queries": True}),
+        ("sm_90", {"head_dim": 256, "kv_dtype": "e4m3"}),
+        ("sm_80", {"head_dim": 128, "kv_dtype": "e4m3", "fp8_queries": True}),
+    ),
+)
+def test_the_standards_for_drafts_compile_cleanly(arch, shape):
+    problem = samples.problem(page_size=16, draft_mask=True, **shape)
+    assert_standards_compile(registry.preferred_family(problem, arch).name, problem, arch)
+
+
 @pytest.mark.parametrize("arch", ARCHS)
 def test_every_head_dim_has_a_config_for_a_mask_and_a_bias(arch):
     ops = ("prefill", "backward")[: 1 + ARCHS[arch].has_bf16]

@@ -67,9 +67,8 @@ def test_hints_that_are_too_small_lose_no_row_and_no_key(serve, name, hint):
 @every_config
 def test_a_batch_without_queries_writes_nothing(serve, name):
     case = serve(name, [(0, 30), (0, 0)])
-    named = case.lay_out() | {
-        "q": oracle.gaussian((2, 6, case.problem.head_dim), case.problem.dtype)
-    }
+    named = case.lay_out()
+    named["q"] = np.ones((2, 6, case.problem.head_dim), named["q"].dtype)
     named |= {"cu_seqlens_q": np.zeros(3, np.int32), "max_seqlen_q": 0}
     out, _ = case.run(named | {"out": gpu.nans((2, 6, case.problem.value_dim), case.problem.dtype)})
     assert np.isnan(out.astype(np.float32)).all()

@@ -34,7 +34,9 @@ Call call() {
   c.sequences = number(), c.max_pages = number();
   c.cu_seqlens_q = pointer<int>(), c.cu_seqlens_k = pointer<int>();
   c.kv_lens = pointer<int>(), c.page_table = pointer<int>(), c.sinks = pointer<void>();
-  c.alibi_slopes = pointer<float>(), c.alibi_batch_stride = int(number());
+  c.alibi_slopes = pointer<float>();
+  c.draft_mask = {pointer<bool>(), number(), number()};
+  c.draft_mask.row_stride = c.draft_mask.side, c.alibi_batch_stride = int(number());
   return c;
 }
 

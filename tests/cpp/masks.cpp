@@ -1,34 +1,9 @@
 // Runs one call with a mask and a bias. Its arguments are an exported folder and the files of q, k,
 // v, the mask and the bias, with the shapes of test_launcher.py. It prints the output's checksum.
-#include <cstdio>
-
-#include "attntune/attntune.hpp"
-
-using namespace attntune;
-using driver::Function;
-
-void* allocate(std::size_t bytes) {
-  void* address = nullptr;
-  Function<void**, std::size_t>("cuMemAlloc_v2")(&address, bytes);
-  return address;
-}
-
-void* upload(const std::string& bytes) {
-  void* address = allocate(bytes.size());
-  Function<void*, const void*, std::size_t>("cuMemcpyHtoD_v2")(address, bytes.data(), bytes.size());
-  return address;
-}
-
-void* upload_file(const char* path) {
-  std::ifstream file(path, std::ios::binary);
-  return upload(std::string(std::istreambuf_iterator<char>(file), {}));
-}
+#include "gpu.hpp"
 
 int main(int, char** arguments) {
-  void* context = nullptr;
-  Function<unsigned>("cuInit")(0);
-  Function<void**, int>("cuDevicePrimaryCtxRetain")(&context, 0);
-  Function<void*>("cuCtxSetCurrent")(context);
+  open_gpu();
   const Dispatcher dispatcher(arguments[1], /*strict=*/true);
 
   Call call;
@@ -46,10 +21,7 @@ int main(int, char** arguments) {
   const std::size_t bytes = dispatcher.workspace_bytes(call);
   dispatcher.launch(call, {upload(std::string(bytes + 1, '\0')), bytes});
 
-  Function<>("cuCtxSynchronize")();
-  Function<void*, const void*, std::size_t>("cuMemcpyDtoH_v2")(out.data(), call.out.data,
-                                                               out.size());
-  std::printf("%08x\n", crc32_of(out));
+  print_checksum(call);
 
   call.mask.shape.columns = 199;
   try {

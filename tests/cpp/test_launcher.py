@@ -11,6 +11,7 @@ from collections import Counter
 from dataclasses import replace
 from pathlib import Path
 
+import ml_dtypes
 import numpy as np
 import pytest
 
@@ -25,18 +26,28 @@ from attntune.errors import InputError, NoSafeConfigError
 from attntune.gpu import cache
 from attntune.gpu.device import GpuKind
 from attntune.gpu.memory import View, dense_strides
+from attntune.problem import TENSOR_ARGUMENTS
 from attntune.runtime.call import Call
 from attntune.runtime.signature import Signature
 from tests.emulator.build import build_for_cpu, driver_library, runtime_library
 from tests.support import exports, gpu, masked, oracle, samples
 from tests.support.marks import on_gpu
+from tests.support.spread import DRAFTS_IN_FP8
 
 pytestmark = pytest.mark.usefixtures("nvrtc")
 
 A100 = GpuKind('A100 "x" \\ ??/ é', "8.0", 108)
 GPUS = (samples.H100, A100)
 DTYPES = ("fp16", "bf16", "e4m3", "int8")
-POINTERS = ("cu_seqlens_q", "cu_seqlens_k", "kv_lens", "page_table", "sinks", "alibi_slopes")
+POINTERS = (
+    "cu_seqlens_q",
+    "cu_seqlens_k",
+    "kv_lens",
+    "page_table",
+    "sinks",
+    "alibi_slopes",
+    "draft_mask",
+)
 
 
 class RandomCall:
@@ -68,8 +79,14 @@ class RandomCall:
             else (batch, keys)
         )
         kv_dtype = rarely(dtype, "e4m3") if cached else dtype
+        q_dtype = chance.choice((dtype, kv_dtype))
         q, k = (*q_rows, kv_heads * group, dim), (*k_rows, kv_heads, dim)
-        self.operands = {"q": (q, dtype), "k": (k, kv_dtype), "v": (k, kv_dtype), "out": (q, dtype)}
+        self.operands = {
+            "q": (q, q_dtype),
+            "k": (k, kv_dtype),
+            "v": (k, kv_dtype),
+            "out": (q, dtype),
+        }
         self.extras = {
             "cu_seqlens_q": ragged and (batch + 1,),
             "cu_seqlens_k": layout == "ragged" and (batch + 1,),
@@ -78,6 +95,8 @@ class RandomCall:
             "sinks": rarely(False, (q[2],)),
             "alibi_slopes": rarely(False, (q[2],), (batch, q[2])),
         }
+        side = chance.choice((1, 5, 64)) if ragged else seqlen
+        self.extras["draft_mask"] = cached and rarely(False, (1, side, side), (batch, side, side))
         self.causal, self.window = (
             chance.random() < 0.6,
             rarely((-1, -1), (127, 0), (-1, 0), (9, 300)),
@@ -104,9 +123,8 @@ class RandomCall:
             )
         for name, shape in self.extras.items():
             if shape:
-                views[name] = View(
-                    0, shape, dense_strides(shape), "fp32" if name in POINTERS[4:] else "int32", 0
-                )
+                dtype = TENSOR_ARGUMENTS[name].dtypes[0]
+                views[name] = View(0, shape, dense_strides(shape), dtype, 0)
         max_q, max_k = (None if hint < 0 else hint for hint in self.hints)
         scoring = {
             "scale": self.eighths / 8 or None,
@@ -127,7 +145,9 @@ class RandomCall:
         pointers = (64 * bool(self.extras[name]) for name in POINTERS)
         slopes = self.extras["alibi_slopes"]
         stride = slopes[1] if slopes and len(slopes) == 2 else 0
-        return map(int, (*tensors, *options, self.sequences, self.max_pages, *pointers, stride))
+        masks, side, _ = self.extras["draft_mask"] or (0, 0, 0)
+        strides = (side, side * side * (masks > 1), stride)
+        return map(int, (*tensors, *options, self.sequences, self.max_pages, *pointers, *strides))
 
 
 def random_entries(chance, kind, calls):
@@ -340,6 +360,31 @@ def test_a_mask_and_a_bias_give_pythons_bits(device, tmp_path):
     oracle.assert_right(out, lse, **named)
     refusal = "The mask must broadcast to [batch, heads, q_len, kv_len]."
     assert done.stdout.splitlines() == [f"{zlib.crc32(out.tobytes()):08x}", refusal], done.stderr
+
+
+def test_a_draft_mask_and_fp8_queries_give_pythons_bits(device, tmp_path):
+    sizes = {"batch": 2, "seqlen": 5, "kv_len": 64, "heads": 4, "kv_heads": 2, "page_size": 16}
+    problem, arch = samples.problem(causal=True, **sizes, **DRAFTS_IN_FP8), device.kind.arch
+    config = registry.preferred_family(problem, arch).complete({"key_tile": 64}, problem, arch)
+    entries = [samples.entry(problem, config)]
+    folder = exports.export(
+        tmp_path / "out", {device.kind: entries}, exports.frugal_build(device, entries)
+    )
+    source = Path(__file__).with_name("drafts.cpp")
+    program = exports.compile_cpp(source, tmp_path / "drafts", f"-I{folder}")
+    inputs = [x.astype(ml_dtypes.float8_e4m3fn) for x in oracle.gaussian_qkv(problem)]
+    inputs += [np.arange(8, dtype=np.int32).reshape(2, 4), np.int32([64, 9])]
+    inputs.append(np.random.default_rng(0).random((2, 5, 5)) < 0.5)
+    files = [tmp_path / str(index) for index in range(len(inputs))]
+    for values, file in zip(inputs, files, strict=True):
+        values.tofile(file)
+    done = subprocess.run([program, folder, *files], **run_options(tmp_path))
+
+    *tensors, drafts, out = map(gpu.upload, (*inputs, gpu.nans(problem.out_shape, "bf16")))
+    table = attntune.DispatchTable.load(folder, strict=True)
+    attntune.paged_attention(*tensors, draft_mask=drafts, q_scale=0.5, out=out, table=table)
+    assert np.isfinite(result := gpu.download(out)).all()
+    assert done.stdout.split() == [f"{zlib.crc32(result.tobytes()):08x}"], done.stderr
 
 
 def test_the_example_refuses_a_table_for_another_architecture(example):

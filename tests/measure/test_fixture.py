@@ -60,6 +60,27 @@ def test_the_reference_matches_float64(device, shape):
     assert (gpu.download(plain.out).astype(np.float64) == rounded).mean() > 0.9
 
 
+def test_the_reference_applies_a_draft_mask_to_short_sequences_only(device):
+    lengths = {"seqlens": (9, 70, 4), "kv_lens": (40, 70, 2), "seqlen": 70, "kv_len": 70}
+    problem = samples.problem(batch=3, causal=True, cached=True, draft_mask=True, **lengths)
+    q, k, v = oracle.gaussian_qkv(problem)
+    results = (gpu.nans(shape, "fp32") for shape in (problem.out_shape, problem.lse_shape))
+    exact, extras = Operands(*map(gpu.upload, (q, k, v, *results))), extras_of(device, problem)
+    CheckKernels(device, problem, extras, Stream()).attend(exact)
+
+    trees, out, first = gpu.download(extras["draft_mask"]), gpu.download(exact.out), 0
+    assert trees.shape == (3, 9, 9) and trees[:, :, 0].all() and (trees[0] != trees[1]).any()
+    assert (np.matmul(trees, trees) == trees).all() and not np.triu(trees, 1).any()  # ancestors
+    for b, (queries, keys) in enumerate(zip(problem.seqlens, problem.kv_lens, strict=True)):
+        rows, keep = (
+            slice(first, first := first + queries),
+            oracle.draft_keeps(trees, b, queries, keys),
+        )
+        cache = (k[b : b + 1, :keys], v[b : b + 1, :keys])
+        expected, _ = oracle.attend(q[:, rows], *cache, causal=True, mask=keep)
+        np.testing.assert_allclose(out[:, rows], expected, atol=3e-5)
+
+
 def small_fixture(device, problem):
     with mock.patch.object(device, "l2_bytes", 1):  # one input copy is enough here
         return ForwardFixture(device, problem, Stream())

@@ -82,6 +82,14 @@ USES = {
         out_dtype="fp16",
     ),
     "attention (paged)": lambda: attntune.paged_attention(*qkv(3, grad=False), None, ints([70, 9])),
+    "attention (paged drafts, 8 bits)": lambda: attntune.paged_attention(
+        *qkv(3, grad=False, dtype=torch.float8_e4m3fn),
+        None,
+        ints([70, 9]),
+        draft_mask=torch.eye(3, dtype=torch.bool, device=DEVICE)[None],
+        q_scale=0.5,
+        out_dtype="fp16",
+    ),
     "append_to_cache attention_over_parts": _appended,
     "merge_states": _merged,
 }

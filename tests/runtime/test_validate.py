@@ -93,7 +93,21 @@ def test_what_cannot_be_taken_raises(changes, words):
         ({"page_table": tensor((2, 1 << 26), "int32")}, "the limit is"),
         ({"page_table": None}, r"needs \(2, 16, 2, 64\)"),
         ({"k_scale": 0.5}, "for 8-bit caches"),
-        ({"q": tensor((2, 1, 4, 64), "e4m3")}, "Convert it"),
+        ({"q": tensor((2, 1, 4, 64), "int8")}, "Convert it"),
+        ({"q": tensor((2, 1, 4, 64), "e4m3")}, "k is bf16. Here it must be e4m3"),
+        (dict.fromkeys(("q", "out"), tensor((2, 1, 4, 64), "e4m3")), "cannot be e4m3"),
+        (
+            {
+                "q_scale": 0.5,
+                **dict.fromkeys(("k_cache", "v_cache"), tensor((9, 16, 2, 64), "e4m3")),
+            },
+            "q_scale is for 8-bit tensors, and q is bf16",
+        ),
+        ({"draft_mask": tensor((2, 1, 1), "int8")}, "must be bool"),
+        ({"draft_mask": tensor((1, 1), "bool8")}, "batch or 1, new tokens, new tokens"),
+        ({"draft_mask": tensor((2, 1, 2), "bool8")}, r"needs \(2, 1, 1\)"),
+        ({"draft_mask": tensor((2, 4, 4), "bool8")}, r"needs \(2, 1, 1\)"),
+        ({"draft_mask": tensor((3, 1, 1), "bool8")}, "or a batch of 1"),
         ({"q": tensor((2, 4, 64))}, "with cu_seqlens"),
     ],
 )

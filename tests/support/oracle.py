@@ -16,6 +16,14 @@ def gaussian_qkv(problem):
     return [gaussian(shape, problem.dtype, seed) for seed, shape in enumerate(shapes)]
 
 
+def draft_keeps(draft_mask, sequence, q_len, kv_len):
+    """What a call's draft_mask, if it has one, keeps of one sequence's scores."""
+    if draft_mask is None or q_len > draft_mask.shape[1]:
+        return True
+    own = draft_mask[sequence % len(draft_mask), :q_len, :q_len]
+    return np.concatenate([np.ones((q_len, kv_len), bool), own], axis=1)[:, q_len:]
+
+
 def attend(
     q,
     k,

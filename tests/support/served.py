@@ -55,14 +55,23 @@ class Served:
             random.uniform(0, 0.1, (len(lengths), p.heads)).astype(np.float32) if p.alibi else None
         )
         self.scales = 2 ** random.uniform(-6, -4, (2, len(lengths), p.kv_heads)).astype(np.float32)
+        # Powers of two, so that the true queries are exact in 16 bits.
+        self.q_scales = np.float32(2.0 ** random.integers(-1, 2, self.scales[0].shape))
+        # Any bits, and not only trees. The side is that of the longest sequence up to 32.
+        side = max(n for n, _ in ((1, 0), *lengths) if n <= 32 or len({n for n, _ in lengths}) == 1)
+        self.drafts = random.random((len(lengths), side, side)) < 0.6 if p.draft_mask else None
         self.sequences = [
             (
-                oracle.gaussian((queries, p.heads, p.head_dim), p.dtype, seed=3 * b),
+                self._queries((queries, p.heads, p.head_dim), seed=3 * b),
                 self._stored((keys, p.kv_heads, p.head_dim), seed=3 * b + 1),
                 self._stored((keys, p.kv_heads, p.value_dim), seed=3 * b + 2),
             )
             for b, (queries, keys) in enumerate(lengths)
         ]
+
+    def _queries(self, shape, seed):
+        values = oracle.gaussian(shape, self.problem.dtype, seed)
+        return values.astype(_STORED["e4m3"]) if self.problem.fp8_queries else values
 
     def _stored(self, shape, seed):
         values = oracle.gaussian(shape, self.problem.dtype, seed)
@@ -108,6 +117,10 @@ class Served:
         else:
             named |= {"q": self._packed(qs), "cu_seqlens_q": _offsets(map(len, qs))}
             named["max_seqlen_q"] = max(map(len, qs))
+        if p.fp8_queries:
+            named["q_scale"] = self.q_scales
+        if p.draft_mask:
+            named["draft_mask"] = self.drafts
         if p.kv_dtype:
             named |= {"k_scale": self.scales[0], "v_scale": self.scales[1]}
         if p.cached:
@@ -142,6 +155,9 @@ class Served:
                     x.astype(np.float64) * s[b, :, None]
                     for x, s in zip((k, v), self.scales, strict=True)
                 )
+            if (p := self.problem).fp8_queries:
+                q = q.astype(np.float32) * self.q_scales[b].repeat(p.group)[:, None]
+                q = q.astype(oracle.DTYPES[p.dtype])
             rows = slice(ends[b], ends[b + 1])
             oracle.assert_right(
                 out[None, rows],
@@ -150,4 +166,5 @@ class Served:
                 **self.math,
                 sinks=self.sinks,
                 alibi_slopes=None if self.slopes is None else self.slopes[b],
+                mask=oracle.draft_keeps(self.drafts, b, len(q), len(k)),
             )

@@ -83,6 +83,7 @@ def served(family, arch=None, gpu_only=False, knobs=(), **problem):
 
 
 EVERYTHING = {"window": (70, 9), "softcap": 3.0, "alibi": True, "sinks": True}
+DRAFTS_IN_FP8 = {"draft_mask": True, "kv_dtype": "e4m3", "fp8_queries": True}
 UNPACKED = {"pack_heads": False}
 
 # Variable lengths, and the features.
@@ -135,6 +136,23 @@ SERVED = {
         knobs={"query_tile": 192, "key_tile": 80, "query_source": "smem", "loads": "copies"},
     ),
     "serving-d192x128": served("serving_wgmma", gpu_only=True, head_dim=192, head_dim_v=128),
+    "serving-drafts": served(
+        "serving_wgmma", gpu_only=True, page_size=16, head_dim=128, draft_mask=True
+    ),
+    "serving-drafts-fp8": served(
+        "serving_wgmma", gpu_only=True, page_size=16, **DRAFTS_IN_FP8, knobs={"key_tile": 64}
+    ),
+    "serving-mma-drafts-fp8": served(
+        "serving_mma",
+        gpu_only=True,
+        page_size=4,
+        head_dim=80,
+        dtype="fp16",
+        window=(70, 9),
+        softcap=3.0,
+        scale=-0.2,
+        **DRAFTS_IN_FP8,
+    ),
     "serving-mma-int8": served("serving_mma", page_size=2, kv_dtype="int8", knobs={"key_tile": 32}),
     "serving-mma-everything": served(
         "serving_mma", gpu_only=True, page_size=32, head_dim=96, **EVERYTHING

@@ -14,6 +14,7 @@ from attntune.problem import FEATURES, Problem, Variant
 
 SEED = 0x9A3C_51E7_0B64_D28F  # of every dropout mask; both its words count
 _GAIN = 32
+_MAX_DRAFT_TOKENS = 64  # a longer sequence of a ragged batch is a prefill
 
 
 def kv_gain(of: Problem | Variant) -> int:
@@ -31,7 +32,9 @@ def scales_of(problem: Problem) -> Scales:
 
 
 def upload(device: Device, values: ArrayLike, dtype: str) -> Array:
-    host = np.asarray(values, {"int32": np.int32, "fp32": np.float32}[dtype])
+    host: NDArray[Any] = np.asarray(
+        values, {"int32": np.int32, "fp32": np.float32, "bool8": np.bool_}[dtype]
+    )
     array = Array.empty(device, host.shape, dtype)
     array.buffer.write(host.tobytes())
     return array
@@ -58,6 +61,17 @@ def _page_table(problem: Problem, page_size: int) -> NDArray[np.int64]:
     return table
 
 
+def _draft_trees(problem: Problem) -> NDArray[np.bool_]:
+    """Each new token sees itself and its ancestors, and its parent is any earlier one."""
+    drafts = [n for n in problem.query_lengths if n <= _MAX_DRAFT_TOKENS or not problem.ragged]
+    side = max(drafts, default=1)
+    count = problem.batch if side <= _MAX_DRAFT_TOKENS else 1  # all share a large one
+    keep, chance = np.tile(np.eye(side, dtype=bool), (count, 1, 1)), np.random.default_rng(0)
+    for token in range(1, side):
+        keep[:, token] |= keep[np.arange(count), chance.integers(token, size=count)]
+    return keep
+
+
 def extras_of(device: Device, problem: Problem) -> dict[str, Array]:
     """By the names of a call's tensors. A mask is there both as booleans and packed."""
     extras = {name: upload(device, *typed) for name, typed in extra_values(problem).items()}
@@ -82,8 +96,9 @@ def extra_values(problem: Problem) -> dict[str, tuple[NDArray[Any], str]]:
 
     arguments = (FEATURES[name].tensor for name in problem.features)
     floats = {each.name: each.example(problem) for each in arguments if each and each.example}
+    masks = {"draft_mask": _draft_trees(problem)} if problem.draft_mask else {}
     return {
         name: (np.asarray(values), dtype)
-        for dtype, named in (("int32", integers), ("fp32", floats))
+        for dtype, named in (("int32", integers), ("fp32", floats), ("bool8", masks))
         for name, values in named.items()
     }

@@ -58,6 +58,8 @@ class Shape(ctypes.Structure):
         *((name, ctypes.c_int) for name in ("page_size", "table_width", "left", "right")),
         *((name, ctypes.c_int) for name in ("packed_kv", "head_step", "fp32_bias")),
         *((name, PairTensor) for name in ("mask", "bias")),
+        *((name, ctypes.c_int) for name in ("drafts", "draft_side")),
+        ("draft_mask", _Address),
     )
 
 
@@ -159,7 +161,7 @@ def spec_of(kernel: str, variant: Variant) -> KernelSpec:
         "BF16": int("fp16" not in (variant.dtype, variant.out_dtype)),
         "HEAD_DIM": variant.head_dim,
         "VALUE_DIM": variant.value_dim,
-        "QUERY_TYPE": _TYPE_NUMBERS[variant.dtype],
+        "QUERY_TYPE": _TYPE_NUMBERS["e4m3" if variant.has("fp8_queries") else variant.dtype],
         "KV_TYPE": _TYPE_NUMBERS[variant.kv_dtype or variant.dtype],
         "OUT_TYPE": _TYPE_NUMBERS[variant.out_dtype or variant.dtype],
         "KV_GAIN": kv_gain(variant),
@@ -211,6 +213,7 @@ class CheckKernels:
         self._extras, table, sequences = extras, extras.get("page_table"), _sequences(problem)
         self._sequences = Buffer(device, len(sequences))
         self._sequences.write(sequences)
+        drafts = extras.get("draft_mask")
         self._shape = Shape(
             self._sequences.address,
             address_of(table),
@@ -220,6 +223,8 @@ class CheckKernels:
             *problem.sides,
             *(problem.packed_kv, head_step, problem.fp32_bias),
             *(PairTensor.of(extras.get(name)) for name in ("mask", "bias")),
+            *(drafts.view.shape[:2] if drafts else (0, 0)),
+            address_of(drafts),
         )
         share = problem.dropout or 0
         self._dropping = Dropping(SEED, share, round(share * _DROPOUT_LEVELS))

@@ -78,7 +78,7 @@ class ForwardFixture(Fixture[Operands]):
         self._out, self._lse = self._guarded.tensor, self._guarded.floats
 
         gaussian = self.copies[0]
-        peaked = gaussian._replace(q=self._empty(problem.q_shape, problem.dtype))
+        peaked = gaussian._replace(q=self._empty(problem.q_shape, problem.q_dtype))
         self._kernels.fill_peaked(peaked.q, peaked.k)
         self._exams = [self._exam("Gaussian", gaussian), self._exam("peaked", peaked)]
         if problem.eight_bit:
@@ -107,7 +107,7 @@ class ForwardFixture(Fixture[Operands]):
     def _gaussian_copies(self) -> list[Operands]:
         p = self.problem
         kv_dtype = p.kv_dtype or p.dtype
-        q, out = self._copies_of(p.q_shape, p.dtype), self._copies_of(p.out_shape, p.result_dtype)
+        q, out = self._copies_of(p.q_shape, p.q_dtype), self._copies_of(p.out_shape, p.result_dtype)
         if p.packed_kv:
             both = self._copies_of((*p.k_shape[:3], p.head_dim + p.value_dim), kv_dtype)
             k = [_columns(each, 0, p.head_dim) for each in both]

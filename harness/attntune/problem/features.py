@@ -195,6 +195,15 @@ _RECORDS = (
         tuned_as="1,h,q,k",
         tag=lambda axes: f"bias{axes.replace(',', '')}",
     ),
+    Feature(
+        "draft_mask",
+        "a draft mask",
+        "switch",
+        TensorArgument("draft_mask", ("batch or 1, new tokens, new tokens",), ("bool8",)),
+        compiled=True,
+        shares_configs=True,
+    ),
+    Feature("fp8_queries", "FP8 queries over a cache", compiled=True, shares_configs=True),
     Feature("fp32_bias", "a float32 bias", compiled=True),
     Feature("bias_grad", "the bias's gradient", "switch", compiled=True),
 )

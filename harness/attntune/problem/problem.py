@@ -44,6 +44,7 @@ class Problem:
     alibi: bool = False
     sinks: bool = False
     kv_dtype: KvDtype | None = None  # None is dtype
+    fp8_queries: bool = False  # over an e4m3 cache; dtype is then only that of the output
     page_size: int | None = None
     packed_kv: bool = False  # each head's K and V lie side by side in one cache, as in vLLM
     seqlens: tuple[int, ...] | None = None
@@ -57,6 +58,7 @@ class Problem:
     bias: str | None = None  # its axes, such as "1,h,q,k" where the whole batch shares it
     fp32_bias: bool = False
     bias_grad: bool = False  # whether a backward pass gives the bias's gradient too
+    draft_mask: bool = False  # among each sequence's new tokens; `pairs` does not count it
     # What the host sees of a call whose lengths are on the GPU. The fields above imply them.
     tokens: int | None = None  # the queries of a ragged batch, in all
     cached: bool = False  # whether the keys are in a cache, paged or not
@@ -109,9 +111,11 @@ class Problem:
             )
         if self.eight_bit and self.cached:
             raise InputError(
-                "e4m3 queries and quantize are for prefill without a cache. For a cache in 8 bits, "
-                "keep the queries in 16, and set kv_dtype."
+                "dtype = 'e4m3' and quantize are for prefill without a cache. For a cache in 8 "
+                "bits, keep dtype at 16, and set kv_dtype and perhaps fp8_queries."
             )
+        if self.fp8_queries and self.kv_dtype != "e4m3":
+            raise InputError("fp8_queries needs a cache with kv_dtype = 'e4m3'.")
         if self.packed_kv and not self.cached:
             raise InputError("packed_kv is a layout of a KV cache. Set page_size, or leave it out.")
         if self.eight_bit and self.accumulate == "fp16":
@@ -134,6 +138,8 @@ class Problem:
                 "mask and bias are for dense batches in fp16 or bf16. They do not go with a ragged "
                 "batch, a KV cache, e4m3 or quantize."
             )
+        if self.draft_mask and not self.cached:
+            raise InputError("draft_mask is for a KV cache. Set page_size, or leave it out.")
 
     def _normalize(self) -> None:
         """Two ways to write one problem must compare equal."""
@@ -211,6 +217,10 @@ class Problem:
     @property
     def _usual_out_dtype(self) -> Dtype:
         return "bf16" if self.dtype == "e4m3" else self.dtype
+
+    @property
+    def q_dtype(self) -> TensorDtype:
+        return "e4m3" if self.fp8_queries else self.dtype
 
     @property
     def result_dtype(self) -> TensorDtype:
@@ -343,7 +353,7 @@ class Problem:
 
     @property
     def q_bytes(self) -> int:
-        return math.prod(self.q_shape) * bytes_of(self.dtype)
+        return math.prod(self.q_shape) * bytes_of(self.q_dtype)
 
     @property
     def out_bytes(self) -> int:

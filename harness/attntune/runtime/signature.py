@@ -116,6 +116,7 @@ class Signature:
         self._few_queries_decode &= given["q"].dtype != "e4m3"
         self._over_scores = [(n, i) for i, n in enumerate(given) if n in ("mask_cells", "bias")]
         self._few_queries_decode &= not self._over_scores
+        self._draft_mask = self._given.index("draft_mask") if "draft_mask" in given else None
 
         # By their places among the given tensors.
         place = self._given.index
@@ -138,17 +139,19 @@ class Signature:
 
     def _checked_dtypes(self, given: Views) -> dict[str, str]:
         call, q, k, out = self._call, given["q"].dtype, given["k"].dtype, given.get("out")
-        if q not in get_args(TensorDtype) or (self._cached and q == "e4m3"):
+        if q not in get_args(TensorDtype):
             hint = " and pass quantize='int8'" if q == "int8" and not self._cached else ""
             raise InputError(f"q is {q}. Convert it to fp16 or bf16{hint}.")
         out_dtype = call.out_dtype or q
         if q == "e4m3" and not call.out_dtype:
             out_dtype = out.dtype if out and out.dtype in get_args(TensorDtype) else "bf16"
+        if self._cached and out_dtype == "e4m3":
+            raise InputError("Over a cache the output cannot be e4m3. Make it bf16 or fp16.")
         sixteen_bit = "fp16" if "fp16" in (q, out_dtype) else "bf16"
         allowed = {name: argument.dtypes for name, argument in TENSOR_ARGUMENTS.items()}
         allowed |= {f"d_{name}": ("fp32",) for name in allowed}
         allowed |= {"q": (q,), "v": (k,), "out": (out_dtype,), "lse": ("fp32",)}
-        allowed["k"] = (q, *get_args(KvDtype)) if self._cached else (q,)
+        allowed["k"] = (q, *get_args(KvDtype)) if self._cached and q != "e4m3" else (q,)
 
         dtypes = {}
         for name in self.names:
@@ -161,10 +164,11 @@ class Signature:
                 )
         for name in SCALES:
             scaled = f"{name}s" in given or getattr(call, name) not in (None, 1)
-            if scaled and k not in get_args(KvDtype):
+            dtype, is_cache = (q, False) if name == "q_scale" else (k, self._cached)
+            if scaled and dtype not in get_args(KvDtype):
                 raise InputError(
-                    f"{name} is for 8-bit {'caches' if self._cached else 'tensors'}, and "
-                    f"{name[0]} is {k}. Leave it out."
+                    f"{name} is for 8-bit {'caches' if is_cache else 'tensors'}, and "
+                    f"{name[0]} is {dtype}. Leave it out."
                 )
         return dtypes
 
@@ -216,6 +220,8 @@ class Signature:
         fixed, made = self._fixed(flat), [shape_of(flat) for shape_of in self._made]
         if self._over_scores and not self._ragged:
             self._check_broadcasts(shapes, (batch, fixed[0], q_len, kv_len))
+        if self._draft_mask is not None:
+            self._check_draft_mask(shapes[self._draft_mask], batch, q_len)
         if not (batch and q_len and fixed[0]):
             return None, (), fixed, made
 
@@ -238,6 +244,15 @@ class Signature:
         for name, place in self._over_scores:
             require_broadcastable(name, shapes[place], scores if name == "bias" else in_cells)
 
+    def _check_draft_mask(self, shape: Shape, batch: int, q_len: int) -> None:
+        """In a ragged batch it may have any side."""
+        side = shape[1] if self._ragged else q_len
+        if shape[0] not in (1, batch) or shape[1] != side:
+            raise InputError(
+                f"draft_mask has shape {tuple(shape)}. It needs {(batch, side, side)}, or a batch "
+                "of 1 for a mask that all sequences share."
+            )
+
     def _check_each(self, shapes: Sequence[Shape]) -> None:
         """Names the first tensor that disagrees with those before it."""
         known = {"1": 1}
@@ -257,6 +272,8 @@ class Signature:
 
     def problem(self, sizes: Sizes, fixed: Shape) -> Problem:
         call, dtypes = self._call, self._dtypes
+        fp8_queries = self._cached and dtypes["q"] == "e4m3"
+        dtype = dtypes["out" if fp8_queries else "q"]
         fields: dict[str, Any] = {
             **dict(zip(("batch", "seqlen", "kv_len", "tokens"), sizes, strict=True)),
             **dict(zip(("heads", "kv_heads", "head_dim", "head_dim_v"), fixed, strict=False)),
@@ -268,8 +285,9 @@ class Signature:
             },
             "fp32_bias": dtypes.get("bias") == "fp32",
             "op": "backward" if self._is_backward else "prefill",
-            "dtype": dtypes["q"],
-            "kv_dtype": None if dtypes["k"] == dtypes["q"] else dtypes["k"],
+            "dtype": dtype,
+            "kv_dtype": None if dtypes["k"] == dtype else dtypes["k"],
+            "fp8_queries": fp8_queries,
             "out_dtype": dtypes["out"],
             "page_size": fixed[4] if self._paged else None,
             "cached": self._cached,

@@ -24,6 +24,8 @@ def unusable(views: Views, alignment_bytes: int) -> list[str]:
             continue
         if not address or address % element_bytes(dtype):
             raise InputError("A tensor has no memory, or starts inside an element. Pass a copy.")
+        if name == "draft_mask":  # kernels take any strides
+            continue
         if name == "bias":  # kernels broadcast it over all axes but the keys
             usable = is_mappable(view, alignment_bytes) and shape[3] == views["k"].shape[1]
         elif len(shape) == 4 and name != "mask_cells":

@@ -28,6 +28,7 @@ AXES: dict[str, Callable[[object], Any]] = {
     "fp32_bias": values.switch,
     "accumulate": values.accumulate,
     "kv_dtype": values.kv_dtype,
+    "fp8_queries": values.switch,
     "page_size": values.count,
     "packed_kv": values.switch,
     "seqlens": values.lengths,

@@ -123,6 +123,10 @@ def set_sizes(params: Params, problem: Problem, views: Views) -> None:
     for name, field in _STRIDE_FIELDS.items():
         if name in views and len(views[name].shape) == 2:
             setattr(params, field, views[name].strides[0])
+    if problem.draft_mask:
+        _, (masks, params.draft_side, _), (by_batch, *strides), _, _ = views["draft_mask"]
+        params.draft_batch_stride = by_batch * (masks > 1)
+        params.draft_row_stride, params.draft_column_stride = strides
 
 
 class Freedom(NamedTuple):
@@ -250,7 +254,7 @@ class ForwardLauncher(Launcher):
     def freedom(self) -> Freedom:
         """A tensor map holds its tensor's strides and pages and, unless it is clipped, its rows."""
         plan, ragged, paged = self._plan, self._problem.ragged, self._problem.page_size
-        masked = self._problem.mask or self._problem.bias
+        masked = self._problem.mask or self._problem.bias or self._problem.draft_mask
         if plan.preparation or masked or (plan.boxes and not self._clipped):
             return Freedom((), {})
         sizes = ["kv_len", "max_kv_len", *(() if plan.boxes and paged else ("pages",))]

@@ -120,7 +120,9 @@ class ServingWgmma(ServingFamily[Knobs]):
         """For each query tile, the most keys that leave registers to spare."""
         copies = variant.kv_dtype or (variant.page_size or _SMALLEST_BOX) < _SMALLEST_BOX
         wanted = _ENOUGH_REGISTERS if copies or variant.head_dim > 128 else _FEWEST_REGISTERS
-        wanted = _AMPLE_REGISTERS if variant.has("softcap", "alibi", "window") else wanted
+        wanted = (
+            _AMPLE_REGISTERS if variant.has("softcap", "alibi", "window", "draft_mask") else wanted
+        )
         found: list[Knobs] = []
         for query_tile, key_tiles in _STANDARD_TILES.items():
             candidates = (

@@ -22,7 +22,10 @@ class VllmFlashAttention3(_Vllm):
     """As in vLLM, its schedule is worked out once and not timed, nor are queries' roundings."""
 
     name, modules = "vllm_fa3", ("vllm.vllm_flash_attn",)
-    features = (*COMMON_FEATURES, "head_dim_v", "ragged", "window", "softcap", "sinks", "kv_dtype")
+    features = (
+        *(*COMMON_FEATURES, "head_dim_v", "ragged", "window", "softcap", "sinks"),
+        *("kv_dtype", "fp8_queries"),
+    )
     knobs = {"splits": (CHOOSE_SPLITS, 32)}  # vLLM passes 32 for any step in a CUDA graph
 
     def is_relevant(self, problem: Problem) -> bool:
