@@ -322,17 +322,18 @@ extern "C" __global__ void CLUSTER_DIMS __launch_bounds__(kThreads, kBlocksPerSm
     if (share.split >= share.splits || task.rows <= 0) continue;
     if (!is_first) __syncthreads();  // the previous task's results have been read
     if constexpr (kCluster > 1) ptx::cluster_arrive();
-    if (threadIdx.x == 0) smem.progress = splitter.at, smem.share = share;
+    if (kShortOfRegisters && threadIdx.x == 0) smem.progress = splitter.at, smem.share = share;
+    const Share& kept = kShortOfRegisters ? smem.share : share;
 
     Stream stream(params, task, share, smem.warps[own_warp()]);
     if (kWindow || !is_first || !splitter.even()) entries = stream.first_entries();
     stream.run(entries);
     entries = {};  // or they would stay alive in registers
-    Merger{params, task, smem.share, smem, inbox_parity}.run();
+    Merger{params, task, kept, smem, inbox_parity}.run();
     inbox_parity ^= 1;
-    splitter.at = smem.progress;
-    if (params.cu_seqlens_q && task.rows == kRows && smem.share.split == 0) {
-      part_beyond_hint = smem.share.part + params.parts.value;
+    if constexpr (kShortOfRegisters) splitter.at = smem.progress;
+    if (params.cu_seqlens_q && task.rows == kRows && kept.split == 0) {
+      part_beyond_hint = kept.part + params.parts.value;
     }
   }
 }

@@ -136,9 +136,10 @@ inline i64 estimate_ns(const QueueRule& rule, const Problem& key, i64 keys, i64 
       (tiles * (longest_ns + shortest_ns) / 2 + decodes * piece_ns(keys, key.group())) / blocks;
   const i64 whole_ns =
       max({longest_ns, ceil_div(tiles, blocks) * shortest_ns, load_ns + shortest_ns / 3});
-  const i64 results_ns = min(rows, rule.query_tile) * rule.result_row_bytes / kResultBytesPerNs;
-  const i64 split_ns =
-      max(load_ns + load_ns / 12, rule.block_ns) + rule.piece_ns + kQueueMergeNs + results_ns;
+  const i64 extra_ns =
+      rule.piece_ns + min(rows, rule.query_tile) * rule.result_row_bytes / kResultBytesPerNs;
+  const i64 extras_ns = extra_ns * max(2 * tiles, blocks) / blocks;
+  const i64 split_ns = max(load_ns + load_ns / 12, rule.block_ns) + extras_ns + kQueueMergeNs;
   const i64 dims = key.head_dim + key.value_dim, bytes = key.kv_dtype == key.dtype ? 2 : 1;
   const i64 size_bytes = (2 * tokens * key.heads + key.batch * key.kv_heads * keys * bytes) * dims;
   return kQueueLaunchNs + overlapped(min(whole_ns, split_ns), reading_ns(size_bytes, sm_count));
@@ -154,7 +155,7 @@ inline i64 estimate_ns(const Rule& rule, const Problem& key, i64 keys, i64 longe
   const i64 all_ns =
       std::visit([&](const auto& own) { return estimate_ns(own, key, keys, sm_count); }, rule);
   const TileRule* tiles = std::get_if<TileRule>(&rule);
-  if (!tiles || longest <= 2 * key.seqlen) return all_ns;
+  if (!tiles || (longest <= 2 * key.seqlen && longest == keys)) return all_ns;
   const i64 alone_ns =
       kTileLaunchNs + longest / tiles->key_tile * std::max(tiles->block_ns, kLoneBlockNs);
   return std::max(all_ns, alone_ns) + (longest > keys ? std::min(all_ns, alone_ns) / 4 : 0);

@@ -17,6 +17,7 @@ constexpr int kThreads = kWarps * kWarpSize;
 constexpr int kOctets = kRows / kOctetRows;
 constexpr int kQuads = kValueDim / kQuadColumns;
 constexpr int kQueryChunks = KeySlice::kColumns / 8;  // a lane's, of 16 bytes each
+constexpr bool kShortOfRegisters = kOctets > 1 || kValueDim > 128;
 
 static_assert(kRows % kCluster == 0, "the blocks of a cluster share the rows out evenly");
 
@@ -102,7 +103,7 @@ union WarpStorage {
 struct Storage {
   WarpStorage warps[kWarps];
   PartialRow inbox[kCluster > 1 ? kRows : 1];  // row r of block b comes to block r % kCluster
-  // These two are kept here during a task, which has no registers to spare.
+  // With kShortOfRegisters these two are kept here during a task, which costs it about 0.1 us.
   Progress progress;
   Share share;
   ptx::Mbarrier inbox_full;

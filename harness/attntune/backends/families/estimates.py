@@ -15,7 +15,7 @@ TILE_LAUNCH_NS, SM_STREAMED_BYTES_PER_NS = 4_200, 314
 LONE_BLOCK_NS = 520  # however few its keys, as each waits for the memory
 SPLIT_LAUNCH_NS, WAVE_NS, TRIP_NS, MERGE_NS, MERGE_PASS_NS = 730, 1_440, 560, 950, 100
 ELEMENTS_PER_NS = 11
-QUEUE_LAUNCH_NS, QUEUE_MERGE_NS, MERGE_NS_PER_SPLIT, RESULT_BYTES_PER_NS = 4_200, 4_500, 60, 20
+QUEUE_LAUNCH_NS, QUEUE_MERGE_NS, MERGE_NS_PER_SPLIT, RESULT_BYTES_PER_NS = 4_700, 4_500, 60, 20
 
 # A cache with room for more keys than this is seldom full, and its config must suit any length.
 LONGEST_LIKELY_KEYS, SHORTEST_LIKELY_KEYS = 1 << 16, 1 << 10
@@ -67,7 +67,7 @@ def _shorter_keys(key: Problem, longest: int) -> int:
 def _estimate_ns(rule: Rule, key: Problem, keys: int, longest: int, sm_count: int) -> int:
     if isinstance(rule, TileRule):
         all_ns = _tiles_ns(rule, key, keys, sm_count)
-        if longest <= 2 * key.seqlen:
+        if longest <= 2 * key.seqlen and longest == keys:
             return all_ns
         # Only this rule leaves a long context to one SM, which may get to it late.
         alone_ns = TILE_LAUNCH_NS + longest // rule.key_tile * max(rule.block_ns, LONE_BLOCK_NS)
@@ -187,10 +187,11 @@ def _queue_ns(rule: QueueRule, key: Problem, keys: int, sm_count: int) -> int:
         tiles * (longest_ns + shortest_ns) // 2 + decodes * piece_ns(keys, key.group)
     ) // blocks
     whole_ns = max(longest_ns, ceil_div(tiles, blocks) * shortest_ns, load_ns + shortest_ns // 3)
-    results_ns = min(rows, rule.query_tile) * rule.result_row_bytes // RESULT_BYTES_PER_NS
-    split_ns = (
-        max(load_ns + load_ns // 12, rule.block_ns) + rule.piece_ns + QUEUE_MERGE_NS + results_ns
+    extra_ns = (
+        rule.piece_ns + min(rows, rule.query_tile) * rule.result_row_bytes // RESULT_BYTES_PER_NS
     )
+    extras_ns = extra_ns * max(2 * tiles, blocks) // blocks  # every tile is split, or none
+    split_ns = max(load_ns + load_ns // 12, rule.block_ns) + extras_ns + QUEUE_MERGE_NS
     dims = key.head_dim + key.value_dim
     size_bytes = (
         2 * tokens * key.heads + key.batch * key.kv_heads * keys * key.kv_element_bytes
