@@ -33,7 +33,8 @@ def _typical_sizes(key: Problem, query_rows: int) -> Iterator[Sizes]:
     """Even in the logarithm, and off the powers of two, where every tile size fits."""
     if key.op == "decode":
         queries = 1 if query_rows == 8 else max(query_rows // key.group, 1)
-        for batch, keys in itertools.product((1, 3, 10, 30, 100), (512, 2048, 8192, 65536)):
+        lengths = (512, 2048, 8192, 65536, 131072)  # the last is a hint under a CUDA graph
+        for batch, keys in itertools.product((1, 3, 10, 30, 100), lengths):
             yield (batch, queries, keys, key.tokens and batch * queries)
         for batch in (2, 30) if query_rows == _MOST_QUERY_ROWS else ():
             yield (batch, MAX_DECODE_TOKENS, 8192, key.tokens and batch * MAX_DECODE_TOKENS)
