@@ -7,6 +7,7 @@
 // The capitalized constants come from attntune/backends/families/serving_wgmma.py.
 #include "attention/hopper_loader.cuh"
 #include "serving/packed_rows.cuh"
+#include "serving/producer.cuh"
 
 constexpr int kStages = STAGES;
 constexpr int kStagedBlocks = STAGED_BLOCKS;  // of an 8-bit cache, on their way or waiting
@@ -50,15 +51,10 @@ using PieceFeed = Feed<Piece, kPieceSlots>;
 
 // ---- The producer. Each loader goes through a piece's blocks backwards. ----
 
-struct Position {
-  int block;
-  bool is_top, is_last;  // whether it is the first of its piece to be loaded, and the last
-};
-
 // One warp for K and one for V.
 class TmaLoader {
  public:
-  static constexpr int kArrivals = 1;
+  static constexpr int kWarps = 2, kArrivals = 1;
 
   DEVICE TmaLoader(const Params& params, Storage& smem, int warp)
       : keys_(params, params.k, params.maps.k, smem.k, smem.k_pipe),
@@ -86,6 +82,7 @@ class TmaLoader {
 // block is widened kStagedBlocks later, across the borders of pieces.
 class CopyLoader {
  public:
+  static constexpr int kWarps = kWarpsPerGroup;
   static constexpr int kArrivals = k8BitCache ? kWarpsPerGroup : kWarpgroupSize;
 
   DEVICE CopyLoader(const Params& params, Storage& smem, int) : params_(params), smem_(smem) {}
@@ -163,41 +160,6 @@ class CopyLoader {
 };
 
 using Loader = Either<kTma, TmaLoader, CopyLoader>;
-
-DEVICE void publish_piece(const Params& params, Storage& smem, u32 ticket, Cursor<kPieceSlots> at) {
-  ptx::Mbarrier& published = smem.piece_pipe.acquire(at);
-  smem.queue.redeem(params, ticket, smem.pieces[at.stage]);
-  published.arrive_if(own_lane() == 0);
-}
-
-// Warp 0 also claims the pieces, each with two blocks of the previous one left to load. Any
-// earlier, and it might wait behind a long one while other SMs are idle.
-DEVICE void produce(const Params& params, Storage& smem, int warp, u32 ticket) {
-  if (kTma && warp > 1) return;
-  Loader loader(params, smem, warp);
-  PieceFeed feed = {smem.pieces, smem.piece_pipe};
-  Position at = {.is_last = true};
-  bool has_ticket = true, started = false;
-#pragma unroll 1
-  for (;; started = true, --at.block) {
-    if (warp == 0 && has_ticket) {
-      publish_piece(params, smem, ticket, started ? feed.at.next() : feed.at);
-    }
-    at.is_top = at.is_last;
-    if (at.is_top) {
-      if (started) feed.pop(ptx::elect_one());
-      at.block = ptx::in_uniform_register(feed.wait().end_block) - 1;
-      if (at.block < 0) break;
-      loader.begin(feed.front());
-    }
-    const int left = at.block - ptx::in_uniform_register(feed.front().first_block);
-    at.is_last = left == 0, has_ticket = left == 1 || (at.is_top && at.is_last);
-    if (warp == 0 && has_ticket) ticket = PieceQueue::claim(params);
-    loader.load(feed.front(), at);
-    ptx::sync_warp();
-  }
-  loader.finish();
-}
 
 // ---- Consumers, one warpgroup each ----
 
@@ -402,7 +364,7 @@ extern "C" __global__ void __launch_bounds__(kWarps* kWarpSize, 1)
   if (warp == kWarps - 1 && ptx::elect_one()) {
     if constexpr (kTma)
       ptx::prefetch_tensor_map(params.maps.k), ptx::prefetch_tensor_map(params.maps.v);
-    smem.piece_pipe.init(kConsumerWarps + (kTma ? 2 : kWarpsPerGroup));
+    smem.piece_pipe.init(kConsumerWarps + Loader::kWarps);
     smem.k_pipe.init(kConsumerWarps, Loader::kArrivals);
     smem.v_pipe.init(kConsumerWarps, Loader::kArrivals);
     ptx::fence_async_proxy();
@@ -414,7 +376,7 @@ extern "C" __global__ void __launch_bounds__(kWarps* kWarpSize, 1)
   // ptxas honours setmaxnreg only if each role is one arm of a single branch.
   if (warp < kWarpsPerGroup) {
     ptx::shrink_registers<kProducerRegisters>();
-    produce(params, smem, warp, ticket);
+    produce<Loader, kPieceSlots>(params, smem, warp, ticket);
   } else {
     ptx::grow_registers<kConsumerRegisters>();
     Consumer(params, smem, warp - kWarpsPerGroup).run();

@@ -10,6 +10,7 @@
 namespace attntune {
 
 constexpr i64 kMaxLength = 1 << 29, kMaxRowBlocks = 1 << 30, kMaxDecodeTokens = 16;
+constexpr i64 kMaxHeadDim = 256;  // of all but the kernels for wide heads
 
 constexpr i64 ceil_div(i64 value, i64 divisor) { return (value + divisor - 1) / divisor; }
 
@@ -138,6 +139,13 @@ inline void check_tensors(const Call& call) {
           "k must match q's batch, or be a batch of one if it is ragged.");
 }
 
+inline bool is_view_of(const Tensor& v, const Tensor& k) {
+  return k.batch * k.rows == 0 ||
+         (v.data == k.data && (k.batch == 1 || v.batch_stride == k.batch_stride) &&
+          (k.rows == 1 || v.row_stride == k.row_stride) &&
+          (k.heads == 1 || v.head_stride == k.head_stride));
+}
+
 inline void check_options(const Call& call) {
   require(call.kv_lens ? !call.cu_seqlens_k : !call.cu_seqlens_q == !call.cu_seqlens_k,
           "A ragged batch needs cu_seqlens_q, and either cu_seqlens_k or kv_lens.");
@@ -215,6 +223,11 @@ inline Problem problem_of(const Call& call) {
   p.features |= (q.element_bytes() == 1) * kFp8QueriesFeature;
   p.fp16_accumulate = call.fp16_accumulate, p.negative_scale = call.scale.value_or(1) < 0;
   p.cached = cached;
+  if (cached && q.dim > std::max(kMaxHeadDim, call.v.dim)) {
+    p.features |= kLatentFeature;
+    require(is_view_of(call.v, k),
+            "These head dims are for latent attention, where v is a view of k's first columns.");
+  }
   require(q.batch * ceil_div(q.rows, 16) + ragged * p.batch <= kMaxRowBlocks / p.heads,
           "A call is limited to 2^30 blocks of 16 query rows.");
   return p;

@@ -52,7 +52,8 @@ def attention(
     Args:
         q: fp16, bf16 or FP8 e4m3 `[batch, q_len, heads, dim]` on an NVIDIA GPU, with any strides.
         k, v: `[batch, kv_len, kv_heads, dim]`, where `heads` is a multiple of `kv_heads`.
-            The dims go up to 256, and that of v, which the output takes, may differ.
+            The dims go up to 256, or 512 in a 16-bit forward pass. That of v, which the output
+            takes, may differ.
         causal: query `i` sits at `p = i + kv_len - q_len`, and sees the keys up to `p`.
         scale: `dim ** -0.5` by default.
         window: `(left, right)` keeps the keys from `p - left` to `p + right`; -1 is no limit.
@@ -167,7 +168,8 @@ def paged_attention(
             e4m3 cache it may be e4m3 too. The output is then bf16, unless `out` or `out_dtype`
             says fp16.
         k_cache, v_cache: `[pages, page_size, kv_heads, dim]`, in the type of q, FP8 e4m3 or int8.
-            The page size is a power of two up to 256.
+            The page size is a power of two up to 256. For latent attention (MLA), pass a cache
+            of 576 columns, and `cache[..., :512]` as the values.
         page_table: int32 `[batch, max_pages]`. None takes the caches as contiguous, with the batch
             in place of the pages.
         kv_lens: int32 `[batch]`: the keys of each sequence, those of its queries included.

@@ -14,8 +14,8 @@ template <class Buffer, int kStages, int kBoxRows>
 class RingLoader {
  public:
   DEVICE RingLoader(const Params& params, const StridedTensor& tensor, const ptx::TensorMap& map,
-                    Buffer (&buffers)[kStages], Pipeline<kStages>& pipe)
-      : params_(params), tensor_(tensor), map_(map), buffers_(buffers), pipe_(pipe) {}
+                    Buffer (&buffers)[kStages], Pipeline<kStages>& pipe, Cursor<kStages> at = {})
+      : params_(params), tensor_(tensor), map_(map), buffers_(buffers), pipe_(pipe), at_(at) {}
 
   // Backwards, with a call of before_last() ahead of the last block.
   template <class Hook>

@@ -36,7 +36,7 @@ struct Shape {
   const int* page_table;  // or null
   int batch, heads, kv_heads, longest_q, lse_stride, page_size, table_width;
   int left, right;  // the keys that a query sees on each side of its own
-  int packed_kv;    // whether each row of K is followed by its row of V
+  int shared_row;   // the length of a row that holds both K and V, or else 0
   int head_step;    // a block of rows is compared in one of this many heads
   int fp32_bias;
   PairTensor mask, bias;  // the mask as booleans, so that a BlockMask's packing is judged too
@@ -49,7 +49,7 @@ struct Shape {
   }
 
   // The distance in values between the rows of K or V, whose own width is given.
-  __device__ int kv_stride(int width) const { return packed_kv ? kDim + kValueDim : width; }
+  __device__ int kv_stride(int width) const { return shared_row ? shared_row : width; }
 
   // These count vectors, not values.
   __device__ Index q_row(Index b, Index row, int head) const {

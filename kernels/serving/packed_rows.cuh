@@ -8,7 +8,9 @@
 
 constexpr int kDimSteps = ceil_div(kHeadDim, kFragmentColumns);
 constexpr int kKeySteps = kKeyTile / kFragmentColumns;
-constexpr int kOutWidth = round_up(kValueDim, kFragmentColumns);
+// A wide output does not fit in one warp's registers, so several warps each hold some columns.
+constexpr int kColumnParts = COLUMN_PARTS, kOwnColumns = kValueDim / kColumnParts;
+constexpr int kOutWidth = round_up(kOwnColumns, kFragmentColumns);
 
 // What a lane's queries were multiplied by.
 struct Gains {
@@ -20,6 +22,15 @@ struct Destination {
   void* rows[kLaneRows];  // the lane's first columns, or null for a row that does not exist
   float factors[kLaneRows];
   bool split;
+
+  DEVICE Destination moved(int columns) const {
+    Destination to = *this;
+#pragma unroll
+    for (int r = 0; r < kLaneRows; ++r) {
+      if (rows[r]) to.rows[r] = static_cast<char*>(rows[r]) + columns * (split ? 4 : kElementBytes);
+    }
+    return to;
+  }
 };
 
 class PackedRows {
@@ -143,6 +154,11 @@ class PackedRows {
     if (softmax_.must_rescale) out.scale_rows(softmax_.rescale);
   }
 
+  // What rescale() multiplies by, for an output that other warps hold.
+  DEVICE float rescale_factor(int r) const {
+    return softmax_.must_rescale ? softmax_.rescale[r] : 1.f;
+  }
+
   // Needs only the softmax, so the last values may still be on their way. It writes the LSE or, for
   // a tile that is split, each row's total.
   DEVICE Destination finish(const Piece piece) const {
@@ -208,7 +224,8 @@ class PackedRows {
   static DEVICE Gains find_gains(Address address) {
     Gains gains;
     float largest[kLaneRows] = {};
-#pragma unroll
+    constexpr int kAtOnce = kHeadDim > 256 ? 4 : kDimSteps;  // as registers allow
+#pragma unroll kAtOnce
     for (int step = 0; step < kDimSteps; ++step) {
       const ptx::Fragment query = ptx::load_matrix(address(step));
 #pragma unroll
@@ -249,7 +266,7 @@ class PackedRows {
 
   DEVICE void store_results(const Destination& to) const {
 #pragma unroll
-    for (int i = 0; i < kValueDim / 2; i += 2) {
+    for (int i = 0; i < kOwnColumns / 2; i += 2) {
       const ptx::GlobalPointer pairs(static_cast<float2*>(to.rows[RowLanes::row_of(i)]));
       if (to.rows[RowLanes::row_of(i)]) {
         pairs.store(RowLanes::column_of(i) / 2, {out.values[i], out.values[i + 1]});
@@ -260,8 +277,9 @@ class PackedRows {
   // The four lanes of a row trade their pairs of columns, until each has 16 bytes in a row.
   // Shuffles are slow while wgmma reads shared memory, so many go out together.
   DEVICE void store_output(const Destination& to) const {
-    constexpr int kChunks = kValueDim / kChunkColumns;
-    constexpr int kAtOnce = kChunks > 4 && kTileRows <= 128 ? 8 : 4;  // as registers allow
+    constexpr int kChunks = kOwnColumns / kChunkColumns;
+    constexpr int kAtOnce =
+        kChunks > 4 && kTileRows <= 128 && kColumnParts == 1 ? 8 : 4;  // as registers allow
     const int part = ptx::thread_anew() % kLanesPerRow;
 #pragma unroll
     for (int first = 0; first < kChunks; first += kAtOnce) {

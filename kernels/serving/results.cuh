@@ -35,12 +35,14 @@ class ResultMerger {
   DEVICE bool prepare(u32 step) {
     const BatchWalk::Owner owner = walk_.find<1>(params_, plan_, step, [&](const Job& job, int) {
       const u32 rows = job.rows * params_.kv_heads, splits = plan_.splits(job);
-      return splits == 1 ? 0 : splits <= kFewSplits ? (rows + kMostRows - 1) / kMostRows : rows;
+      const u32 steps = splits <= kFewSplits ? (rows + kMostRows - 1) / kMostRows : rows;
+      return splits == 1 ? 0 : steps * kSlices;
     });
     if (owner.batch < 0) return false;
     // Rows are counted through all the sequence's KV heads. Any past the last repeat it.
     splits_ = owner.splits;
-    u32 row = owner.index;
+    u32 row = owner.index / kSlices;
+    slice_ = owner.index % kSlices;
     if (splits_ <= kFewSplits) row = row * kMostRows + own_lane() / (kWarpSize / kMostRows);
     row = min(row, owner.rows * params_.kv_heads - 1);
     results_ = ResultRow::all(params_) + owner.first_result + row * splits_;
@@ -60,13 +62,18 @@ class ResultMerger {
 
  private:
   static constexpr int kLoads = 16, kFewSplits = 4, kMostRows = kLoads / kFewSplits;
+  // A wide row is cut into slices for several warps, or one warp's loads would wait for each other.
+  static constexpr int kSlices = kValueDim > 256 ? ceil_div(kQuads, kWarpSize) : 1;
+  static constexpr int kSliceQuads = kSlices > 1 ? kWarpSize : kQuads;
 
   template <int kRows>
   DEVICE void merge_rows() const {
-    constexpr int kLanes = kWarpSize / kRows, kSteps = ceil_div(kQuads, kLanes);
+    constexpr int kLanes = kWarpSize / kRows, kSteps = ceil_div(kSliceQuads, kLanes);
     constexpr int kAtOnce = kLoads / kRows, kStepsAtOnce = kSteps < kRows ? kSteps : kRows;
+    const int begin = kSlices > 1 ? slice_ * kSliceQuads : 0;
 #pragma unroll 1
-    for (int first = own_lane() % kLanes; first < kQuads; first += kStepsAtOnce * kLanes) {
+    for (int first = begin + own_lane() % kLanes; first < begin + kSliceQuads;
+         first += kStepsAtOnce * kLanes) {
       Partial merged[kStepsAtOnce];
 #pragma unroll
       for (int i = 0; i < kStepsAtOnce; ++i) {
@@ -90,7 +97,7 @@ class ResultMerger {
   const Params& params_;
   const Plan& plan_;
   BatchWalk walk_;
-  int splits_, head_;
+  int splits_, head_, slice_;
   const ResultRow* results_;
   uint2* out_;
   float* lse_;

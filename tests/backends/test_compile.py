@@ -24,7 +24,7 @@ from tests.support import samples
 from tests.support.marks import all_or_one, on_gpu
 from tests.support.masked import BIAS, MASK
 from tests.support.served import config_of
-from tests.support.spread import SERVED, SPREAD, problem_and_config
+from tests.support.spread import LATENT, SERVED, SPREAD, problem_and_config
 
 pytestmark = pytest.mark.usefixtures("nvrtc")
 
@@ -98,6 +98,20 @@ def test_the_serving_defaults_compile_cleanly_for_every_arch(arch):
     assert_standards_compile("serving_mma", steps[list(ARCHS).index(arch) % len(steps)], arch)
     for step in steps if arch == "sm_90" else ():
         assert_standards_compile("serving_wgmma", step, arch)
+
+
+@pytest.mark.parametrize(
+    ("arch", "shape"),
+    all_or_one(
+        ("sm_90", LATENT | {"page_size": 64}),
+        ("sm_90", LATENT | {"page_size": 1, "kv_dtype": "e4m3"}),
+        ("sm_90", {"head_dim": 512}),
+        ("sm_89", LATENT | {"page_size": 16}),
+    ),
+)
+def test_the_defaults_for_wide_heads_compile_cleanly(arch, shape):
+    problem = samples.problem(**shape)
+    assert_standards_compile(registry.preferred_family(problem, arch).name, problem, arch)
 
 
 @pytest.mark.parametrize("head_dim", all_or_one(128, 64))

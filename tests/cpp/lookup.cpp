@@ -27,6 +27,9 @@ Tensor tensor() {
 Call call() {
   Call c;
   c.q = tensor(), c.k = tensor(), c.v = tensor(), c.out = tensor();
+  if (c.v.dim < c.k.dim) {  // a latent cache, whose values are a view of its keys
+    c.v = c.k, c.v.dim = c.out.dim;
+  }
   c.causal = number(), c.window_left = number(), c.window_right = number(), c.softcap = number();
   if (const i64 eighths = number()) c.scale = eighths / 8.0;
   if (const i64 hint = number(); hint >= 0) c.max_seqlen_q = hint;

@@ -87,6 +87,9 @@ class RandomCall:
             "v": (k, kv_dtype),
             "out": (q, dtype),
         }
+        if cached and kv_dtype == dtype and chance.random() < 0.02:  # latent attention
+            for name, (shape, kind) in self.operands.items():
+                self.operands[name] = ((*shape[:3], 576 if name in "qk" else 512), kind)
         self.extras = {
             "cu_seqlens_q": ragged and (batch + 1,),
             "cu_seqlens_k": layout == "ragged" and (batch + 1,),

@@ -212,7 +212,7 @@ def _only_math():
 
 NOT_OURS = {
     "torch.float32": lambda f: f(*qkv(dtype=torch.float32)),
-    "head dim": lambda f: f(*[randn(1, 1, 8, 320)] * 3),
+    "head dim": lambda f: f(*[randn(1, 1, 8, 640)] * 3),
     "vmap": lambda f: torch.func.grad(lambda q: f(q, q, q).sum().float())(qkv()[0]),
     "dispatch mode": lambda f: _under(_counting_flops(), f),
     "other back ends": lambda f: _under(_only_math(), f),

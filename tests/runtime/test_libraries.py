@@ -121,8 +121,8 @@ def test_pytorch_tensors_that_cannot_be_taken(torch, tensors):
     ):
         with pytest.raises(ValueError, match=words):
             attntune.attention(bad, k, v)
-    with pytest.raises(ValueError, match="up to 256, not 320"):
-        attntune.attention(*(x.repeat(1, 1, 1, 5) for x in tensors))
+    with pytest.raises(ValueError, match="up to 256, not 640"):
+        attntune.attention(*(x.repeat(1, 1, 1, 10) for x in tensors))
 
 
 def test_the_output_takes_the_head_dim_of_v(tensors):

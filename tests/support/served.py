@@ -68,6 +68,8 @@ class Served:
             )
             for b, (queries, keys) in enumerate(lengths)
         ]
+        if p.latent:
+            self.sequences = [(q, k, k[..., : p.value_dim]) for q, k, _ in self.sequences]
 
     def _queries(self, shape, seed):
         values = oracle.gaussian(shape, self.problem.dtype, seed)
@@ -140,6 +142,10 @@ class Served:
     def run(self, named=None):
         named = self.lay_out() if named is None else named
         on_gpu = {k: gpu.upload(v) if isinstance(v, np.ndarray) else v for k, v in named.items()}
+        if self.problem.latent:
+            cache = gpu.Mirror(np.ascontiguousarray(named["k_cache"]))
+            values = cache.twin(cache.host[..., : self.problem.value_dim])
+            on_gpu |= {"k_cache": cache.twin(), "v_cache": values}
         return tuple(map(gpu.download, self.launch(on_gpu)))
 
     def assert_right(self, out, lse, only=None):

@@ -85,6 +85,7 @@ def served(family, arch=None, gpu_only=False, knobs=(), **problem):
 EVERYTHING = {"window": (70, 9), "softcap": 3.0, "alibi": True, "sinks": True}
 DRAFTS_IN_FP8 = {"draft_mask": True, "kv_dtype": "e4m3", "fp8_queries": True}
 UNPACKED = {"pack_heads": False}
+LATENT = {"head_dim": 576, "head_dim_v": 512, "latent": True, "kv_heads": 1}
 
 # Variable lengths, and the features.
 SERVED = {
@@ -161,6 +162,42 @@ SERVED = {
         "serving_mma", "sm_80", True, page_size=16, kv_dtype="e4m3", head_dim=128
     ),
     "sm86-serving-d256": served("serving_mma", "sm_86", True, cached=True, head_dim=256),
+    "serving-latent": served("wide_wgmma", page_size=64, **LATENT),
+    "serving-latent-page16": served(
+        "wide_wgmma",
+        gpu_only=True,
+        page_size=16,
+        dtype="fp16",
+        knobs={"ping_pong": True, "prefetch": True},
+        **LATENT,
+    ),
+    "serving-latent-page1": served("wide_wgmma", gpu_only=True, page_size=1, **LATENT),
+    "serving-latent-e4m3": served(
+        "wide_wgmma", gpu_only=True, page_size=16, kv_dtype="e4m3", **LATENT
+    ),
+    "serving-latent-drafts-fp8": served(
+        "wide_wgmma", gpu_only=True, page_size=64, **LATENT, **DRAFTS_IN_FP8
+    ),
+    "serving-latent-d288-everything": served(
+        "wide_wgmma",
+        gpu_only=True,
+        page_size=4,
+        kv_dtype="int8",
+        scale=-0.1,
+        **LATENT | {"head_dim": 288, "head_dim_v": 256} | EVERYTHING,
+    ),
+    "serving-d512": served("wide_wgmma", gpu_only=True, head_dim=512, knobs={"prefetch": True}),
+    "serving-d512-everything": served(
+        "wide_wgmma", gpu_only=True, page_size=32, head_dim=512, **EVERYTHING
+    ),
+    "serving-d512-e4m3": served(
+        "wide_wgmma", gpu_only=True, page_size=16, kv_dtype="e4m3", head_dim=512
+    ),
+    "serving-d384-page2": served("wide_wgmma", gpu_only=True, page_size=2, head_dim=384),
+    "sm80-serving-d512": served("serving_mma", "sm_80", True, head_dim=512),
+    "sm89-serving-latent-e4m3": served(
+        "serving_mma", "sm_89", True, page_size=16, kv_dtype="e4m3", **LATENT
+    ),
     "decode-paged": served(
         "decode",
         page_size=16,

@@ -233,7 +233,7 @@ USUAL = {
         ({"head_size": 80, "block_size": 48, "has_sink": True}, None),
         ({"kv_cache_dtype": "fp8", "use_per_head_quant_scales": True}, None),
         ({"dtype": torch.float16, "device_capability": DeviceCapability(7, 5)}, None),
-        ({"head_size": 512}, "head dim"),
+        ({"head_size": 640}, "head dim"),
         ({"head_size": 72, "kv_cache_dtype": "fp8"}, "steps of 16"),
         ({"device_capability": DeviceCapability(7, 5)}, "No kernel"),
         ({"device_capability": DeviceCapability(6, 1)}, "sm_61"),

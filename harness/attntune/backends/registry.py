@@ -19,6 +19,7 @@ from attntune.backends.families.prefill_wgmma import PrefillWgmma
 from attntune.backends.families.prefill_wgmma8 import PrefillWgmma8
 from attntune.backends.families.serving_mma import ServingMma
 from attntune.backends.families.serving_wgmma import ServingWgmma
+from attntune.backends.families.wide_wgmma import WideWgmma
 from attntune.backends.libraries import LIBRARIES
 from attntune.backends.user import UserBackend, is_offered, load_backends, place_of
 from attntune.errors import BackendError, InputError, NoGpuError, suggestion
@@ -36,6 +37,7 @@ FAMILIES: dict[str, Family[Any]] = {
         Decode(),
         PrefillWgmma(),
         ServingWgmma(),
+        WideWgmma(),
         PrefillMma(),
         ServingMma(),
         PrefillWgmma8(),

@@ -56,7 +56,7 @@ class Shape(ctypes.Structure):
             for name in ("batch", "heads", "kv_heads", "longest_q", "lse_stride")
         ),
         *((name, ctypes.c_int) for name in ("page_size", "table_width", "left", "right")),
-        *((name, ctypes.c_int) for name in ("packed_kv", "head_step", "fp32_bias")),
+        *((name, ctypes.c_int) for name in ("shared_row", "head_step", "fp32_bias")),
         *((name, PairTensor) for name in ("mask", "bias")),
         *((name, ctypes.c_int) for name in ("drafts", "draft_side")),
         ("draft_mask", _Address),
@@ -151,7 +151,7 @@ def tiling_of(kernel: str, variant: Variant) -> tuple[int, int]:
         rows = 32 if both <= 256 else 16 if both <= 384 else 8
         return rows, 4 * (rows * (both + 2 * WARP_THREADS) + WARP_THREADS * (both + 2 * 4))
     widest = max(dim, value_dim)
-    rows = 32 if widest <= 192 else 16
+    rows = 32 if widest <= 192 else 16 if widest <= 256 else 8
     return rows, 4 * (rows * (dim + WARP_THREADS) + WARP_THREADS * (widest + 4 + 2))
 
 
@@ -214,6 +214,8 @@ class CheckKernels:
         self._sequences = Buffer(device, len(sequences))
         self._sequences.write(sequences)
         drafts = extras.get("draft_mask")
+        shared_row = problem.head_dim * problem.latent
+        shared_row += (problem.head_dim + problem.value_dim) * problem.packed_kv
         self._shape = Shape(
             self._sequences.address,
             address_of(table),
@@ -221,7 +223,7 @@ class CheckKernels:
             problem.page_size or 0,
             table.view.shape[1] if table else 0,
             *problem.sides,
-            *(problem.packed_kv, head_step, problem.fp32_bias),
+            *(shared_row, head_step, problem.fp32_bias),
             *(PairTensor.of(extras.get(name)) for name in ("mask", "bias")),
             *(drafts.view.shape[:2] if drafts else (0, 0)),
             address_of(drafts),

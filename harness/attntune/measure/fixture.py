@@ -112,9 +112,12 @@ class ForwardFixture(Fixture[Operands]):
             both = self._copies_of((*p.k_shape[:3], p.head_dim + p.value_dim), kv_dtype)
             k = [_columns(each, 0, p.head_dim) for each in both]
             v = [_columns(each, p.head_dim, p.value_dim) for each in both]
+        elif p.latent:
+            k = self._copies_of(p.k_shape, kv_dtype)
+            v = [_columns(each, 0, p.value_dim) for each in k]
         else:
             k, v = (self._copies_of(shape, kv_dtype) for shape in (p.k_shape, p.v_shape))
-        for seed, copies in enumerate((q, k) if p.packed_kv else (q, k, v)):
+        for seed, copies in enumerate((q, k) if p.packed_kv or p.latent else (q, k, v)):
             self._kernels.fill_gaussian(copies[0], seed, in_cache=copies is not q)
         return list(map(Operands, q, k, v, out))
 

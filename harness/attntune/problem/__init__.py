@@ -8,12 +8,13 @@ from attntune.problem.features import (
     Feature,
     TensorArgument,
 )
-from attntune.problem.problem import Problem
+from attntune.problem.problem import Problem, has_latent_dims
 from attntune.problem.sizes import (
     MAX_DECODE_TOKENS,
     MAX_HEAD_DIM,
     MAX_LENGTH,
     MAX_ROW_BLOCKS,
+    MAX_WIDE_DIMS,
     PAGE_SIZES,
     Shape,
     Sizes,
@@ -43,6 +44,7 @@ __all__ = [
     "MAX_HEAD_DIM",
     "MAX_LENGTH",
     "MAX_ROW_BLOCKS",
+    "MAX_WIDE_DIMS",
     "PAGE_SIZES",
     "TENSOR_ARGUMENTS",
     "Accumulate",
@@ -60,6 +62,7 @@ __all__ = [
     "Window",
     "bytes_of",
     "entry_sizes",
+    "has_latent_dims",
     "length_class",
     "size_class",
 ]

@@ -206,6 +206,7 @@ _RECORDS = (
     Feature("fp8_queries", "FP8 queries over a cache", compiled=True, shares_configs=True),
     Feature("fp32_bias", "a float32 bias", compiled=True),
     Feature("bias_grad", "the bias's gradient", "switch", compiled=True),
+    Feature("latent", "latent attention", compiled=True),
 )
 FEATURES = {feature.name: feature for feature in _RECORDS}
 COMPILED = {name: feature for name, feature in FEATURES.items() if feature.compiled}

@@ -9,6 +9,7 @@ from attntune.errors import InputError
 from attntune.problem.features import COMPILED, FEATURES
 from attntune.problem.sizes import (
     MAX_DECODE_TOKENS,
+    MAX_HEAD_DIM,
     MAX_LENGTH,
     MAX_ROW_BLOCKS,
     PAGE_SIZES,
@@ -47,6 +48,7 @@ class Problem:
     fp8_queries: bool = False  # over an e4m3 cache; dtype is then only that of the output
     page_size: int | None = None
     packed_kv: bool = False  # each head's K and V lie side by side in one cache, as in vLLM
+    latent: bool = False  # V is the first head_dim_v columns of K's cache (MLA)
     seqlens: tuple[int, ...] | None = None
     kv_lens: tuple[int, ...] | None = None
     quantize: Quantize | None = None  # 16-bit tensors are rounded to this on the way
@@ -69,6 +71,7 @@ class Problem:
         self._validate_precision()
         self._validate_training()
         self._validate_mask_and_bias()
+        self._validate_latent()
 
     def _validate(self) -> None:
         sizes = (self.batch, self.seqlen, self.heads, self.kv_heads, self.head_dim, self.value_dim)
@@ -140,6 +143,15 @@ class Problem:
             )
         if self.draft_mask and not self.cached:
             raise InputError("draft_mask is for a KV cache. Set page_size, or leave it out.")
+
+    def _validate_latent(self) -> None:
+        if self.latent and not (self.cached and has_latent_dims(self.head_dim, self.value_dim)):
+            raise InputError(
+                f"latent needs a KV cache, a head_dim over {MAX_HEAD_DIM} and a smaller "
+                "head_dim_v, such as 576 and 512."
+            )
+        if self.latent and self.packed_kv:
+            raise InputError("latent and packed_kv are two layouts of a cache. Leave one out.")
 
     def _normalize(self) -> None:
         """Two ways to write one problem must compare equal."""
@@ -369,7 +381,8 @@ class Problem:
 
     @property
     def v_bytes(self) -> int:
-        return math.prod(self.v_shape) * self.kv_element_bytes
+        """Beside those of K."""
+        return 0 if self.latent else math.prod(self.v_shape) * self.kv_element_bytes
 
     @property
     def read_bytes(self) -> int:
@@ -379,7 +392,8 @@ class Problem:
             for (queries, keys), n in self._length_counts.items()
             if queries
         )
-        key_bytes = self.kv_heads * (self.head_dim + self.value_dim) * self.kv_element_bytes
+        dims = self.head_dim + (0 if self.latent else self.value_dim)
+        key_bytes = self.kv_heads * dims * self.kv_element_bytes
         return self.q_bytes + seen * key_bytes + 2 * self.out_bytes * (self.op == "backward")
 
     @property
@@ -425,6 +439,11 @@ class Problem:
         if heads * (batch * math.ceil(rows / 16) + self.ragged * self.batch) > MAX_ROW_BLOCKS:
             return f"a call is limited to {MAX_ROW_BLOCKS:,} blocks of 16 rows"
         return None
+
+
+def has_latent_dims(head_dim: int, value_dim: int) -> bool:
+    """A call over a cache with such dims is latent attention, so its V must be a view of its K."""
+    return head_dim > max(MAX_HEAD_DIM, value_dim)
 
 
 def _pairs_below(reach: int, queries: int, keys: int) -> int:

@@ -6,6 +6,7 @@ Shape = tuple[int, int, int, int]
 Sizes = tuple[int, int, int, int | None]
 
 MAX_HEAD_DIM = 256
+MAX_WIDE_DIMS = (576, 512)  # of K and V, in the forward kernels for wider heads
 MAX_DECODE_TOKENS = 16
 PAGE_SIZES = tuple(1 << n for n in range(9))
 # Kernels count rows in 32 bits, with room for masks and tiles that overhang.

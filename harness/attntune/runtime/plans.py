@@ -28,6 +28,7 @@ from attntune.dispatch.table import (
     size_class_in,
     warn_of_other_gpus,
 )
+from attntune.errors import InputError
 from attntune.gpu.counters import counter_pool
 from attntune.gpu.device import open_device
 from attntune.gpu.memory import Layout, View, Views, byte_span, dense_strides
@@ -140,6 +141,8 @@ class PreparedCall:
         if not plan.device.is_current():
             with plan.device.current():
                 return self.run(library, addresses, stream, seed)
+        if plan.problem.latent:
+            self._require_shared_cache(addresses)
         if self._count:
             self._count()
         low_bits = 0
@@ -183,13 +186,26 @@ class PreparedCall:
             staged.copy_back()
         return None
 
+    def _require_shared_cache(self, addresses: Sequence[int]) -> None:
+        k, v = self.signature.caches
+        shape, strides = self._shapes[k], self._strides
+        if 0 in shape or (addresses[k] == addresses[v] and strides[k] == strides[v]):
+            return
+        axes = zip(shape, strides[k], strides[v], strict=True)
+        if addresses[k] != addresses[v] or any(n > 1 and a != b for n, a, b in axes):
+            dim = self._shapes[v][-1]
+            raise InputError(
+                f"Head dims of {shape[-1]} and {dim} are for latent attention, where the values "
+                f"are the first columns of the keys. Pass v_cache=k_cache[..., :{dim}]."
+            )
+
     def for_other_backend(self, library: Library, call: Call) -> PreferredCall | None:
         """If the table prefers a user's backend or a library, and that takes calls like this."""
         plan, signature, spans = self.plan, self.signature, self._spans
         assert plan is not None
         listed = [each for each in plan.preferred if has_same_sizes(each.problem, self._sizes)]
         scaled = any(scale != 1 for scale in signature.scales.values())
-        if not listed or scaled or call.dropout or call.kv_layout == "HND":
+        if not listed or scaled or plan.problem.latent or call.dropout or call.kv_layout == "HND":
             return None
         problem = listed[0].problem
         # max_seqlen is only a hint, so where lengths are on the GPU, the tensors bound them.

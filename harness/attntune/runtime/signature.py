@@ -18,6 +18,7 @@ from attntune.problem import (
     Problem,
     Sizes,
     TensorDtype,
+    has_latent_dims,
     length_class,
 )
 from attntune.runtime.call import FEATURE_OPTIONS, SCALES, Call
@@ -122,6 +123,7 @@ class Signature:
         place = self._given.index
         self.operands = [place(name) for name in given if "dim" in "".join(self._axes[name])]
         self.operands += [place("bias")] if "bias" in given else []
+        self.caches = (place("k"), place("v"))
         self.given_results = [(name, place(name)) for name in results if name in given]
         writes_given_out = "out" in results and "out" in given
         self.may_alias = list(map(place, ("out", "q", "k", "v"))) if writes_given_out else []
@@ -291,6 +293,7 @@ class Signature:
             "out_dtype": dtypes["out"],
             "page_size": fixed[4] if self._paged else None,
             "cached": self._cached,
+            "latent": self._cached and has_latent_dims(*fixed[2:4]),
         }
         return Problem(**fields)
 

@@ -31,6 +31,7 @@ AXES: dict[str, Callable[[object], Any]] = {
     "fp8_queries": values.switch,
     "page_size": values.count,
     "packed_kv": values.switch,
+    "latent": values.switch,
     "seqlens": values.lengths,
     "kv_lens": values.lengths,
 }

@@ -14,7 +14,7 @@ from attntune.backends.families.grids import QueueRule, ceil_div, round_up
 from attntune.backends.families.operands import CACHE_TYPES, why_not_cache_dims
 from attntune.backends.families.params import LaunchPlan, common_defines
 from attntune.gpu.archs import ARCHS
-from attntune.problem import ELEMENT_BYTES, Problem, Variant
+from attntune.problem import ELEMENT_BYTES, MAX_HEAD_DIM, Problem, Variant
 
 PANEL_COLUMNS = 64
 _BLOCK_TICKS = 16  # as in kernels/serving/plan.cuh
@@ -22,6 +22,11 @@ _SECTOR_BYTES = 32
 _MOST_DECODE_ROWS = 16  # of one KV head; with no more, the decode family is the faster
 
 Knobs = TypeVar("Knobs")
+
+
+def is_wide(variant: Variant) -> bool:
+    """Whether it has a head dim that no other kind of family takes."""
+    return max(variant.head_dim, variant.value_dim) > MAX_HEAD_DIM
 
 
 @dataclass(frozen=True)
@@ -33,6 +38,13 @@ class CacheLayout:
     @property
     def element_bytes(self) -> int:
         return 1 if self.variant.kv_dtype else ELEMENT_BYTES
+
+    @property
+    def read_bytes(self) -> int:
+        """From memory, for a key and its value."""
+        variant = self.variant
+        value_dim = 0 if variant.has("latent") else variant.value_dim
+        return (variant.head_dim + value_dim) * self.element_bytes
 
     @property
     def key_row_bytes(self) -> int:
@@ -62,7 +74,7 @@ class ServingFamily(Family[Knobs]):
         return why_not_cache_dims(variant)
 
     def is_default_for(self, variant: Variant) -> bool:
-        return variant.query_rows > _MOST_DECODE_ROWS
+        return variant.query_rows > _MOST_DECODE_ROWS or is_wide(variant)
 
     def why_refused(self, problem: Problem, arch: str) -> str | None:
         """A search is not spent on a problem that other families fill the GPU with."""
@@ -70,12 +82,12 @@ class ServingFamily(Family[Knobs]):
         splits = problem.kv_len > 4 * problem.seqlen and tiles < 4 * ARCHS[arch].usual_sm_count
         if reason := super().why_refused(problem, arch):
             return reason
-        return (
-            None if problem.cached or splits else "is for a KV cache, or few queries on many keys"
-        )
+        if problem.cached or splits or is_wide(problem.variant(arch)):
+            return None
+        return "is for a KV cache, or few queries on many keys"
 
     def defines(
-        self, variant: Variant, plan: LaunchPlan, **own: int
+        self, variant: Variant, plan: LaunchPlan, column_parts: int = 1, **own: int
     ) -> tuple[tuple[str, str], ...]:
         rule = plan.rule
         assert isinstance(rule, QueueRule)
@@ -85,6 +97,7 @@ class ServingFamily(Family[Knobs]):
             CACHE_TYPE=CACHE_TYPES[variant.kv_dtype],
             QUERY_TILE=rule.query_tile,
             KEY_TILE=rule.key_tile,
+            COLUMN_PARTS=column_parts,
             BLOCK_NS=rule.block_ns,
             LIGHT_ROWS=rule.light_rows,
             LIGHT_BLOCK_TICKS=min(ceil_div(_BLOCK_TICKS * rule.light_ns, rule.block_ns), 16),

@@ -5,10 +5,10 @@ from dataclasses import dataclass
 from attntune.backends.base import knob
 from attntune.backends.families.grids import QueueRule, round_up
 from attntune.backends.families.params import LaunchPlan
-from attntune.backends.families.serving import CacheLayout, ServingFamily
+from attntune.backends.families.serving import CacheLayout, ServingFamily, is_wide
 from attntune.gpu.archs import ARCHS, WARP_THREADS
 from attntune.gpu.sources import KernelSpec
-from attntune.problem import Variant
+from attntune.problem import MAX_HEAD_DIM, MAX_WIDE_DIMS, Variant
 
 _WARP_ROWS, _MAX_WARPS_PER_SM = 16, 12
 _HEADER_BYTES = 1024  # the piece and the plans, padded to the tiles' alignment
@@ -20,8 +20,8 @@ _DIM_FS = 680  # fitted to an H100: what a pair of a row and a key takes of an S
 
 @dataclass(frozen=True, kw_only=True)
 class Knobs:
-    query_tile: int = knob(64, 128)
-    key_tile: int = knob(32, 64, 96, 128)
+    query_tile: int = knob(32, 64, 128)
+    key_tile: int = knob(16, 32, 64, 96, 128)
     query_source: str = knob("smem", "registers")
     l2_group_mb: int = knob(2, 8, 16)
 
@@ -31,8 +31,12 @@ class _Layout(CacheLayout):
     knobs: Knobs
 
     @property
+    def column_parts(self) -> int:
+        return 2 if self.variant.value_dim > MAX_HEAD_DIM else 1
+
+    @property
     def warps(self) -> int:
-        return self.knobs.query_tile // _WARP_ROWS
+        return self.knobs.query_tile // _WARP_ROWS * self.column_parts
 
     @property
     def smem_bytes(self) -> int:
@@ -44,7 +48,8 @@ class _Layout(CacheLayout):
     def matrix_registers(self) -> int:
         """Scores and output in fp32, and perhaps the queries packed."""
         queries = round_up(self.variant.head_dim, 16) * (self.knobs.query_source == "registers")
-        return (self.knobs.key_tile + round_up(self.variant.value_dim, 16)) // 2 + queries // 4
+        columns = round_up(self.variant.value_dim // self.column_parts, 16)
+        return (self.knobs.key_tile + columns) // 2 + queries // 4
 
     @property
     def blocks_per_sm(self) -> int:
@@ -58,13 +63,37 @@ class ServingMma(ServingFamily[Knobs]):
     name = "serving_mma"
     archs = tuple(name for name, arch in ARCHS.items() if arch.has_bf16)
     knobs_type = Knobs
+    features = (*ServingFamily.features, "latent")  # whose V it loads again, from the L2
+
+    def why_unsuited(self, variant: Variant) -> str | None:
+        if not is_wide(variant):
+            return super().why_unsuited(variant)
+        dims = (variant.head_dim, variant.value_dim)
+        if all(
+            dim % 32 == 0 and dim <= most for dim, most in zip(dims, MAX_WIDE_DIMS, strict=True)
+        ):
+            return None
+        return (
+            f"takes head dims over {MAX_HEAD_DIM} in steps of 32, up to {MAX_WIDE_DIMS[0]} for K "
+            f"and {MAX_WIDE_DIMS[1]} for V, not {dims[0]} and {dims[1]}"
+        )
 
     def why_illegal(self, knobs: Knobs, variant: Variant) -> str | None:
         layout = _Layout(variant, knobs)
+        if not is_wide(variant) and (knobs.query_tile < 64 or knobs.key_tile < 32):
+            return f"tiles this small are for head dims over {MAX_HEAD_DIM}"
+        if is_wide(variant) and (knobs.query_tile > 64 or knobs.query_source != "smem"):
+            return f"head dims over {MAX_HEAD_DIM} need query_source = smem, and up to 64 rows"
         registers = layout.matrix_registers + _FEWEST_SPARE_REGISTERS
         return ARCHS[variant.arch].why_over_limits(layout.smem_bytes, registers)
 
     def standard_knobs(self, variant: Variant, causal: bool) -> list[Knobs]:
+        if is_wide(variant):
+            wide = (
+                Knobs(query_tile=rows, key_tile=keys, query_source="smem", l2_group_mb=8)
+                for rows, keys in ((64, 32), (32, 32), (32, 16))
+            )
+            return [knobs for knobs in wide if not self.why_illegal(knobs, variant)][:1]
         candidates = [
             Knobs(query_tile=64, key_tile=key_tile, query_source=source, l2_group_mb=8)
             for key_tile, source in ((64, "registers"), (64, "smem"), (32, "smem"))
@@ -81,6 +110,7 @@ class ServingMma(ServingFamily[Knobs]):
         defines = self.defines(
             variant,
             self.plan(knobs, variant),
+            _Layout(variant, knobs).column_parts,
             QUERY_IN_REGISTERS=knobs.query_source == "registers",
             BLOCKS_PER_SM=_Layout(variant, knobs).blocks_per_sm,
         )
@@ -89,7 +119,8 @@ class ServingMma(ServingFamily[Knobs]):
     def plan(self, knobs: Knobs, variant: Variant) -> LaunchPlan:
         layout, dims = _Layout(variant, knobs), variant.head_dim + variant.value_dim
         pairs = layout.blocks_per_sm * knobs.query_tile * knobs.key_tile
-        block_ns = pairs * (dims + 64) * _DIM_FS // 1_000_000
+        repeated = (layout.column_parts - 1) * variant.head_dim
+        block_ns = pairs * (dims + repeated + 64) * _DIM_FS // 1_000_000
         return LaunchPlan(
             threads=layout.warps * WARP_THREADS,
             smem_bytes=layout.smem_bytes,
@@ -99,7 +130,7 @@ class ServingMma(ServingFamily[Knobs]):
                 block_ns=block_ns,
                 light_rows=_WARP_ROWS,
                 light_ns=block_ns,
-                block_bytes=knobs.key_tile * dims * layout.element_bytes,
+                block_bytes=knobs.key_tile * layout.read_bytes,
                 piece_ns=3000,
                 result_row_bytes=layout.result_row_bytes,
                 l2_group_bytes=knobs.l2_group_mb << 20,

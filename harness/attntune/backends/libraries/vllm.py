@@ -24,7 +24,7 @@ class VllmFlashAttention3(_Vllm):
     name, modules = "vllm_fa3", ("vllm.vllm_flash_attn",)
     features = (
         *(*COMMON_FEATURES, "head_dim_v", "ragged", "window", "softcap", "sinks"),
-        *("kv_dtype", "fp8_queries"),
+        *("kv_dtype", "fp8_queries", "latent"),
     )
     knobs = {"splits": (CHOOSE_SPLITS, 32)}  # vLLM passes 32 for any step in a CUDA graph
 
@@ -34,6 +34,8 @@ class VllmFlashAttention3(_Vllm):
     def why_refused(self, problem: Problem, arch: str) -> str | None:
         if problem.kv_dtype == "int8":
             return "has no int8 cache"
+        if problem.latent and problem.kv_dtype:
+            return "has latent attention only over a 16-bit cache"
         return super().why_refused(problem, arch) if problem.page_size else "is raced over pages"
 
     def untimed(self, problem: Problem, tensors: dict[str, Any]) -> dict[str, Any]:
@@ -52,6 +54,10 @@ class VllmFlashAttention3(_Vllm):
         }
 
         def forward(q: Any, k: Any, v: Any, kv_lens: Any, page_table: Any, **others: Any) -> Any:
+            q, q_v = q.flatten(0, -3), None
+            if problem.latent:  # the rotary columns are its Q and K, and the others meet V
+                dim = problem.value_dim
+                q, q_v, k = q[..., dim:], q[..., :dim], k[..., dim:]
             if not planned:
                 starts = list(itertools.accumulate(problem.query_lengths, initial=0))
                 planned["cu_seqlens_q"] = kv_lens.new_tensor(starts)
@@ -59,7 +65,7 @@ class VllmFlashAttention3(_Vllm):
                     batch_size=problem.batch,
                     num_heads_q=problem.heads,
                     num_heads_kv=problem.kv_heads,
-                    headdim=problem.head_dim,
+                    headdim=q.shape[-1],
                     headdim_v=problem.value_dim,
                     cache_seqlens=kv_lens,
                     qkv_dtype=q.dtype,
@@ -69,7 +75,8 @@ class VllmFlashAttention3(_Vllm):
                     **options,
                 )
             return module.flash_attn_varlen_func(
-                *(q.flatten(0, -3), k, v),
+                *(q, k, v),
+                q_v=q_v,
                 seqused_k=kv_lens,
                 block_table=page_table,
                 softmax_scale=problem.softmax_scale,

@@ -1,0 +1,174 @@
+"""Latent attention and head dims up to 512 on Hopper: the host's side of kernels/wide_wgmma.cu."""
+
+import math
+from dataclasses import dataclass
+
+from attntune.backends.base import knob
+from attntune.backends.families.grids import QueueRule
+from attntune.backends.families.params import Boxes, LaunchPlan
+from attntune.backends.families.serving import PANEL_COLUMNS, CacheLayout, ServingFamily
+from attntune.backends.families.wgmma_shapes import HEADER, wgmma_header
+from attntune.gpu.archs import ARCHS
+from attntune.gpu.sources import KernelSpec
+from attntune.gpu.tensor_map import Box
+from attntune.problem import ELEMENT_BYTES, Variant
+
+_TILE = 64  # rows and keys
+_THREADS, _COLUMN_PARTS = 512, 2
+_HEADER_BYTES = 3072  # pieces, plans, barriers and messages, padded to the tiles' alignment
+_WEIGHT_BYTES = _TILE * _TILE * ELEMENT_BYTES
+_SMALLEST_BOX = 8  # a box of fewer rows would start inside a swizzle pattern
+_MOST_STAGED_BLOCKS = 2
+# (producer, scorer) registers, by the query dims that the scorer holds in them.
+_REGISTER_SPLITS = {192: (56, 136), 256: (56, 136), 320: (40, 152)}
+_ADDER_REGISTERS = 160
+# For estimates, from the H100's specification and serving_wgmma's fit: the tensor cores'
+# picoseconds for a block and a dim, and the most that one SM reads.
+_DIM_PS, _SM_BYTES_PER_NS = 1300, 44
+_PIECE_NS, _WIDENING_NS = 4000, 500
+
+
+@dataclass(frozen=True, kw_only=True)
+class Knobs:
+    stages: int = knob(2, 3, 4)
+    query_register_dims: int = knob(*_REGISTER_SPLITS)
+    ping_pong: bool = knob(False, True)
+    prefetch: bool = knob(False, True)
+    loads: str = knob("tma", "copies")
+    l2_group_mb: int = knob(8, 16, 32)
+
+
+@dataclass(frozen=True)
+class _Layout(CacheLayout):
+    knobs: Knobs
+
+    @property
+    def key_box_rows(self) -> int:
+        """A box lies within a page. A window may begin at any box."""
+        variant = self.variant
+        if self.knobs.loads != "tma":
+            return 0
+        rows = 16 if variant.page_size and variant.has("window") else _TILE
+        return math.gcd(variant.page_size or _TILE, rows)
+
+    @property
+    def messages(self) -> int:
+        """Without latent attention each needs a buffer for weights, and there is room for one."""
+        return 2 if self.variant.has("latent") else 1
+
+    @property
+    def _unstaged_bytes(self) -> int:
+        queries = _TILE * (self.key_row_bytes - self.knobs.query_register_dims * ELEMENT_BYTES)
+        weights = 0 if self.variant.has("latent") else _WEIGHT_BYTES
+        slots = self.knobs.stages * _TILE * self.key_row_bytes
+        return _HEADER_BYTES + queries + weights + slots
+
+    @property
+    def staged_blocks(self) -> int:
+        room = ARCHS["sm_90"].smem_per_block() - self._unstaged_bytes
+        return min(max(room // max(_TILE * self.staged_row_bytes, 1), 1), _MOST_STAGED_BLOCKS)
+
+    @property
+    def smem_bytes(self) -> int:
+        return self._unstaged_bytes + self.staged_blocks * _TILE * self.staged_row_bytes
+
+
+class WideWgmma(ServingFamily[Knobs]):
+    name = "wide_wgmma"
+    archs = ("sm_90",)
+    knobs_type = Knobs
+    features = (*ServingFamily.features, "latent")
+
+    def why_unsuited(self, variant: Variant) -> str | None:
+        dim, value_dim = variant.head_dim, variant.value_dim
+        if variant.has("latent"):
+            fits = value_dim in (256, 384, 512) and dim % 16 == 0 and dim <= value_dim + 64
+        else:
+            fits = dim == value_dim and dim in (384, 512)
+        if fits:
+            return None
+        return (
+            "takes head dims of 384 and 512, and latent attention with 256, 384 or 512 for V and "
+            f"16 to 64 more for K, not {dim} and {value_dim}"
+        )
+
+    def why_illegal(self, knobs: Knobs, variant: Variant) -> str | None:
+        layout = _Layout(variant, knobs)
+        if knobs.loads == "tma" and (variant.kv_dtype or layout.key_box_rows < _SMALLEST_BOX):
+            return f"loads = tma needs 16-bit keys, and pages of {_SMALLEST_BOX} or more"
+        if knobs.prefetch and knobs.loads != "tma":
+            return "prefetch needs loads = tma"
+        if knobs.query_register_dims > variant.value_dim:
+            return "query_register_dims is more than the head dim"
+        return ARCHS[variant.arch].why_over_limits(layout.smem_bytes, 0)
+
+    def standard_knobs(self, variant: Variant, causal: bool) -> list[Knobs]:
+        copies = variant.kv_dtype or (variant.page_size or _SMALLEST_BOX) < _SMALLEST_BOX
+        candidates = (
+            Knobs(
+                stages=stages,
+                query_register_dims=dims,
+                ping_pong=stages > 2,
+                prefetch=False,
+                loads="copies" if copies else "tma",
+                l2_group_mb=16,
+            )
+            for stages in (3, 2)
+            for dims in ((256, 320) if copies else (320, 256))
+        )
+        return [next(knobs for knobs in candidates if not self.why_illegal(knobs, variant))]
+
+    def spec(self, knobs: Knobs, variant: Variant) -> KernelSpec:
+        layout = _Layout(variant, knobs)
+        producer, scorer = _REGISTER_SPLITS[knobs.query_register_dims]
+        defines = self.defines(
+            variant,
+            self.plan(knobs, variant),
+            _COLUMN_PARTS,
+            STAGES=knobs.stages,
+            STAGED_BLOCKS=layout.staged_blocks,
+            KEY_BOX_ROWS=layout.key_box_rows,
+            QUERY_REGISTER_DIMS=knobs.query_register_dims,
+            MESSAGES=layout.messages,
+            PREFETCH=knobs.prefetch,
+            PING_PONG=knobs.ping_pong,
+            PRODUCER_REGISTERS=producer,
+            SCORER_REGISTERS=scorer,
+            ADDER_REGISTERS=_ADDER_REGISTERS,
+        )
+        dtype = "fp16" if variant.kv_dtype else variant.dtype
+        product_columns = 192 if variant.value_dim == 384 else 128
+        shapes = wgmma_header(((dtype, _TILE), (dtype, product_columns)))
+        return KernelSpec(self.file, "sm_90a", defines, ((HEADER, shapes),))
+
+    def plan(self, knobs: Knobs, variant: Variant) -> LaunchPlan:
+        layout, dims = _Layout(variant, knobs), variant.head_dim + variant.value_dim
+        block_bytes = _TILE * layout.read_bytes
+        block_ns = max(dims * _DIM_PS // 1000, block_bytes // _SM_BYTES_PER_NS)
+        block_ns += _WIDENING_NS * bool(variant.kv_dtype)
+        return LaunchPlan(
+            threads=_THREADS,
+            smem_bytes=layout.smem_bytes,
+            rule=QueueRule(
+                query_tile=_TILE,
+                key_tile=_TILE,
+                block_ns=block_ns,
+                light_rows=_TILE,
+                light_ns=block_ns,
+                block_bytes=block_bytes,
+                piece_ns=_PIECE_NS,
+                result_row_bytes=layout.result_row_bytes,
+                l2_group_bytes=knobs.l2_group_mb << 20,
+                blocks_per_sm=1,
+            ),
+            boxes=Boxes(None, Box(layout.key_box_rows, PANEL_COLUMNS), None)
+            if layout.key_box_rows
+            else None,
+        )
+
+    def summary(self, knobs: Knobs) -> str:
+        order = " pp" * knobs.ping_pong + " prefetch" * knobs.prefetch
+        return (
+            f"wide st{knobs.stages} Q{knobs.query_register_dims}{order} "
+            f"{knobs.loads}/{knobs.l2_group_mb}"
+        )
