@@ -4,6 +4,7 @@ No layer may go to Transformers' own attention here, or the tests would compare 
 """
 
 import copy
+import dataclasses
 
 import pytest
 
@@ -246,5 +247,5 @@ def test_the_training_benchmark_finds_a_match_and_would_find_a_wrong_mask(monkey
     )
     assert compare(sizes, DEVICE)
     monkeypatch.setattr(masks, "ragged_plan", lambda *a: plans.Dense(True, None, a[2].shape[1]))
-    assert not compare(sizes, DEVICE)
+    assert not compare(dataclasses.replace(sizes, steps=4), DEVICE)  # its generation finds that
     assert capsys.readouterr().out.count("BEYOND") == 1
