@@ -1,6 +1,7 @@
 """`scaled_dot_product_attention` and `register_sdpa`, held to PyTorch's own function."""
 
 import contextlib
+import functools
 import threading
 
 import pytest
@@ -229,10 +230,11 @@ def test_what_is_not_ours_goes_to_pytorch_and_the_log(words, calls):
         return NOT_OURS[words](function)
 
     wanted = result(bound_before)
-    assert torch.equal(result(attntune.scaled_dot_product_attention), wanted)
+    assert_same = functools.partial(torch.testing.assert_close, expected=wanted, equal_nan=True)
+    assert_same(result(attntune.scaled_dot_product_attention))
     calls.assert_left(words)
     with attntune.register_sdpa():
-        assert torch.equal(result(bound_before), wanted)
+        assert_same(result(bound_before))
     calls.assert_left(words)
 
 

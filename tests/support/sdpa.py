@@ -2,6 +2,7 @@
 
 import pytest
 
+from attntune.dispatch.table import shipped_table
 from attntune.integrations.sdpa import routing
 from attntune.runtime.plans import PreparedCall
 from tests.support.pytorch import randn, torch
@@ -16,7 +17,9 @@ class Calls:
         self.ours, self.left = [], []
 
     def forget(self):
-        """Or the log would hear only once of a call that is not ours."""
+        """Or the log and a new recorder would miss the calls that earlier tests have made."""
+        shipped_table()._plans.clear()
+        shipped_table()._calls.clear()
         routing._eager_route.cache_clear()
         routing._left_for_type.cache_clear()
 
@@ -35,7 +38,8 @@ def calls(monkeypatch):
     found, run = Calls(), PreparedCall.run
 
     def counted(prepared, *arguments):
-        found.ours.append(prepared.plan.problem)
+        if prepared.plan.device.is_current():  # or it makes it so, and comes here again
+            found.ours.append(prepared.plan.problem)
         return run(prepared, *arguments)
 
     monkeypatch.setattr(PreparedCall, "run", counted)
