@@ -160,7 +160,9 @@ class WarpRows {
           band_, row_of(s), walk.column(), lane_, smem_.stats[stage], tile_.batch, head};
       auto adjust = [&](Block& own) {
         if constexpr (kBias) Scoring::add_bias(params_, own, bias[s]);
-        if (kept[s].drops_any()) kept[s].apply(own);
+        if constexpr (kMask) {
+          if (kept[s].drops_any()) kept[s].apply(own);
+        }
       };
       softmax_[s].start(params_, at, scores[s], adjust);
       softmax_[s].finish(params_, at, scores[s], gradients[s], adjust);
