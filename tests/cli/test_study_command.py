@@ -192,3 +192,35 @@ def test_shipped_model_studies(name, heads, windows, decodes):
     assert {p.window for p in problems} == windows
     assert any(p.op == "decode" for p in problems) == decodes
     assert {p.sinks for p in problems} == {name == "gpt-oss"}
+
+
+MLA = {"kv_lora_rank": 512, "qk_nope_head_dim": 128, "qk_rope_head_dim": 64, "v_head_dim": 128}
+
+
+@pytest.mark.parametrize("purpose", ["serving", "inference"])
+@pytest.mark.parametrize(("sparse", "pages", "most_keys"), [(0, 64, 4096), (512, 1, 512)])
+def test_latent_attention_decodes_in_its_own_shape(run, purpose, sparse, pages, most_keys):
+    options = ("--for", purpose, "--tp", 2, "--page-size", 64, "--kv-dtype", "fp8")
+    trace = "isl,osl\n" + "300,40\n1500,9\n" * 3
+    study, text, _ = run(LLAMA | MLA | {"index_topk": sparse}, *options, trace=trace)
+    problems = [case.problem for case in study.cases]
+    assert {(p.latent, p.head_dim, p.kv_heads, p.page_size, p.kv_dtype) for p in problems} == {
+        (False, 192, 16, None, None),
+        (True, 576, 1, pages, "e4m3"),
+    }
+    assert all((p.seqlen == 1) == p.latent and p.kv_len <= most_keys for p in problems)
+    assert all(p.softmax_scale == pytest.approx(192**-0.5) for p in problems)
+    assert ("The indexer" in text) == bool(sparse)
+
+
+def test_requests_that_never_decode_leave_only_latent_attentions_prompts(run):
+    study, _, _ = run(LLAMA | MLA, trace="isl,osl\n300,1\n500,1\n")
+    assert {case.problem.head_dim for case in study.cases} == {192}
+
+
+def test_wide_heads_are_left_out_of_training(run):
+    mixed = LLAMA | {"sliding_window": 128, "sliding_window_pattern": 4, "global_head_dim": 512}
+    study, _, err = run(mixed, "--for", "training")
+    assert {case.problem.head_dim for case in study.cases} == {128} and "backward pass" in err
+    study, _, err = run(LLAMA | {"head_dim": 512}, "--for", "training")
+    assert study is None and "backward pass" in err

@@ -35,12 +35,18 @@ GQA = {"num_key_value_heads": 8}
 PLAIN, SLIDING = "h32x8-d128-causal decodes", "h32x8-d128-causal-w4095:0 decodes"
 WINDOW = GQA | {"sliding_window": 4096}
 MLA = {"kv_lora_rank": 512, "qk_nope_head_dim": 128, "qk_rope_head_dim": 64, "v_head_dim": 128}
+LATENT_LAYERS = ["8 h32-d192x128-causal", "8 h32x1-d576x512-causal-latent decodes"]
 VIT = {"image_size": 224, "patch_size": 16}
 DENOISER = {"num_attention_heads": 24, "attention_head_dim": 128, "num_layers": 19}
 OLD = {"architectures": ["SomeLMHeadModel"], "n_head": 16, "n_embd": 2048, "n_layer": 4}
 READINGS = {
     "llama": (lm("llama", **GQA, sliding_window=None), [f"8 {PLAIN}"]),
     "stated head dim": (lm("qwen3", width=2560, head_dim=128, **GQA), [f"8 {PLAIN}"]),
+    "latent": (lm("deepseek_v3", **MLA), LATENT_LAYERS),
+    "head dim 512": (
+        lm("other", **WINDOW, sliding_window_pattern=2, global_head_dim=512),
+        [f"4 {SLIDING}", "4 h32x8-d512-causal decodes"],
+    ),
     "mistral": (lm("mistral", **WINDOW), [f"8 {SLIDING}"]),
     "window off": (lm("qwen2", **WINDOW, use_sliding_window=False), [f"8 {PLAIN}"]),
     "window on": (
@@ -162,12 +168,12 @@ def test_families(tmp_path, config, layers):
 @pytest.mark.parametrize(
     ("keys", "layers", "named"),
     [
-        (MLA, ["8 h32-d192x128-causal"], "latent attention (MLA), with head dims 576 and 512"),
+        (MLA | {"index_topk": 2048}, LATENT_LAYERS, "Prompts past 2,048 tokens"),
         ({"full_attention_interval": 4}, [f"2 {PLAIN}"], "6 linear attention layers"),
         ({"hybrid_override_pattern": "M-M*M-M-"}, [f"1 {PLAIN}"], "4 mamba layers"),
         ({"attn_layer_period": 8, "attn_layer_offset": 4}, [f"1 {PLAIN}"], "7 mamba layers"),
         ({"layer_types": ["novel", "full_attention"]}, [f"4 {PLAIN}"], "4 novel layers"),
-        (WINDOW | {"sliding_window_pattern": 2, "global_head_dim": 512}, [f"4 {SLIDING}"], "512"),
+        (WINDOW | {"sliding_window_pattern": 2, "global_head_dim": 640}, [f"4 {SLIDING}"], "640"),
         ({"audio_config": {"num_heads": 4}}, [f"8 {PLAIN}"], "audio_config"),
     ],
 )
@@ -217,7 +223,7 @@ def test_types_and_doubts_are_stated(tmp_path):
         (lm("other", layers=10**9), "1,000,000,000 layers"),
         (encoder("other"), "whether attention is causal"),
         (encoder("mpnet", relative_attention_num_buckets=32), "position bias"),
-        (lm("other", **MLA, index_topk=2048), "an indexer picks"),
+        (lm("other", index_topk=2048), "an indexer picks"),
         (encoder("swin", **VIT, depths=[2, 2]), "hierarchical"),
         (encoder("vit", image_size=10**9, patch_size=2), "take up to 536,870,912 tokens"),
         ({"_class_name": "FluxPipeline"}, "transformer or unet folder"),

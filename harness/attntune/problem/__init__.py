@@ -14,7 +14,6 @@ from attntune.problem.sizes import (
     MAX_HEAD_DIM,
     MAX_LENGTH,
     MAX_ROW_BLOCKS,
-    MAX_WIDE_DIMS,
     PAGE_SIZES,
     Shape,
     Sizes,
@@ -22,6 +21,7 @@ from attntune.problem.sizes import (
     entry_sizes,
     length_class,
     size_class,
+    why_not_wide_dims,
 )
 from attntune.problem.types import (
     ELEMENT_BYTES,
@@ -44,7 +44,6 @@ __all__ = [
     "MAX_HEAD_DIM",
     "MAX_LENGTH",
     "MAX_ROW_BLOCKS",
-    "MAX_WIDE_DIMS",
     "PAGE_SIZES",
     "TENSOR_ARGUMENTS",
     "Accumulate",
@@ -65,4 +64,5 @@ __all__ = [
     "has_latent_dims",
     "length_class",
     "size_class",
+    "why_not_wide_dims",
 ]

@@ -53,3 +53,14 @@ def _leading_bits(number: int) -> int:
 def _whole_tiles(length: int) -> int:
     step = 1 if length <= MAX_DECODE_TOKENS else 16 if length <= 2048 else 64
     return -(-length // step) * step
+
+
+def why_not_wide_dims(head_dim: int, value_dim: int) -> str | None:
+    """For dims past MAX_HEAD_DIM: what a kernel takes, if it is not these."""
+    dims = zip((head_dim, value_dim), MAX_WIDE_DIMS, strict=True)
+    if all(dim % 32 == 0 and dim <= most for dim, most in dims):
+        return None
+    return (
+        f"head dims over {MAX_HEAD_DIM} in steps of 32, up to {MAX_WIDE_DIMS[0]} for K and "
+        f"{MAX_WIDE_DIMS[1]} for V, not {head_dim} and {value_dim}"
+    )

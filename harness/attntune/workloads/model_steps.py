@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from attntune.problem import Problem
+from attntune.problem import MAX_LENGTH, Problem
 from attntune.workloads import batching
 from attntune.workloads.batching import Batch, Limits
 from attntune.workloads.models.layer import Layer
@@ -48,7 +48,9 @@ def packed_steps(
 def served_steps(
     caches: dict[Layer, Problem], trace: Trace | None, max_batch: int, chunk: int
 ) -> dict[Layer, WeightedSteps]:
-    """`caches` has each layer's problem over pages. Every load counts half as much as the last."""
+    """`caches` has each layer's problem over pages or, for the prompts of latent attention, without
+    a cache. Every load counts half as much as the last.
+    """
     if not caches:
         return {}
     prompts, outputs = _requests(trace)
@@ -58,9 +60,7 @@ def served_steps(
     prompts = np.clip(prompts, 1, context + 1 - outputs)  # a prompt that is cut leaves room
     if any(layer.keys for layer in caches):  # the prompts go to the encoder
         prompts = np.ones_like(prompts)
-    key_bytes = max(
-        p.kv_heads * (p.head_dim + p.value_dim) * p.kv_element_bytes for p in caches.values()
-    )
+    key_bytes = max(_key_bytes(problem) for problem in caches.values() if problem.cached)
     graph_context = min(max(contexts, default=_USUAL_CONTEXT), _USUAL_CONTEXT)
 
     samples = {layer: StepSample(seed=0) for layer in caches}
@@ -80,14 +80,34 @@ def served_steps(
     return {layer: [(step, weight / total) for step, weight in own] for layer, own in kept.items()}
 
 
+def _key_bytes(p: Problem) -> int:
+    return p.kv_heads * (p.head_dim + (0 if p.latent else p.value_dim)) * p.kv_element_bytes
+
+
+def _own_part(layer: Layer, q_lens: Lengths, kv_lens: Lengths) -> tuple[Lengths, Lengths]:
+    """The sequences of a step that one of latent attention's two shapes gets."""
+    if layer.only == "decodes":
+        own = q_lens == 1
+        return q_lens[own], np.minimum(kv_lens[own], layer.chosen_keys or MAX_LENGTH)
+    own = (q_lens > 1) & (kv_lens <= (layer.chosen_keys or MAX_LENGTH))
+    # Their keys are expanded for every head, so a server takes a long context in parts.
+    room = MAX_CACHE_BYTES // _key_bytes(layer.shape) // max(int(own.sum()), 1)
+    return q_lens[own], np.minimum(kv_lens[own], np.maximum(q_lens[own], room))
+
+
 def _calls(
     layer: Layer, problem: Problem, batches: list[Batch], max_batch: int, graph_context: int
 ) -> Iterator[tuple[Step, float]]:
     """As in vLLM, decodes replay a CUDA graph, for a padded batch and the whole context."""
-    problem = replace(problem, causal=layer.keys is None, packed_kv=problem.head_dim_v is None)
+    packed = problem.head_dim_v is None and not layer.only
+    problem = replace(problem, causal=layer.keys is None, packed_kv=packed)
     for q_lens, kv_lens, repeats in batches:
         hints = (0, 0)
-        if layer.keys:
+        if layer.only:
+            q_lens, kv_lens = _own_part(layer, q_lens, kv_lens)
+            if not len(q_lens):
+                continue
+        elif layer.keys:
             kv_lens = np.full_like(kv_lens, layer.keys)
         elif layer.name == "chunked" and layer.longest:  # its part in the last chunk
             kv_lens = (kv_lens - 1) % layer.longest + 1
@@ -97,5 +117,5 @@ def _calls(
             multiple = min(1 << (size - 1).bit_length(), _GRAPH_BATCH_STEP)
             padding = np.zeros(min(-size % multiple, max_batch - size), np.int64)
             q_lens, kv_lens = np.append(q_lens, padding + 1), np.append(kv_lens, padding)
-            hints = (1, layer.keys or graph_context)
+            hints = (1, layer.keys or layer.chosen_keys or graph_context)
         yield Step(problem, q_lens, kv_lens, hints), repeats * layer.count

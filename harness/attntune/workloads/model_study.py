@@ -10,7 +10,7 @@ import numpy as np
 import tomlkit
 
 from attntune.errors import InputError
-from attntune.problem import MAX_DECODE_TOKENS, Dtype, KvDtype, Op, Problem
+from attntune.problem import MAX_DECODE_TOKENS, MAX_HEAD_DIM, Dtype, KvDtype, Op, Problem
 from attntune.workloads import model_steps, traffic, writing
 from attntune.workloads.models.layer import Layer, Model, describe, layers_text
 from attntune.workloads.steps import Step, WeightedSteps
@@ -64,10 +64,11 @@ class Options:
             raise InputError(f"--kv-dtype: a 16-bit cache has the model's type, {model.dtype}.")
         return replace(self, purpose=purpose, **_OPTIONS_OF[purpose] | given)
 
-    def cached(self, shape: Problem, model: Model) -> Problem:
+    def cached(self, layer: Layer, model: Model) -> Problem:
         dtype = self.kv_dtype or model.kv_dtype
         eight_bit = cast(KvDtype, dtype) if dtype in get_args(KvDtype) else None
-        return replace(shape, page_size=self.page_size, kv_dtype=eight_bit)
+        page_size = 1 if layer.chosen_keys else self.page_size
+        return replace(layer.shape, page_size=page_size, kv_dtype=eight_bit)
 
 
 @dataclass(frozen=True)
@@ -79,6 +80,7 @@ class Draft:
 def draft_study(model: Model, trace: Trace | None, options: Options) -> Draft:
     options, gpus = options.settled(model), options.gpus
     assert options.purpose
+    model = _trainable(model) if options.purpose == "training" else model
     layers = [layer.split(gpus) for layer in model.layers]
     layers = [replace(layer, shape=replace(layer.shape, dtype=model.dtype)) for layer in layers]
     name = model.name + (f"-tp{gpus}" if gpus > 1 else "")
@@ -114,6 +116,17 @@ def draft_study(model: Model, trace: Trace | None, options: Options) -> Draft:
     return Draft(text, (*(f"Cannot be tuned yet: {sentence}" for sentence in left_out), *notes))
 
 
+def _trainable(model: Model) -> Model:
+    kept = replace(model, layers=[], left_out=list(model.left_out))
+    for layer in model.layers:
+        if layer.only != "decodes":
+            wide = f"the backward pass takes head dims up to {MAX_HEAD_DIM}"
+            kept.add(layer, wide if layer.is_wide else None)
+    if all(layer.optional for layer in kept.layers):
+        raise InputError(f"Nothing in {model.name} can be trained. {' '.join(kept.left_out)}")
+    return kept
+
+
 def _steps(
     model: Model, layers: list[Layer], trace: Trace | None, options: Options
 ) -> dict[Layer, WeightedSteps]:
@@ -125,8 +138,9 @@ def _steps(
     if options.purpose == "training":
         return model_steps.packed_steps(packed, trace, options.chunk, training=True)
     assert options.max_batch
-    packed = [layer for layer in packed if not layer.decodes]
-    caches = {each: options.cached(each.shape, model) for each in layers if each.decodes}
+    caches = {each: options.cached(each, model) for each in layers if each.decodes}
+    caches |= {each: each.shape for each in layers if caches and each.only == "prompts"}
+    packed = [layer for layer in packed if layer not in caches]
     return {
         **model_steps.packed_steps(packed, trace, options.chunk, training=False),
         **model_steps.served_steps(caches, trace, options.max_batch, options.chunk),
@@ -200,11 +214,14 @@ def _dense(
 ) -> list[dict[str, object]]:
     def percent(op: Op) -> float:
         active = (other for other in layers if other == layer or not other.optional)
-        return 100 * layer.count / sum(o.count for o in active if op == "prefill" or o.decodes)
+        own = (o for o in active if (o.only != "decodes" if op == "prefill" else o.decodes))
+        return 100 * layer.count / sum(o.count for o in own)
 
-    workloads = list(_prefills(f"{name}-prefill", layer.shape, layer, trace, percent("prefill")))
+    workloads: list[dict[str, object]] = []
+    if layer.only != "decodes":
+        workloads += _prefills(f"{name}-prefill", layer.shape, layer, trace, percent("prefill"))
     if layer.decodes and options.purpose == "inference":
-        cached = replace(options.cached(layer.shape, model), op="decode", causal=layer.keys is None)
+        cached = replace(options.cached(layer, model), op="decode", causal=layer.keys is None)
         contexts = _contexts(layer, trace)
         workloads += _sweeps(f"{name}-decode", cached, contexts, _DECODE_BATCHES, percent("decode"))
     return workloads
@@ -213,6 +230,11 @@ def _dense(
 def _contexts(layer: Layer, trace: Trace | None) -> traffic.Shares:
     if layer.keys:
         return {layer.keys: 1.0}
+    if layer.chosen_keys:
+        shares: traffic.Shares = defaultdict(float)
+        for keys, share in _contexts(replace(layer, chosen_keys=None), trace).items():
+            shares[min(keys, layer.chosen_keys)] += share
+        return shares
     if trace is None or trace.outputs is None:
         return traffic.even(_CONTEXTS, layer.longest)
     prompts = trace.prompts

@@ -8,7 +8,7 @@ from attntune.backends.families.params import LaunchPlan
 from attntune.backends.families.serving import CacheLayout, ServingFamily, is_wide
 from attntune.gpu.archs import ARCHS, WARP_THREADS
 from attntune.gpu.sources import KernelSpec
-from attntune.problem import MAX_HEAD_DIM, MAX_WIDE_DIMS, Variant
+from attntune.problem import MAX_HEAD_DIM, Variant, why_not_wide_dims
 
 _WARP_ROWS, _MAX_WARPS_PER_SM = 16, 12
 _HEADER_BYTES = 1024  # the piece and the plans, padded to the tiles' alignment
@@ -68,15 +68,8 @@ class ServingMma(ServingFamily[Knobs]):
     def why_unsuited(self, variant: Variant) -> str | None:
         if not is_wide(variant):
             return super().why_unsuited(variant)
-        dims = (variant.head_dim, variant.value_dim)
-        if all(
-            dim % 32 == 0 and dim <= most for dim, most in zip(dims, MAX_WIDE_DIMS, strict=True)
-        ):
-            return None
-        return (
-            f"takes head dims over {MAX_HEAD_DIM} in steps of 32, up to {MAX_WIDE_DIMS[0]} for K "
-            f"and {MAX_WIDE_DIMS[1]} for V, not {dims[0]} and {dims[1]}"
-        )
+        reason = why_not_wide_dims(variant.head_dim, variant.value_dim)
+        return reason and f"takes {reason}"
 
     def why_illegal(self, knobs: Knobs, variant: Variant) -> str | None:
         layout = _Layout(variant, knobs)

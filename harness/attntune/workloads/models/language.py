@@ -5,7 +5,7 @@ from collections import Counter
 from dataclasses import replace
 
 from attntune.errors import InputError
-from attntune.problem import Problem, Window
+from attntune.problem import Problem, Window, has_latent_dims
 from attntune.workloads.models import layer_types, model_defaults
 from attntune.workloads.models.config import HEADS, KV_HEADS, ModelConfig
 from attntune.workloads.models.layer import Layer, Model, layers_text, shape
@@ -17,6 +17,7 @@ _CLASSIFIERS = ("Classification", "RewardModel", "QuestionAnswering")
 _DECODER_KEYS = (*KV_HEADS, "multi_query", "n_positions", "rope_theta", "rotary_pct", "alibi")
 _DECODER_BATCHES = (1, 4)
 _USUAL_SOURCE_TOKENS = 512
+_INDEXED = "an indexer picks the keys that each query sees"
 _OTHER_MIXING = "not the plain softmax attention that the kernels compute"
 
 
@@ -52,16 +53,36 @@ def read_decoder_or_encoder(config: ModelConfig, model: Model) -> None:
         layer = Layer(kind, count, problem, longest=chunk or context)
         if causal or generates:
             layer = replace(layer, batches=_DECODER_BATCHES, decodes=generates and not latent)
-        sparse = (
-            "an indexer picks the keys that each query sees" if kind == layer_types.SPARSE else None
-        )
-        model.add(layer, unsupported or sparse)
+        is_sparse = kind == layer_types.SPARSE
+        chosen = config.count("index_topk") if is_sparse else None
+        if latent and generates and not unsupported and (chosen or not is_sparse):
+            _add_latent(config, model, replace(layer, chosen_keys=chosen))
+        else:
+            model.add(layer, unsupported or (_INDEXED if is_sparse else None))
         if chunk:
             model.notes.append(f"A chunked layer is causal attention within {chunk:,} tokens.")
-    if latent and generates:
-        width = latent + (config.count("qk_rope_head_dim") or 0)
-        model.left_out.append(
-            f"Decode: it is latent attention (MLA), with head dims {width} and {latent}."
+
+
+def _add_latent(config: ModelConfig, model: Model, layer: Layer) -> None:
+    """In a decode, all heads share one cache, whose first columns are also the values."""
+    rank, prompts = config.required("kv_lora_rank"), layer.shape
+    width = rank + (config.count("qk_rope_head_dim") or 0)
+    decodes = replace(
+        prompts,
+        kv_heads=1,
+        head_dim=width,
+        head_dim_v=rank,
+        scale=prompts.softmax_scale,
+        cached=True,
+        latent=has_latent_dims(width, rank),
+    )
+    model.add(replace(layer, only="prompts", longest=layer.chosen_keys or layer.longest))
+    model.add(replace(layer, name="latent", shape=decodes, decodes=True, only="decodes"))
+    if keys := layer.chosen_keys:
+        model.left_out.append(f"Prompts past {keys:,} tokens: {_INDEXED}.")
+        model.notes.append(
+            f"A sparse decode is written as a latent one over up to {keys:,} pages of one token. "
+            "The indexer, which picks them, is not included."
         )
 
 

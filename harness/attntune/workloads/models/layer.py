@@ -1,12 +1,10 @@
 """What a config says about attention."""
 
 from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from attntune.errors import InputError
-from attntune.problem import MAX_LENGTH, Dtype, KvDtype, Problem
-
-MAX_HEAD_DIM = 256
+from attntune.problem import MAX_HEAD_DIM, MAX_LENGTH, Dtype, KvDtype, Problem, why_not_wide_dims
 
 
 class MediaSize(NamedTuple):
@@ -34,6 +32,13 @@ class Layer:
     batches: tuple[int, ...] = (1, 32)
     decodes: bool = False
     optional: bool = False  # it runs only for requests with images or sound
+    # Latent attention has one shape for prompts and another for decodes, so it makes two Layers.
+    only: Literal["prompts", "decodes"] | None = None
+    chosen_keys: int | None = None  # the most that an indexer picks for a query
+
+    @property
+    def is_wide(self) -> bool:
+        return max(self.shape.head_dim, self.shape.value_dim) > MAX_HEAD_DIM
 
     def split(self, gpus: int) -> "Layer":
         """One GPU's part under tensor parallelism. KV heads are copied where they are too few."""
@@ -92,8 +97,9 @@ class Model:
         return self.size._replace(frames=self.size.frames or frames)
 
     def add(self, layer: Layer, unsupported: str | None = None) -> None:
-        if max(layer.shape.head_dim, layer.shape.value_dim) > MAX_HEAD_DIM:
-            unsupported = unsupported or f"the kernels take head dims up to {MAX_HEAD_DIM}"
+        dims = (layer.shape.head_dim, layer.shape.value_dim)
+        if layer.is_wide and (reason := why_not_wide_dims(*dims)):
+            unsupported = unsupported or f"the kernels take {reason}"
         if max((*layer.tokens, layer.keys or 0)) > MAX_LENGTH:
             unsupported = unsupported or f"the kernels take up to {MAX_LENGTH:,} tokens"
         if unsupported:
