@@ -108,7 +108,7 @@ class Scorer : Consumer {
 
   DEVICE void run() {
 #pragma unroll 1
-    while (ptx::uniform(feed_.wait().exists())) {
+    while (ptx::in_uniform_register(feed_.wait().exists())) {
       const Piece& piece = feed_.front();
       rows_.begin(piece, take_queries(piece));
       weigh_blocks(piece);
@@ -151,10 +151,12 @@ class Scorer : Consumer {
     const int top_key = ptx::in_uniform_register((piece.end_block - 1) * kKeyTile);
 #pragma unroll 1
     for (int key = top_key; key >= first_key; key -= kKeyTile) {
-      slot_.stage = ptx::in_uniform_register(slot_.stage);
+      // Or ptxas may move each of its descriptors to the uniform registers between two wgmmas.
+      ptx::MatrixDescriptor first = smem_.slots[slot_.stage].descriptor();
+      first.low = ptx::in_uniform_register(first.low);
       Slot& keys = await_slot();
       ptx::wgmma_fence();
-      multiply_keys(keys);
+      multiply_keys(first);
       ptx::wgmma_commit();
       if (kPingPong) send(key != top_key);
       ptx::wgmma_wait<0>();
@@ -170,16 +172,17 @@ class Scorer : Consumer {
   }
 
   template <int kStep = 0>
-  DEVICE void multiply_keys(const Slot& keys) {
+  DEVICE void multiply_keys(ptx::MatrixDescriptor first) {
+    const ptx::MatrixDescriptor keys = first.advanced(Slot::column_offset(kStep));
     using Mma = ptx::Wgmma<kMathType, kKeyTile>;
     constexpr ptx::WgmmaOptions kOptions{.accumulate = kStep > 0};
     if constexpr (kStep < kQueryRegisterSteps) {
-      Mma::run<kOptions>(rows_.scores.values, queries_[kStep], keys.column_slice(kStep));
+      Mma::run<kOptions>(rows_.scores.values, queries_[kStep], keys);
     } else {
       Mma::run<kOptions>(rows_.scores.values, query_panel(kStep).column_slice(kStep % kPanelSteps),
-                         keys.column_slice(kStep));
+                         keys);
     }
-    if constexpr (kStep + 1 < kDimSteps) multiply_keys<kStep + 1>(keys);
+    if constexpr (kStep + 1 < kDimSteps) multiply_keys<kStep + 1>(first);
   }
 
   DEVICE void write_weights(Slot& keys) {
@@ -234,7 +237,7 @@ class Adder : Consumer {
 
   DEVICE void run() {
 #pragma unroll 1
-    while (ptx::uniform(feed_.wait().exists())) {
+    while (ptx::in_uniform_register(feed_.wait().exists())) {
       const Piece& piece = feed_.front();
       rows_.out.clear();
       skip_slot();  // of the queries
@@ -245,7 +248,7 @@ class Adder : Consumer {
         if (!kLatent && left > 1) skip_slot();
         add_block();
       }
-      store(ptx::uniform(piece.splits > 1));
+      store(ptx::in_uniform_register(piece.splits > 1));
     }
   }
 

@@ -60,9 +60,12 @@ struct HopperTile : SharedTile<kRows, kColumns, kPanelColumns> {
 
   // Columns 16 * step onwards, for a product that sums over columns (Q and K).
   DEVICE ptx::MatrixDescriptor column_slice(int step) const {
+    return descriptor().advanced(column_offset(step));
+  }
+
+  static DEVICE int column_offset(int step) {
     const int panel = step / Layout::kFragmentsPerPanel, within = step % Layout::kFragmentsPerPanel;
-    return descriptor().advanced(panel * Layout::kPanelBytes +
-                                 within * kFragmentColumns * kElementBytes);
+    return panel * Layout::kPanelBytes + within * kFragmentColumns * kElementBytes;
   }
 
   // Rows 16 * step onwards, for a product that sums over rows (V, with transpose_b).

@@ -104,7 +104,7 @@ class CopySlotLoader {
     const Copier::Rows own = next_;
     if (!at.is_last) next_ = copier().find(piece, at.block - 1);
     for_each_slot(at, [&](bool is_values, bool is_earlier) {
-      const Copier::Rows rows = is_earlier ? earlier_ : own;
+      const Copier::Rows rows = is_earlier ? copier().find(piece, at.block + 1) : own;
       const StridedTensor& tensor = is_values ? params_.v : params_.k;
       const char* const& head = is_values ? piece.values : piece.keys;
       if constexpr (k8BitCache) {
@@ -119,7 +119,6 @@ class CopySlotLoader {
         at_.advance();
       }
     });
-    earlier_ = own;
   }
 
   DEVICE void finish() {
@@ -159,7 +158,7 @@ class CopySlotLoader {
   const Params& params_;
   Storage& smem_;
   Cursor<kStages> at_;
-  Copier::Rows earlier_ = {}, next_;
+  Copier::Rows next_;
   Cursor<kStagedBlocks> oldest_, newest_;
   int staged_ = 0;
   u32 piece_starts_ =

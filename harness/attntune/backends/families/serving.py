@@ -67,7 +67,14 @@ class CacheLayout:
 class ServingFamily(Family[Knobs]):
     """Any mix of lengths in one launch, which splits the keys and shares out the work itself."""
 
-    features = (*SHARED_FEATURES, "cached", "page_size", "kv_dtype", "draft_mask", "fp8_queries")
+    features: tuple[str, ...] = (
+        *SHARED_FEATURES,
+        "cached",
+        "page_size",
+        "kv_dtype",
+        "draft_mask",
+        "fp8_queries",
+    )
     serves_any_mix = True
 
     def why_unsuited(self, variant: Variant) -> str | None:

@@ -98,6 +98,8 @@ class WideWgmma(ServingFamily[Knobs]):
             return f"loads = tma needs 16-bit keys, and pages of {_SMALLEST_BOX} or more"
         if knobs.prefetch and knobs.loads != "tma":
             return "prefetch needs loads = tma"
+        if knobs.query_register_dims > 256 and (knobs.loads != "tma" or variant.has("draft_mask")):
+            return "query_register_dims over 256 needs loads = tma, and no draft_mask"
         if knobs.query_register_dims > variant.value_dim:
             return "query_register_dims is more than the head dim"
         return ARCHS[variant.arch].why_over_limits(layout.smem_bytes, 0)
@@ -114,7 +116,7 @@ class WideWgmma(ServingFamily[Knobs]):
                 l2_group_mb=16,
             )
             for stages in (3, 2)
-            for dims in ((256, 320) if copies else (320, 256))
+            for dims in (320, 256)
         )
         return [next(knobs for knobs in candidates if not self.why_illegal(knobs, variant))]
 
