@@ -14,9 +14,10 @@ class EmulatedPlatform(CpuPlatform):
     def get_attn_backend_cls(cls, selected_backend, attn_selector_config, num_heads=None):
         """As on CUDA. The CPU's platform ignores the user's choice."""
         options = attn_selector_config._asdict() | {"device_capability": DeviceCapability(9, 0)}
-        if reasons := selected_backend.get_class().validate_configuration(**options):
+        backend = selected_backend.get_class()
+        if reasons := backend.validate_configuration(**options):
             raise ValueError(reasons)
-        return selected_backend.get_path()
+        return f"{backend.__module__}.{backend.__qualname__}"
 
     @classmethod
     def import_kernels(cls):
@@ -40,6 +41,23 @@ def _write_cache(
         if cache_dtype.startswith("fp8"):
             new = (new.float() / scale.view(-1, 1)).to(torch.float8_e4m3fn).view(cache.dtype)
         cache[pages, rows] = new[tokens]
+
+
+@torch.library.custom_op("_C_cache_ops::concat_and_cache_mla", mutates_args=("cache",))
+def _write_latent_cache(
+    latent: torch.Tensor,
+    rotary: torch.Tensor,
+    cache: torch.Tensor,
+    slots: torch.Tensor,
+    cache_dtype: str,
+    scale: torch.Tensor,
+    skip_scale: bool = False,  # which vLLM 0.26 does not pass
+) -> None:
+    new = torch.cat((latent, rotary), dim=-1)
+    if cache_dtype.startswith("fp8"):
+        new = (new.float() / scale).to(torch.float8_e4m3fn).view(cache.dtype)
+    tokens = torch.nonzero(slots >= 0)[:, 0]
+    cache[slots[tokens] // cache.shape[1], slots[tokens] % cache.shape[1]] = new[tokens]
 
 
 # vLLM looks these up, but the tests need nothing of them.

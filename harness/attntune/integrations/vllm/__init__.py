@@ -5,7 +5,7 @@ vLLM imports this module in all its processes, whichever backend is chosen, so i
 
 import logging
 
-BACKEND_PATH = f"{__name__}.backend.AttntuneBackend"
+BACKEND_PATH = f"{__name__}.selection.BackendForModel"
 log = logging.getLogger("vllm.attntune")  # under vLLM's own logger, to share its format and level
 
 

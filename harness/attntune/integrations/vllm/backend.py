@@ -11,7 +11,7 @@ from attntune.backends import registry
 from attntune.errors import InputError
 from attntune.integrations.vllm.attention import FP8_CACHES, AttntuneImpl
 from attntune.integrations.vllm.metadata import AttntuneMetadataBuilder, query_counts
-from attntune.problem import PAGE_SIZES, Problem
+from attntune.problem import PAGE_SIZES, Problem, has_latent_dims
 from attntune.runtime.call import dtype_name
 
 # vLLM cuts a larger block into pages. It would give a windowed layer the smallest size listed.
@@ -83,11 +83,15 @@ class AttntuneBackend(AttentionBackend):  # type: ignore[misc]
                 return f"attntune does not compute {what}"
         if kv_cache_dtype in ("float16", "bfloat16") and str(dtype) != f"torch.{kv_cache_dtype}":
             return "attntune needs a 16-bit cache to have the model's type"
+        # vLLM gives no size for V. Its latent heads have 64 rotary columns, but for one of 512.
+        value_dim = head_size - 64 if use_mla and head_size != 512 else head_size
         try:
             layer = Problem(
                 dtype=dtype_name("dtype", dtype),  # type: ignore[arg-type]
                 **dict.fromkeys(("batch", "seqlen", "kv_len", "heads", "kv_heads"), 1),  # type: ignore[arg-type]
                 head_dim=head_size,
+                head_dim_v=value_dim,
+                latent=has_latent_dims(head_size, value_dim),
                 sinks=has_sink,
                 kv_dtype="e4m3" if kv_cache_dtype in FP8_CACHES else None,
                 page_size=_PAGE_SIZES[0],

@@ -58,10 +58,7 @@ class AttntuneMetadataBuilder(AttentionMetadataBuilder):  # type: ignore[misc]
         self, kv_cache_spec: Any, layer_names: list[str], vllm_config: Any, device: Any
     ) -> None:
         super().__init__(kv_cache_spec, layer_names, vllm_config, device)
-        if kv_cache_spec.head_size != getattr(
-            kv_cache_spec, "head_size_v", kv_cache_spec.head_size
-        ):
-            raise InputError("attntune's vLLM backend needs one head size for K and V.")
+        self._require_one_head_size()
         compilation = vllm_config.compilation_config
         self._layers = [compilation.static_forward_context[name] for name in layer_names]
         self._with_scales = [layer for layer in self._layers if layer.impl.scales]
@@ -76,11 +73,19 @@ class AttntuneMetadataBuilder(AttentionMetadataBuilder):  # type: ignore[misc]
         is_decoder = self._layers[0].impl.attn_type == AttentionType.DECODER
         self._load(causal=is_decoder and not vllm_config.attention_config.use_non_causal)
 
+    def _require_one_head_size(self) -> None:
+        spec = self.kv_cache_spec
+        if spec.head_size != getattr(spec, "head_size_v", spec.head_size):
+            raise InputError("attntune's vLLM backend needs one head size for K and V.")
+
+    def _dtype_of(self, layer: Any) -> Any:
+        return layer.dtype
+
     def _load(self, causal: bool) -> None:
         """Loads every kernel that any step of these layers could get."""
         page_size = self.kv_cache_spec.block_size
         self._problems[causal] = layers = Counter(
-            layer.impl.as_problem(layer.dtype, page_size, causal and layer.impl.has_cache)
+            layer.impl.as_problem(self._dtype_of(layer), page_size, causal and layer.impl.has_cache)
             for layer in self._layers
         )
         gpu = open_device(current_ordinal() if self.device.index is None else self.device.index)
