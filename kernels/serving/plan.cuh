@@ -158,7 +158,7 @@ DEVICE const Plan& choose_plan(const Params& params, Plan (&candidates)[kCandida
       const bool fits = survey.result_rows <= 0.999f * params.split_budget;
       plan.estimate = fits ? survey.estimate(plan) : kNever;
     }
-    if (own_lane() == 0) candidates[i] = plan;
+    candidates[i] = plan;  // the same in all lanes
   }
   __syncthreads();
   // Positive floats order as their bits do, and the lowest bits make room for the index.

@@ -90,8 +90,7 @@ class CopySlotLoader {
 
   DEVICE CopySlotLoader(const Params& params, Storage& smem, int) : params_(params), smem_(smem) {}
 
-  DEVICE void begin(const Piece& piece) {
-    next_ = copier().find(piece, piece.end_block - 1);
+  DEVICE void begin(const Piece&) {
     if constexpr (k8BitCache) {
       piece_starts_ |= 1 << staged_;
     } else {
@@ -101,17 +100,17 @@ class CopySlotLoader {
   }
 
   DEVICE void load(const Piece& piece, Position at) {
-    const Copier::Rows own = next_;
-    if (!at.is_last) next_ = copier().find(piece, at.block - 1);
     for_each_slot(at, [&](bool is_values, bool is_earlier) {
-      const Copier::Rows rows = is_earlier ? copier().find(piece, at.block + 1) : own;
+      // The page table's entry arrives during the wait for a slot, where registers allow.
+      if (k8BitCache && !kLatent && staged_ == kStagedBlocks) widen_oldest();
+      const Copier::Rows rows = copier().find(piece, at.block + is_earlier);
       const StridedTensor& tensor = is_values ? params_.v : params_.k;
       const char* const& head = is_values ? piece.values : piece.keys;
       if constexpr (k8BitCache) {
-        if (staged_ == kStagedBlocks) widen_oldest();
-        copier().template stage<kHeadDim>(staged(newest_), head, tensor, rows);
+        if (kLatent && staged_ == kStagedBlocks) widen_oldest();
+        copier().template stage<kHeadDim>(staged(oldest_ + staged_), head, tensor, rows);
         ptx::commit_copies();
-        ++staged_, newest_.advance();
+        ++staged_;
       } else {
         ptx::Mbarrier& full = smem_.slot_pipe.acquire(at_);
         copier().template copy<kHeadDim>(&smem_.slots[at_.stage], head, tensor, rows);
@@ -134,8 +133,8 @@ class CopySlotLoader {
   // Made anew for each use, or its addresses would hold registers all the time.
   DEVICE Copier copier() const { return {params_, ptx::thread_anew()}; }
 
-  DEVICE Copier::Staged& staged(Cursor<kStagedBlocks> at) {
-    return reinterpret_cast<Copier::Staged*>(&smem_.staged)[at.stage];
+  DEVICE Copier::Staged& staged(u32 index) {
+    return reinterpret_cast<Copier::Staged*>(&smem_.staged)[index % kStagedBlocks];
   }
 
   DEVICE void widen_oldest() {
@@ -151,15 +150,14 @@ class CopySlotLoader {
     ptx::fence_async_proxy();
     ptx::sync_warp();
     full.arrive_if(ptx::elect_one());
-    at_.advance(), oldest_.advance();
+    at_.advance(), ++oldest_;
     --staged_, piece_starts_ >>= 1;
   }
 
   const Params& params_;
   Storage& smem_;
   Cursor<kStages> at_;
-  Copier::Rows next_;
-  Cursor<kStagedBlocks> oldest_, newest_;
+  u32 oldest_ = 0;
   int staged_ = 0;
   u32 piece_starts_ =
       0;  // a bit for each staged block, from the oldest, that a slot for Q precedes
