@@ -69,7 +69,8 @@ class CacheCopier {
   // they run a few chunks ahead.
   template <int kDim>
   DEVICE void widen(void* tile, const Staged& staged) const {
-    constexpr int kPanels = ceil_div(kDim, kPanelColumns), kChunks = kPasses * kPanels, kAhead = 4;
+    constexpr int kPanels = ceil_div(kDim, kPanelColumns), kChunks = kPasses * kPanels;
+    constexpr int kAhead = kPanels > 2 ? 2 : 4;  // wide rows need more registers for addresses
     if (!has_rows()) return;
     uint4 bytes[kChunks];
 #pragma unroll

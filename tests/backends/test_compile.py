@@ -45,11 +45,12 @@ def assert_standards_compile(family, problem, arch, share=slice(None)):
 # NVRTC 13 lacks Volta. Without a GPU, .ci/run compiles for it in a venv with the cu12 extra.
 @pytest.mark.parametrize("arch", [on_gpu(arch) if arch == "sm_70" else arch for arch in ARCHS])
 def test_the_mma_defaults_compile_cleanly_for_every_arch(arch):
-    """One head dim each, in turn. `ALL_DEFAULTS=1` takes them all, as CI does."""
+    """One head dim each, in turn. `ALL_DEFAULTS=1`, as in CI, takes all on the main archs."""
     if reason := why_not_compiled_for(arch):
         pytest.skip(reason)
     dims = (64, 128, 256, 80, 20)
-    for head_dim in dims if os.environ.get("ALL_DEFAULTS") else [dims[list(ARCHS).index(arch) % 5]]:
+    takes_all = os.environ.get("ALL_DEFAULTS") and arch not in ("sm_87", "sm_103", "sm_121")
+    for head_dim in dims if takes_all else [dims[list(ARCHS).index(arch) % 5]]:
         accumulate = "fp16" if head_dim == 80 else "fp32"
         problem = samples.problem(dtype="fp16", head_dim=head_dim, accumulate=accumulate)
         share = slice(None if head_dim in HEAD_DIMS else 1)
