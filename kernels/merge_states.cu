@@ -58,6 +58,6 @@ extern "C" __global__ void merge_states(const __grid_constant__ MergeParams para
       return -fabsf(lse) == minus_infinity() ? Partial{} : part;
     });
     store_quad(params.out + at, columns, sum.packed<kDtype>(sum.total.normalizer()));
-    if (column == 0) params.lse[lse_at] = sum.total.lse(kLog2e);
+    if (column == 0) params.lse[lse_at] = sum.total.natural_lse();
   }
 }

@@ -20,7 +20,7 @@ DEVICE float checked_sum(const Params& params, int batch, float sum) {
 DEVICE void finish_row(const Params& params, int head, RowTotal total, float& normalizer,
                        float& lse) {
   normalizer = total.normalizer();
-  lse = total.lse(params.scale_log2);
+  lse = kBias ? total.natural_lse() : total.lse(params.scale_log2);
   if constexpr (kSinks) {
     const float sink = sink_of(params, head);
     const float lead = sink == minus_infinity() ? sink : (sink - lse) * kLog2e;
@@ -46,6 +46,15 @@ DEVICE i64 first_row_of_head(const Params& params, int batch, int head) {
 
 DEVICE float* lse_of_head(const Params& params, int batch, int head) {
   return params.lse + first_row_of_head(params, batch, head);
+}
+
+// Additive masks give whole rows a huge bias, such as -1e9, and the LSE of such a row rounds the
+// log of its sum away. So a call with a bias saves what the LSE lacks, for its backward pass.
+DEVICE void store_lse_residual(const Params& params, int batch, int head, int row, int lane,
+                               float reference, float normalizer, float lse) {
+  if (!params.lse_residual || lane % kLanesPerRow != 0 || row < 0 || row >= params.q_len) return;
+  params.lse_residual[first_row_of_head(params, batch, head) + row] =
+      normalizer == 0.f ? 0.f : fmaf(ptx::log2(normalizer), -kLn2, reference - lse);
 }
 
 // A warp's 16 rows, if the caller wants them.

@@ -91,7 +91,8 @@ struct Params {
 
   // Its rows are queries. Strides count its own elements, and are 0 where it is broadcast.
   StridedTensor bias;
-  float score_gain;  // from a score to the bias's unit, which scale_log2 then starts from
+  float score_gain;     // from a score to the bias's unit, which scale_log2 then starts from
+  float* lse_residual;  // as lse, or null; see attention/lse.cuh
   ptx::TensorMap bias_map;
 };
 

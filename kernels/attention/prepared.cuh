@@ -170,6 +170,10 @@ class RowUnits {
       }
       total.sum = checked_sum(params, tile.batch, total.sum);
       finish_row(params, head, total, normalizers[r], lses[r]);
+      if constexpr (kBias) {
+        store_lse_residual(params, tile.batch, head, first_row + row_in_warp(lane, r), lane,
+                           total.reference, normalizers[r], lses[r]);
+      }
       if constexpr (k8BitWeights) normalizers[r] *= value_scale * Softmax::kWeightUnit;
       if constexpr (kDropout) normalizers[r] *= params.dropout_gain;
     }

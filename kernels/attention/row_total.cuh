@@ -14,4 +14,6 @@ struct RowTotal {
   DEVICE float lse(float scale_log2) const {
     return fmaf(reference, scale_log2, ptx::log2(sum)) * kLn2;
   }
+  // For a reference in the LSE's own unit. No finite one overflows.
+  DEVICE float natural_lse() const { return fmaf(ptx::log2(sum), kLn2, reference); }
 };

@@ -102,7 +102,7 @@ extern "C" __global__ void __launch_bounds__(kSmallThreads, kSmallBlocksPerSm)
   // Lane i of a query's lanes writes for the i-th 16 queries.
   static_assert(kStatsPerSlot <= kLanesPerQuery, "a slot has too many queries");
   const int part = threadIdx.x % kLanesPerQuery;
-  float delta = 0.f, lse = -minus_infinity();
+  float delta = 0.f, lse = -minus_infinity(), shift = 0.f;
 #pragma unroll
   for (int i = 0; i < kStatsPerSlot; ++i) {
     const float dot = LaneSet<1, kLanesPerQuery / 2>::sum(dots[i]);
@@ -112,12 +112,20 @@ extern "C" __global__ void __launch_bounds__(kSmallThreads, kSmallBlocksPerSm)
     if (const int row = own.first_row + part * kFragmentColumns + query; row < own.queries.length) {
       const i64 at = first_row_of_head(params, own.batch, own.head) + own.queries.start + row;
       lse = lse_in_log2(params.lse[at]);
+      if constexpr (kBias) {
+        constexpr float kLargestWholeLse = 1024.f;  // its rounding is then 1e-4 of a weight
+        const float own_lse = params.lse[at];
+        if (fabsf(own_lse) > kLargestWholeLse && own_lse != minus_infinity()) {
+          shift = own_lse, lse = params.lse_residual ? params.lse_residual[at] * kLog2e : 0.f;
+        }
+      }
       if (params.d_lse) delta -= params.d_lse[at];
       if (lse == -minus_infinity())
         delta = 0.f;  // whatever came back from an LSE of minus infinity
     }
     QueryStats& stats = own.slot.stats(params)[part];
     stats.values[QueryStats::kLse][query] = lse;
+    if constexpr (kBias) stats.values[QueryStats::kShift][query] = shift;
     stats.values[QueryStats::kDelta][query] =
         kDropout ? delta * ptx::reciprocal(params.dropout_gain) : delta;
   }
@@ -220,7 +228,12 @@ extern "C" __global__ void __launch_bounds__(kSmallThreads, kSmallBlocksPerSm)
 #pragma unroll 8
     for (u32 i = threadIdx.x / kFragmentColumns; i < params.slots_per_head * kStatsPerSlot;
          i += kSmallThreads / kFragmentColumns) {
-      const float weight = ptx::exp2(sink - stats[i].values[QueryStats::kLse][place]);
+      float exponent = sink;
+      if constexpr (kBias) {
+        exponent = sink_of(params, blockIdx.x) - stats[i].values[QueryStats::kShift][place];
+        exponent *= kLog2e;
+      }
+      const float weight = ptx::exp2(exponent - stats[i].values[QueryStats::kLse][place]);
       sum = fmaf(-weight, stats[i].values[QueryStats::kDelta][place], sum);
     }
     auto& by_warp = ptx::dynamic_shared<float[kSmallWarps]>();

@@ -25,7 +25,7 @@ class SoftmaxGradient {
       const bool inside = row < tile.sequence.queries(params).length;
       const QueryStats* stats = QuerySlot::of(params, tile, tile.head, 0).stats(params);
 #pragma unroll
-      for (int i = 0; i < 2 * kLaneRows; ++i) {
+      for (int i = 0; i < QueryStats::kKinds * kLaneRows; ++i) {
         const int place = row_in_warp(lane, i % 2);
         own_[i / 2][i % 2] = inside ? stats[row / kWarpRows].values[i / 2][place] : 0.f;
       }
@@ -124,8 +124,25 @@ class SoftmaxGradient {
     if (at.band.cuts(at.row, kWarpRows, at.column, kPass.step)) {
       at.band.apply(scores, row_of, at.column, at.lane);
     }
+    if constexpr (kBias) shift_huge_rows(at, scores);
     with_stats<QueryStats::kLse>(at, [&](int i, float lse) {
       scores.values[i] = ptx::exp2(fmaf(scores.values[i], params.scale_log2, -lse));
+    });
+  }
+
+  // Ordinary blocks pay only for the vote. No score is above its LSE, unless this pass rounds it
+  // another way than the forward one did, and that must not overflow.
+  DEVICE void shift_huge_rows(const Place& at, Block& scores) const {
+    constexpr auto kShift = QueryStats::kShift;
+    bool any = !kPass.by_keys && (own_[kShift][0] != 0.f) | (own_[kShift][1] != 0.f);
+#pragma unroll
+    for (int first = 0; kPass.by_keys && first < kPass.step; first += kWarpSize) {
+      const u32 query = first + static_cast<u32>(at.lane) % min(kPass.step - first, kWarpSize);
+      any |= at.stats[query / kFragmentColumns].values[kShift][query % kFragmentColumns] != 0.f;
+    }
+    if (!ptx::any_lane(any)) return;
+    with_stats<kShift>(at, [&](int i, float shift) {
+      if (shift != 0.f) scores.values[i] = fminf(scores.values[i] - shift, 0.f);
     });
   }
 
@@ -149,5 +166,5 @@ class SoftmaxGradient {
   Scoring scoring_;
   Dropout dropout_;
   u32 kept_[2];
-  float own_[2][kLaneRows];  // by queries: each kind of stat, for the lane's rows
+  float own_[QueryStats::kKinds][kLaneRows];  // by queries: each kind of stat, for the lane's rows
 };

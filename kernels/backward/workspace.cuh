@@ -6,10 +6,14 @@
 
 // For 16 queries. A weight is 2^(score * scale_log2 - lse), and its score's gradient is the weight
 // times (dP - delta). An LSE of plus infinity stands for a row without keys, or no row at all.
+//
+// With a bias, a huge LSE comes in two parts: the score first loses the shift, which
+// is the saved LSE, and then `lse` is only its residual. Other rows have a shift of 0.
 struct alignas(16) QueryStats {
-  enum Kind { kLse, kDelta };
+  enum Kind { kLse, kDelta, kShift };
+  enum { kKinds = kBias ? 3 : 2 };
 
-  float values[2][kFragmentColumns];
+  float values[kKinds][kFragmentColumns];
 };
 
 constexpr int kStatsPerSlot = kQueryStep / kFragmentColumns;

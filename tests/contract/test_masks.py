@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import attntune
+from attntune.runtime import execute
 from tests.support import gpu, gradients
 from tests.support.marks import on_gpu
 from tests.support.masked import FORWARD, MASKED, Masked, patchwork
@@ -85,13 +86,31 @@ def test_no_key_at_all_gives_zeros(masked, name, kv_len):
         assert (values.astype(np.float32) == (-np.inf if result == "lse" else 0)).all(), result
 
 
-@configs("bias", FORWARD, also=False)
-def test_the_lowest_finite_bias_is_a_number_like_any_other(masked, name):
-    """Additive masks are made of it. A row that has nothing else weighs its keys evenly."""
-    case = masked(name, 1, 40, 200)
+def with_huge_rows(case):
+    """Additive masks are made of such numbers. Past 1e9, a row weighs its keys evenly."""
+    limits = ml_dtypes.finfo(case.bias.dtype)
     case.mask[...] = True
-    case.bias[..., 90:] = case.bias[..., 7, :] = ml_dtypes.finfo(case.bias.dtype).min
-    case.assert_right({"out": case.run()["out"]})
+    case.bias[..., 90:] = limits.min
+    for row, value in enumerate((limits.min, limits.max, -1e30, -1e9, 1e9, -65504, -1e4, 3e3)):
+        case.bias[..., 5 + 13 * row, :] = value
+    return case
+
+
+@configs("bias")
+def test_a_huge_finite_bias_is_a_number_like_any_other(masked, name):
+    case = with_huge_rows(masked(name, 1, 140, 200))
+    case.assert_right(case.run())
+
+
+@configs("bias", FORWARD)
+def test_the_forward_pass_saves_what_a_huge_lse_lacks(masked, name, monkeypatch):
+    monkeypatch.setattr(execute, "_OUT_AND_LSE", ("out", "lse", "lse_residual"))
+    case = with_huge_rows(masked(name, 1, 100, 200, heads=2, kv_heads=1))
+    expected = gradients.differentiate(**case.inputs, **case.options)
+    huge = np.abs(expected.lse) >= 1e8
+    assert huge.sum() >= 4
+    residual = case.run()["lse"]  # the last result
+    np.testing.assert_allclose(residual[huge], expected.lse_residual[huge], atol=1e-3)
 
 
 @configs("bias", also=False)

@@ -137,6 +137,18 @@ def test_the_bias_gets_a_gradient_of_its_own_shape_and_type(compiled):
     assert (found["d_bias"].shape, found["d_bias"].dtype) == (bias.shape, bias.dtype)
 
 
+def test_states_whose_bias_is_the_lowest_number_merge_to_the_mean_of_the_values():
+    q, k, v = qkv(kv_len=2 * 72, grad=True)
+    bias = torch.full((72,), torch.finfo(q.dtype).min, dtype=q.dtype, device=DEVICE)
+    halves = zip(k.chunk(2, 1), v.chunk(2, 1), strict=True)
+    states = [attntune.attention(q, *half, bias=bias, return_lse=True) for half in halves]
+    out, lse = attntune.merge_states(*zip(*states, strict=True))
+    assert (lse == bias[0]).all()
+    torch.testing.assert_close(out[:, 0, ::2], v.mean(1), atol=0.01, rtol=0.01)
+    (dv,) = torch.autograd.grad(out.sum(), v)
+    torch.testing.assert_close(dv, torch.full_like(v, 2 * Q_LEN / 144))
+
+
 def test_a_constant_bias_costs_no_gradient(monkeypatch):
     from attntune.integrations.pytorch import training
 

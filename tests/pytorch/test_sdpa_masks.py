@@ -63,14 +63,21 @@ def test_in_a_graph(name, calls):
     assert calls.ops() == ["prefill", "backward"]
 
 
-def test_a_row_of_the_lowest_number_is_the_mean_of_the_values(calls):
-    mask = additive(with_an_empty_row(), torch.finfo(torch.bfloat16).min)
-    q, k, v = qkv(Q_LEN, KV_LEN)
-    (out,) = assert_as_pytorchs(F.scaled_dot_product_attention, [q, k, v, mask])
+@pytest.mark.parametrize("way", ["eager", "trained", "compiled"])
+def test_rows_of_the_lowest_number_weigh_their_keys_evenly(way, calls):
+    def model(*tensors):
+        return F.scaled_dot_product_attention(*tensors)
+
+    keep = booleans(2, 1, Q_LEN, KV_LEN)
+    keep[:, :, :30] = False  # as the queries in left padding are
+    mask = additive(keep, torch.finfo(torch.bfloat16).min).requires_grad_(way == "trained")
+    q, k, v = qkv(Q_LEN, KV_LEN, grad=True)
+    if way == "compiled":
+        model = torch.compile(model, fullgraph=True, backend="aot_eager")
+    out, dq, *_ = assert_as_pytorchs(model, [q, k, v, mask])
     torch.testing.assert_close(out[:, :, 3], v.mean(2), atol=0.01, rtol=0.01)
-    assert calls.ops() == ["prefill"]
-    tensors = [*qkv(Q_LEN, KV_LEN, grad=True), mask]
-    assert all(x.isfinite().all() for x in results_of(F.scaled_dot_product_attention, tensors))
+    assert dq[:, :, :30].any(-1).all()
+    assert calls.ops() == ["prefill", "backward"]
 
 
 @pytest.mark.parametrize(

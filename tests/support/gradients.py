@@ -42,6 +42,7 @@ def kept(seed, dropout, batches, heads, q_len, kv_len):
 class Trained(NamedTuple):
     out: np.ndarray
     lse: np.ndarray
+    lse_residual: np.ndarray  # what the LSE lacks once it is rounded to float32
     probs: np.ndarray  # as they meet V
     dq: np.ndarray
     dk: np.ndarray
@@ -96,7 +97,9 @@ def differentiate(
             scores -= alibi_slopes[..., None, None] * np.abs(ahead)
         left, right = (np.inf if side < 0 else side for side in window or (-1, -1))
         scores[:, :, (ahead < -left) | (ahead > (0 if causal else right))] = -np.inf
-        scores = np.where(mask, scores + np.asarray(bias, np.float64), -np.inf)
+        if np.any(bias):  # a huge one rounds the scores away, in PyTorch's float32 too
+            scores = (scores + np.asarray(bias, np.float64)).astype(np.float32).astype(np.float64)
+        scores = np.where(mask, scores, -np.inf)
         sink = (np.full(heads, -np.inf) if sinks is None else sinks.astype(np.float64))[:, None]
         top = np.maximum(scores.max(axis=3, initial=-np.inf), sink)
         finite_top = np.where(np.isneginf(top), 0, top)
@@ -119,6 +122,7 @@ def differentiate(
         return Trained(
             out=step(dropped @ v).swapaxes(1, 2),
             lse=top + np.log(total),
+            lse_residual=np.nan_to_num(top - np.float32(top + np.log(total)) + np.log(total)),
             probs=dropped,
             dq=step(step(d_scores @ k) * scale).swapaxes(1, 2),
             dk=by_kv_head(d_scores.swapaxes(2, 3) @ scaled),

@@ -139,6 +139,8 @@ class Masked:
             forward = gradients.differentiate(**named)
             named |= {"out": forward.out.astype(named["q"].dtype)}
             named |= {"lse": forward.lse.astype(np.float32), "bias_grad": p.bias_grad}
+            if p.bias:
+                named["lse_residual"] = forward.lse_residual.astype(np.float32)
             named |= {f"d{name}": gpu.nans(named[name].shape, p.dtype) for name in "qkv"}
         else:
             named |= {"out": gpu.nans(named.pop("d_out").shape, p.dtype)}

@@ -26,6 +26,14 @@ def forward(library: Library, call: Call, return_lse: bool = False) -> Any:
     return (out, made[-1]) if return_lse else out
 
 
+def saved_results(tensors: Tensors) -> tuple[str, ...]:
+    """The results of a forward pass that its backward pass reads.
+
+    A huge bias leaves a float32 LSE no bits for the row's sum. The residual is what it lacks.
+    """
+    return (*_OUT_AND_LSE, "lse_residual") if "bias" in tensors else _OUT_AND_LSE
+
+
 def forward_again(library: Library, tensors: Tensors, options: tuple[Any, ...]) -> Any:
     """The output of a call that `forward` has lately prepared for one of our kernels, or else None.
 
@@ -67,8 +75,8 @@ def prepare_as(
 def backward(library: Library, call: Call) -> Tensors:
     """The gradients dq, dk and dv, and a float32 one such as d_sinks for each other that has one.
 
-    The call is the forward one, with the same seed. Its tensors also hold `out`, `lse`, `d_out` and
-    perhaps `d_lse`. Gradients among them are written in place, and must not overlap the inputs.
+    The call is the forward one, with the same seed. Its tensors also hold the `saved_results`,
+    `d_out` and perhaps `d_lse`. Gradients among them are written in place, apart from the inputs.
     Rows of a ragged tensor that lie in no sequence get zeros. d_bias comes only with `bias_grad`,
     and is summed in no fixed order over the axes that the bias lacks.
     """

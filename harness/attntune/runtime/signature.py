@@ -37,6 +37,7 @@ _OWN_AXES = {
     "v": ("batch", "kv_len", "kv_heads", "dim_v"),
     "out": ("batch", "q_len", "heads", "dim_v"),
     "lse": ("batch", "heads", "q_len"),
+    "lse_residual": ("batch", "heads", "q_len"),
 }
 _OFFSETS = "batch + 1"
 # The axes whose sizes a program changes from call to call, and then those of its model.
@@ -152,7 +153,8 @@ class Signature:
         sixteen_bit = "fp16" if "fp16" in (q, out_dtype) else "bf16"
         allowed = {name: argument.dtypes for name, argument in TENSOR_ARGUMENTS.items()}
         allowed |= {f"d_{name}": ("fp32",) for name in allowed}
-        allowed |= {"q": (q,), "v": (k,), "out": (out_dtype,), "lse": ("fp32",)}
+        allowed |= {"q": (q,), "v": (k,), "out": (out_dtype,)}
+        allowed |= dict.fromkeys(("lse", "lse_residual"), ("fp32",))
         allowed["k"] = (q, *get_args(KvDtype)) if self._cached and q != "e4m3" else (q,)
 
         dtypes = {}

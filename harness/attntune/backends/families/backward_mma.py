@@ -14,7 +14,7 @@ from attntune.backends.families.backward import (
 )
 from attntune.backends.families.grids import round_up
 from attntune.backends.families.params import LaunchPlan
-from attntune.backends.families.passes import STATS_BYTES
+from attntune.backends.families.passes import stats_bytes
 from attntune.gpu.archs import ARCHS, MAX_REGISTERS_PER_THREAD, WARP_THREADS
 from attntune.gpu.sources import KernelSpec
 from attntune.problem import ELEMENT_BYTES, Variant
@@ -62,7 +62,8 @@ class _Layout(PassLayout[Knobs]):
         knobs = self.knobs
         row_bytes = sum(round_up(dim, 32) for dim in self.dims) * ELEMENT_BYTES
         d_scores = work.sums_dq * knobs.tile * round_up(work.step, 32) * ELEMENT_BYTES
-        stats = round_up(knobs.stages * knobs.query_step * STATS_BYTES, 1024)
+        queries = knobs.stages * knobs.query_step
+        stats = round_up(queries * stats_bytes(self.variant.has("bias")), 1024)
         return (knobs.tile + knobs.stages * work.step) * row_bytes + d_scores + stats
 
     def blocks_per_sm(self, work: Work) -> int:

@@ -14,7 +14,7 @@ from attntune.backends.families.backward import (
 )
 from attntune.backends.families.grids import round_up
 from attntune.backends.families.params import LaunchPlan
-from attntune.backends.families.passes import STATS_BYTES
+from attntune.backends.families.passes import stats_bytes
 from attntune.backends.families.wgmma_shapes import HEADER, wgmma_header
 from attntune.gpu.archs import ARCHS, REGISTERS_PER_SM
 from attntune.gpu.sources import KernelSpec
@@ -78,7 +78,8 @@ class _Layout(PassLayout[Knobs]):
         knobs = self.knobs
         row_bytes = sum(round_up(dim, _PANEL_COLUMNS) for dim in self.dims) * ELEMENT_BYTES
         d_scores = work.sums_dq * _SCORE_STAGES * work.step * knobs.tile * ELEMENT_BYTES
-        small = _CONTROL_BYTES + knobs.stages * knobs.query_step * STATS_BYTES
+        stats = knobs.query_step * stats_bytes(self.variant.has("bias"))
+        small = _CONTROL_BYTES + knobs.stages * stats
         small += knobs.stages * masking.staged_mask_bytes(self.variant, knobs.tile, work.step)
         block = (work.step, knobs.tile) if work.by_keys else (knobs.tile, work.step)
         return (

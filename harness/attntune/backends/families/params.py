@@ -80,7 +80,8 @@ class Params(ctypes.Structure):
         ),
         *_fields(StridedTensor, "bias"),
         *_fields(ctypes.c_float, "score_gain"),
-        *_fields(ctypes.c_byte * 20, "end_padding"),
+        *_fields(ctypes.c_uint64, "lse_residual"),
+        *_fields(ctypes.c_byte * 8, "end_padding"),
         *_fields(_TensorMap, "bias_map"),
     )
 

@@ -8,9 +8,13 @@ from attntune.backends.families.grids import ceil_div, round_up
 from attntune.problem import ELEMENT_BYTES, Problem
 
 SMALL_THREADS = 128
-STATS_BYTES = 8  # of a query
 _SUM_BYTES, _ALIGNMENT_BYTES = 4, 256
 _BUSY_ENOUGH, _PLENTY_OF_TURNS = 0.88, 8
+
+
+def stats_bytes(has_bias: bool) -> int:
+    """Of a query, as QueryStats in kernels/backward/workspace.cuh has them."""
+    return 12 if has_bias else 8
 
 
 def small_smem_bytes(query_step: int, head_dim: int) -> int:
@@ -56,7 +60,7 @@ class Passes:
         parts = _group_parts(problem, key_tiles, sm_count)
         queries = heads * slots * self.query_step
         sizes = {
-            "stats": queries * STATS_BYTES,
+            "stats": queries * stats_bytes(problem.bias is not None),
             "dq_sums": queries * round_up(problem.head_dim, 16) * _SUM_BYTES * self.sums_dq,
         }
         if parts > 1:

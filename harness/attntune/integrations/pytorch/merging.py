@@ -37,7 +37,8 @@ def _differentiate(ctx: Any, d_out: Any, d_lse: Any) -> tuple[Any, Any]:
     outs, lses, out, lse = ctx.saved_tensors
     # A state without keys has an infinite LSE, and its output may hold anything.
     absent = lses.isinf()
-    weights = (lses - lse).masked_fill(absent, -torch.inf).exp()
+    # A huge merged LSE has rounded the states' sum away, so it cannot normalize their weights.
+    weights = lses.masked_fill(absent, -torch.inf).softmax(0).masked_fill(absent, 0)
     d_weights = torch.zeros_like(lse) if d_lse is None else d_lse
     d_outs = None
     if d_out is not None:

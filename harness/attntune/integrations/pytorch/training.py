@@ -16,7 +16,7 @@ from attntune.integrations.pytorch.operators import Operator, call_of
 from attntune.integrations.pytorch.refusal import detached, without_gradient
 from attntune.problem import TENSOR_ARGUMENTS
 from attntune.runtime.call import Call, Tensors, dtype_name
-from attntune.runtime.execute import backward, forward
+from attntune.runtime.execute import backward, execute, saved_results
 from attntune.runtime.margins import clear_margins
 from attntune.runtime.probs import attention_probs
 
@@ -41,21 +41,20 @@ def unpacked(tensors: Tensors) -> Tensors:
 def attend(call: Call) -> tuple[Any, ...]:
     """The output and LSE. Without a cache, rows outside every sequence are 0 and -inf."""
     if is_traced(first(call.tensors)) or not torch.is_grad_enabled():
-        return tuple(_FORWARD(call))
-    return tuple(Attntune.apply(call, *call.tensors.values()))
+        return tuple(_FORWARD(call)[:2])
+    return tuple(Attntune.apply(call, *call.tensors.values())[:2])
 
 
-def _forward(call: Call) -> tuple[Any, Any]:
+def _forward(call: Call) -> tuple[Any, ...]:
     tensors = call.tensors
-    out, lse = forward(
-        TORCH, call if "v" in tensors else call.with_tensors(unpacked(tensors)), True
-    )
+    whole = call if "v" in tensors else call.with_tensors(unpacked(tensors))
+    out, lse, *residual = execute(TORCH, whole, saved_results(tensors))
     if "cu_seqlens_k" in tensors and out.element_size() == 2:
         clear_margins(TORCH, out, lse, tensors["cu_seqlens_q"].contiguous(), call.table)
-    return out, lse
+    return out, lse, *residual
 
 
-def fake_forward(call: Call) -> tuple[Any, Any]:
+def fake_forward(call: Call) -> tuple[Any, ...]:
     """The checks of the values wait until a traced call is run."""
     q, v = [unpacked(call.tensors)[name] for name in "qv"]
     if q.dim() not in (3, 4) or v.dim() not in (3, 4):
@@ -67,7 +66,8 @@ def fake_forward(call: Call) -> tuple[Any, Any]:
     dtype = torch.bfloat16 if q.dtype == torch.float8_e4m3fn else q.dtype
     dtype = DTYPES[dtype_name("out_dtype", call.out_dtype)] if call.out_dtype else dtype
     out = q.new_empty((*batch, tokens, heads, v.shape[-1]), dtype=dtype)
-    return out, q.new_empty((*batch, heads, tokens), dtype=torch.float32)
+    by_rows = saved_results(call.tensors)[1:]
+    return out, *[q.new_empty((*batch, heads, tokens), dtype=torch.float32) for _ in by_rows]
 
 
 def _has_gradient(name: str, call: Call) -> bool:
@@ -117,13 +117,14 @@ def _fake_probs(call: Call) -> list[Any]:
 def _save(ctx: Any, call: Call, results: Sequence[Any]) -> None:
     """A tensor that is kept in any other way escapes checkpointing and the check for changes."""
     ctx.save_for_backward(*call.tensors.values(), *results)
-    ctx.names, ctx.call = (*call.tensors, "out", "lse"), call.with_tensors({})
+    ctx.inputs, ctx.call = tuple(call.tensors), call.with_tensors({})
+    ctx.names = (*call.tensors, *saved_results(call.tensors))
     if "bias" in call.tensors:
         ctx.call = ctx.call._replace(bias_grad=call.tensors["bias"].requires_grad)
     ctx.set_materialize_grads(False)
 
 
-def _differentiate(ctx: Any, d_out: Any, d_lse: Any) -> list[Any]:
+def _differentiate(ctx: Any, d_out: Any, d_lse: Any, *_: Any) -> list[Any]:
     """A gradient, or None, for each of the forward call's tensors."""
     tensors = dict(zip(ctx.names, ctx.saved_tensors, strict=True))
     tensors["d_out"] = torch.zeros_like(tensors["out"]) if d_out is None else d_out
@@ -136,7 +137,7 @@ def _differentiate(ctx: Any, d_out: Any, d_lse: Any) -> list[Any]:
     else:
         found = _BACKWARD(ctx.call.with_tensors(tensors))
     gradients = iter(found)
-    return [next(gradients) if _has_gradient(name, ctx.call) else None for name in ctx.names[:-2]]
+    return [next(gradients) if _has_gradient(name, ctx.call) else None for name in ctx.inputs]
 
 
 class Attntune(torch.autograd.Function):  # type: ignore[misc]
@@ -149,8 +150,8 @@ class Attntune(torch.autograd.Function):  # type: ignore[misc]
         return results
 
     @staticmethod
-    def backward(ctx: Any, d_out: Any, d_lse: Any) -> tuple[Any, ...]:
-        return (None, *_differentiate(ctx, d_out, d_lse))
+    def backward(ctx: Any, *d_results: Any) -> tuple[Any, ...]:
+        return (None, *_differentiate(ctx, *d_results))
 
 
 _FORWARD = Operator("attention", _forward, fake_forward)

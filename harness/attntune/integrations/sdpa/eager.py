@@ -15,10 +15,10 @@ from attntune.integrations.pytorch.arrays import TORCH
 from attntune.problem import MASK_TENSORS
 from attntune.runtime.block_mask import Packer
 from attntune.runtime.call import Call, Tensors
-from attntune.runtime.execute import execute, prepare_as, prepared_as
+from attntune.runtime.execute import execute, prepare_as, prepared_as, saved_results
 
 Names = tuple[str, ...]
-_OUT, _OUT_AND_LSE, _GRADIENTS = ("out",), ("out", "lse"), ("dq", "dk", "dv")
+_OUT, _GRADIENTS = ("out",), ("dq", "dk", "dv")
 _BY_HEAD = frozenset(("q", "k", "v", "out", "d_out", *_GRADIENTS))
 _swap = operator.itemgetter(0, 2, 1, 3)
 _state = threading.local()
@@ -109,14 +109,14 @@ class Attntune(torch.autograd.Function):  # type: ignore[misc]
     @staticmethod
     def forward(ctx: Any, arguments: tuple[Route, Tensors, list[int]], *_: Any) -> Any:
         route, tensors, addresses = arguments
-        q = tensors["q"]
-        out = empty_output(q, tensors["v"].shape[3])
-        lse = q.new_empty(q.shape[:3], dtype=torch.float32)
-        alias = (route, _OUT_AND_LSE)
-        out, lse = _launch(alias, route.call, tensors, addresses, _OUT_AND_LSE, [out, lse])
-        ctx.save_for_backward(*tensors.values(), out, lse)
-        ctx.route, ctx.names = route, (*tensors, *_OUT_AND_LSE, "d_out")
-        return out
+        q, names = tensors["q"], saved_results(tensors)
+        results = [empty_output(q, tensors["v"].shape[3])]
+        for _name in names[1:]:
+            results.append(q.new_empty(q.shape[:3], dtype=torch.float32))
+        results = _launch((route, names), route.call, tensors, addresses, names, results)
+        ctx.save_for_backward(*tensors.values(), *results)
+        ctx.route, ctx.names = route, (*tensors, *names, "d_out")
+        return results[0]
 
     @staticmethod
     def backward(ctx: Any, d_out: Any) -> tuple[Any, ...]:
@@ -132,7 +132,7 @@ class Attntune(torch.autograd.Function):  # type: ignore[misc]
             )
             found = _gradients(ctx.route, detached(tensors))
             gradients = list(without_gradient(found, tensors.values(), why))
-        return (None, *gradients, *[None] * (len(tensors) - 3 - len(gradients)))
+        return (None, *gradients, *[None] * (len(ctx.needs_input_grad) - 1 - len(gradients)))
 
 
 def _gradients(route: Route, tensors: Tensors) -> list[Any]:
