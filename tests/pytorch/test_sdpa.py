@@ -222,8 +222,17 @@ NOT_OURS = {
 }
 
 
+@pytest.fixture
+def without_cudnn():
+    """It refuses a dropout of 1, and PyTorch 2.11 crashes if a refused call is repeated."""
+    backends = torch.nn.attention.SDPBackend
+    others = [backends.FLASH_ATTENTION, backends.EFFICIENT_ATTENTION, backends.MATH]
+    with torch.nn.attention.sdpa_kernel(others):
+        yield
+
+
 @pytest.mark.parametrize("words", NOT_OURS)
-def test_what_is_not_ours_goes_to_pytorch_and_the_log(words, calls):
+def test_what_is_not_ours_goes_to_pytorch_and_the_log(words, calls, without_cudnn):
     def result(function):
         calls.forget()
         torch.manual_seed(0)
@@ -245,7 +254,7 @@ def _jagged(function):
 
 def _nested(function):
     rows = torch.nested.nested_tensor([randn(2, 5, 64), randn(2, 9, 64)])
-    return function(rows, rows, rows).to_padded_tensor(0)
+    return function(rows, rows, rows).contiguous().to_padded_tensor(0)
 
 
 def _bottom_right(function):
@@ -289,7 +298,7 @@ def test_other_kinds_of_tensors_get_pytorchs_result(use, calls):
         lambda: (qkv(), {"scale": [1.0]}),
     ],
 )
-def test_a_wrong_call_gets_pytorchs_error(arguments):
+def test_a_wrong_call_gets_pytorchs_error(arguments, without_cudnn):
     tensors, options = arguments()
     with pytest.raises((RuntimeError, TypeError)) as wanted:
         bound_before(*tensors, **options)
