@@ -10,7 +10,7 @@ import attntune
 from attntune.workloads import recording
 from attntune.workloads.study import load_study
 from tests.support.pytorch import DEVICE, randn, torch, torch_device
-from tests.support.sdpa import F, assert_as_pytorchs, calls, qkv, results_of
+from tests.support.sdpa import F, assert_as_pytorchs, calls, qkv, results_of, routing
 
 pytestmark = pytest.mark.usefixtures(torch_device.__name__, calls.__name__)
 bound_before = F.scaled_dot_product_attention
@@ -245,6 +245,24 @@ def test_what_is_not_ours_goes_to_pytorch_and_the_log(words, calls, without_cudn
     with attntune.register_sdpa():
         assert_same(result(bound_before))
     calls.assert_left(words)
+
+
+def test_later_calls_of_another_type_are_not_examined(sdpa, calls, monkeypatch):
+    wide = qkv(dtype=torch.float32)
+    wanted = sdpa(*wide, is_causal=True, scale=0.3)
+    calls.assert_left("torch.float32")
+    with torch.autocast(DEVICE, torch.bfloat16):
+        sdpa(*wide)
+    assert calls.ops() == FORWARD
+    monkeypatch.setattr(routing, "attend", None)
+    assert torch.equal(sdpa(*wide, is_causal=True, scale=0.3), wanted)
+
+
+def test_a_direct_call_on_the_cpu_goes_to_pytorch_and_the_log(calls, monkeypatch):
+    monkeypatch.setattr(routing.support, "KERNEL_DEVICE", "cuda")
+    tensors = [x.cpu() for x in qkv()]
+    assert torch.equal(attntune.scaled_dot_product_attention(*tensors), bound_before(*tensors))
+    calls.assert_left("not on an NVIDIA GPU")
 
 
 def _jagged(function):

@@ -21,7 +21,8 @@ class Calls:
         shipped_table()._plans.clear()
         shipped_table()._calls.clear()
         routing._eager_route.cache_clear()
-        routing._left_for_type.cache_clear()
+        routing.logged_types.clear()
+        routing.is_left_on_cpu.cache_clear()
 
     def ops(self):
         found = [problem.op for problem in self.ours]

@@ -1,5 +1,6 @@
 """attntune in the place of PyTorch's `scaled_dot_product_attention`."""
 
+import functools
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
@@ -29,9 +30,15 @@ def scaled_dot_product_attention(
         import attntune.integrations.sdpa.compiled as compiled
 
         return compiled.attend(*arguments)
+    return _direct().attend(*arguments)
+
+
+@functools.cache
+def _direct() -> Any:
+    """The module loads PyTorch. An import statement in each call would cost a microsecond."""
     import attntune.integrations.sdpa.direct as direct
 
-    return direct.attend(*arguments)
+    return direct
 
 
 def register_sdpa() -> "Registration":

@@ -16,6 +16,8 @@ def attend(
     out = None
     if (
         isinstance(q, torch.Tensor)
+        and (q.dtype not in routing.logged_types or torch._C._is_any_autocast_enabled())
+        and not (q.is_cpu and routing.is_left_on_cpu())
         and (mask is None or type(mask) in routing.READABLE)
         and isinstance(dropout, _NUMBERS)
         and (scale is None or isinstance(scale, _NUMBERS))

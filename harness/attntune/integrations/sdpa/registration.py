@@ -53,15 +53,23 @@ def _register() -> None:
     device = support.KERNEL_DEVICE.upper()
     # Calls that pass by autograd, as under inference_mode(), come to the second.
     keys = (f"Autograd{device}", device)
-    kernels = {key: _kernel(torch.library.get_kernel(_OPERATOR, key).call_boxed) for key in keys}
+    kernels = {key: _kernel(key, device) for key in keys}
     _libraries.append(torch.library.Library("aten", "IMPL"))
     for key, kernel in kernels.items():
-        _libraries[0].impl(_OPERATOR, kernel, key, with_keyset=True)
+        _libraries[0].impl(_OPERATOR, kernel, key)
     _OPERATOR._dispatch_cache.clear()  # or the compiler would go on tracing PyTorch's own
 
 
-def _kernel(pytorchs: Callable[..., Any]) -> Callable[..., Any]:
-    def kernel(keys: Any, *arguments: Any, **options: Any) -> Any:
+def _kernel(key: str, device: str) -> Callable[..., Any]:
+    pytorchs = torch.library.get_kernel(_OPERATOR, key).call_boxed
+    # PyTorch's kernel does not read the call's keys, which cost a microsecond to bring to Python.
+    keys = torch._C.DispatchKeySet(getattr(torch._C.DispatchKey, key))
+    keys = keys.add(getattr(torch._C.DispatchKey, device))
+    logged_types = routing.logged_types
+
+    def kernel(*arguments: Any, **options: Any) -> Any:
+        if arguments[0].dtype in logged_types:
+            return pytorchs(keys, *arguments, **options)
         out = routing.attend(*arguments, **options)
         if out is None:
             return pytorchs(keys, *arguments, **options)

@@ -28,6 +28,8 @@ _FAKE = (FakeTensor, FunctionalTensor)
 READABLE = (*PLAIN, *_FAKE)
 # The routes of calls that are ours once their tensors have other shapes, or their bias a copy.
 _RESHAPED, _UNALIGNED = "reshaped", "unaligned"
+# Types that no kernel takes, once the log has said so. Their calls need not come here again.
+logged_types: set[torch.dtype] = set()
 
 
 def attend(
@@ -41,8 +43,9 @@ def attend(
     enable_gqa: bool = False,
 ) -> Any:
     """The output, or None if PyTorch's own must compute it. Every line is a model's host time."""
-    if q.dtype not in support.TYPES:  # such a program is to lose as little time as it can
-        return _left_for_type(q.dtype)
+    if q.dtype not in support.TYPES:
+        logged_types.add(q.dtype)
+        return _left(f"it is in {q.dtype}, and the kernels take fp16 or bf16")
     tensors = {"q": q, "k": k, "v": v}
     if mask is not None:
         tensors["mask" if mask.dtype == torch.bool else "bias"] = mask
@@ -86,8 +89,13 @@ def _left(reason: str) -> None:
 
 
 @functools.cache
-def _left_for_type(dtype: torch.dtype) -> None:
-    _left(f"it is in {dtype}, and the kernels take fp16 or bf16")
+def is_left_on_cpu() -> bool:
+    """Logs it, if calls on the CPU go to PyTorch."""
+    if reason := support.why_unsupported(
+        torch.device("cpu"), torch.float16, False, False, head_dim=64
+    ):
+        _left(reason)
+    return reason is not None
 
 
 def _why_not_traced(tensors: dict[str, Any], dropout: float) -> str | None:
