@@ -35,7 +35,7 @@ import transformers
 
 import attntune
 from attntune.integrations import support
-from attntune.integrations.transformers import fallback, plans
+from attntune.integrations.transformers import fallback, layer, plans
 from benchmarks import tiny_models
 
 FAILURES = ("DIFFERS", "RAISES", "SILENT")
@@ -239,6 +239,8 @@ def compare(kind: str, device: str, stand_in: bool = False) -> Result:
     limit = 0.002 if stand_in else 0.02
     if worst > limit and (stand_in or worst > 3 * _fp16_noise(reference, runs)):
         return Result(kind, "DIFFERS", detail)
+    if calls and messages and all(layer.FEW_QUERIES in message for message in messages):
+        return Result(kind, "kernels but for few queries", detail)
     if calls:
         return Result(kind, "kernels and Transformers" if messages else "kernels", detail)
     return Result(kind, "Transformers" if messages else "SILENT", detail)
@@ -288,7 +290,7 @@ def main() -> int:
         work = functools.partial(_compare_in_worker, stand_in=arguments.float)
         for result in pool.map(work, arguments.kinds or tiny_models.architectures()):
             counts[result.outcome] += 1
-            print(f"{result.kind:36} {result.outcome:26} {result.detail}", flush=True)
+            print(f"{result.kind:36} {result.outcome:28} {result.detail}", flush=True)
     where = "plain PyTorch for the kernels" if arguments.float else torch.cuda.get_device_name()
     print(f"\nTransformers {transformers.__version__}, PyTorch {torch.__version__}, {where}")
     for outcome, count in counts.most_common():

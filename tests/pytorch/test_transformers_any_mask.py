@@ -1,4 +1,4 @@
-"""Layers that need the kernels' `mask` or `bias`. None may go to Transformers' own attention."""
+"""Layers that need the kernels' `mask` or `bias`. Only few queries may go to Transformers' own."""
 
 import gc
 import weakref
@@ -70,7 +70,7 @@ def test_a_mask_is_packed_once_for_all_layers_and_freed_with_its_pass(monkeypatc
 
 
 @pytest.mark.parametrize("compiled", [False, True])
-def test_t5s_position_bias(compiled):
+def test_t5s_position_bias(compiled, fallbacks):
     sizes = {"d_kv": 64, "d_ff": 64, "dropout_rate": 0, "initializer_factor": 0.7}
     sizes["feed_forward_proj"] = "gated-gelu"  # rounding would flip a ReLU's gradient by chance
     layers = {"num_hidden_layers": 2 - compiled, "num_decoder_layers": 2 - compiled}
@@ -83,8 +83,35 @@ def test_t5s_position_bias(compiled):
         model.encoder.block[0].layer[0].SelfAttention.relative_attention_bias for model in three
     ]
     assert_within_noise(*(table.weight.grad for table in tables))
+    assert not fallbacks
     if not compiled:
         assert_generates_alike(three, ids, mask)
+        assert "few queries" in fallbacks.pop()
+
+
+@pytest.mark.parametrize(
+    ("kind", "kv_heads", "padding", "is_left"),
+    [
+        ("llama", 2, "holes", True),
+        ("llama", 4, "left", True),
+        ("llama", 2, "left", False),
+        ("gemma2", 2, "holes", False),
+    ],
+)
+def test_few_queries_go_to_sdpa_where_they_would_be_slower(
+    kind, kv_heads, padding, is_left, fallbacks
+):
+    def last_logits(model):
+        cache = model(ids[:, :-2], mask[:, :-2]).past_key_values
+        assert not fallbacks
+        return model(ids[:, -2:], mask, past_key_values=cache).logits
+
+    (ours, *others), (ids, mask) = models(kind, num_key_value_heads=kv_heads), batch(padding)
+    with torch.no_grad():
+        wanted = [last_logits(model) for model in others]
+        assert_within_noise(last_logits(ours), *wanted)
+    assert ["few queries" in message for message in fallbacks] == [True] * is_left
+    fallbacks.clear()
 
 
 @pytest.mark.parametrize("compiled", [False, True])

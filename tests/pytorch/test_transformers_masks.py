@@ -50,10 +50,12 @@ def random_case(rng):
 
 def test_a_plan_computes_what_sdpa_does_with_the_same_mask(monkeypatch):
     """Plain PyTorch stands in for the kernels, so that there can be many cases."""
+    from attntune.integrations.transformers import layer as layers
     from attntune.integrations.transformers import masks as planning
     from benchmarks.architectures import instrumented
 
     monkeypatch.setattr(planning, "LONGEST_MASKED", 10)  # so that both ways come up
+    monkeypatch.setattr(layers, "MAX_DECODE_TOKENS", 0)  # and none goes to SDPA
     rng, layer = random.Random(0), transformers.AttentionInterface()
     cases = 600
     with instrumented("cpu", stand_in=True) as (calls, _):
@@ -111,8 +113,11 @@ def test_a_mask_that_a_model_changes_has_no_plan():
     ("kind", "outcome"),
     [
         *((kind, "kernels") for kind in ("gpt2", "qwen3_moe", "deepseek_v3", "whisper", "vit")),
-        ("pegasus_x", "kernels"),  # its decoder's layers are not marked as causal
-        ("t5", "kernels"),
+        (
+            "pegasus_x",
+            "kernels but for few queries",
+        ),  # its decoder's layers are not marked as causal
+        ("t5", "kernels but for few queries"),
         ("bloom", "Transformers"),
         ("mamba", "no attention"),
     ],

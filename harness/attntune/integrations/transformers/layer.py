@@ -11,13 +11,15 @@ from attntune.integrations.transformers.calls import repeated_step
 from attntune.integrations.transformers.documents import are_offsets_for, narrow_mask, packed_plan
 from attntune.integrations.transformers.fallback import is_causal, transformers_attention
 from attntune.integrations.transformers.lazy_mask import built
-from attntune.integrations.transformers.plans import Dense, MaskPlan, Plan, SameKeys
+from attntune.integrations.transformers.plans import Dense, MaskPlan, Plan, Ragged, SameKeys
+from attntune.problem import MAX_DECODE_TOKENS
 
 # These change the result. Most other extra arguments are the whole model's, passed down to all.
 _UNSUPPORTED = ("sinks", "head_mask", "indices", "block_indices")
 _SPECIAL = frozenset(
     (*_UNSUPPORTED, "position_bias", "output_attentions", "cu_seq_lens_q", "softcap", "s_aux")
 )
+FEW_QUERIES = "it has few queries and a mask or a bias, which the decode kernel does not take"
 
 
 def attention_layer(
@@ -42,13 +44,16 @@ def attention_layer(
         q = q.expand(k.shape[0], -1, -1, -1)
     is_packed = extras.get("cu_seq_lens_q") is not None and are_offsets_for(module, q, k)
     sinks = extras.get("s_aux")
-    if not (reason := _why_unsupported(q, k, v, mask, extras)):
+    if extras.get("position_bias") is not None and _is_decode_for_sdpa(q, extras):
+        reason: str | None = FEW_QUERIES  # ahead of any work on the bias
+    elif not (reason := _why_unsupported(q, k, v, mask, extras)):
         trains = bool(dropout) or (
             torch.is_grad_enabled()
             and (q.requires_grad or k.requires_grad or v.requires_grad or _is_trained(sinks))
         )
         plan, bias = _plan_of(mask, module, q, k, v, extras, is_packed, trains)
-        reason = _why_no_kernel(plan, q, v, bias, trains)
+        is_slow = _decodes_slowly(plan, q, k, bias) and _is_decode_for_sdpa(q, extras)
+        reason = FEW_QUERIES if is_slow else _why_no_kernel(plan, q, v, bias, trains)
     if reason:
         mask = narrow_mask(built(mask), module, q, extras) if is_packed else built(mask)
         extras |= {"dropout": dropout, "scaling": scaling}
@@ -64,6 +69,23 @@ def attention_layer(
     if trains:
         options |= {"dropout": dropout, "deterministic": bool(extras.get("deterministic"))}
     return plan.attend(q, k, v, **options), None
+
+
+def _is_decode_for_sdpa(q: Any, extras: dict[str, Any]) -> bool:
+    """A softcap or sinks would go to eager attention, which launches many kernels itself."""
+    is_sdpas = extras.get("softcap") is None and extras.get("s_aux") is None
+    return is_sdpas and bool(q.shape[-2] <= MAX_DECODE_TOKENS)
+
+
+def _decodes_slowly(plan: Plan, q: Any, k: Any, bias: Any) -> bool:
+    """A mask or a bias needs a prefill kernel, which gives each head's keys to one thread block.
+
+    A ragged call copies a cache. With grouped heads, Transformers makes larger copies for SDPA.
+    """
+    if isinstance(plan, Ragged):
+        is_cache = q.shape[2] < k.shape[2] and k.stride(1) > k.stride(2)
+        return bool(is_cache and q.shape[1] == k.shape[1])
+    return bias is not None or (isinstance(plan, Dense) and plan.keep is not None)
 
 
 def _is_trained(tensor: Any) -> bool:
