@@ -8,7 +8,7 @@ from attntune.problem.features import (
     Feature,
     TensorArgument,
 )
-from attntune.problem.problem import Problem, has_latent_dims
+from attntune.problem.problem import Problem
 from attntune.problem.sizes import (
     MAX_DECODE_TOKENS,
     MAX_HEAD_DIM,
@@ -19,6 +19,7 @@ from attntune.problem.sizes import (
     Sizes,
     Window,
     entry_sizes,
+    has_latent_dims,
     length_class,
     size_class,
     why_not_wide_dims,

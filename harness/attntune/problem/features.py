@@ -210,6 +210,7 @@ _RECORDS = (
 )
 FEATURES = {feature.name: feature for feature in _RECORDS}
 COMPILED = {name: feature for name, feature in FEATURES.items() if feature.compiled}
+WITH_VALUES = [feature for feature in _RECORDS if feature.value]
 
 _SCALES = (TensorArgument(f"{side}_scales", ("batch, kv_heads",), ("fp32",)) for side in "qkv")
 # All that a call takes besides q, k, v and its results.

@@ -5,14 +5,12 @@ from collections import Counter
 from dataclasses import dataclass, replace
 from typing import Any
 
-from attntune.errors import InputError
-from attntune.problem.features import COMPILED, FEATURES
+from attntune.problem.checks import check_combinations, check_values
+from attntune.problem.features import COMPILED, FEATURES, WITH_VALUES
 from attntune.problem.sizes import (
     MAX_DECODE_TOKENS,
-    MAX_HEAD_DIM,
     MAX_LENGTH,
     MAX_ROW_BLOCKS,
-    PAGE_SIZES,
     Shape,
     Sizes,
     Window,
@@ -20,8 +18,6 @@ from attntune.problem.sizes import (
 )
 from attntune.problem.types import Accumulate, Dtype, KvDtype, Op, Quantize, TensorDtype, bytes_of
 from attntune.problem.variant import Variant
-
-_WITH_VALUES = [feature for feature in FEATURES.values() if feature.value]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -66,92 +62,9 @@ class Problem:
     cached: bool = False  # whether the keys are in a cache, paged or not
 
     def __post_init__(self) -> None:
-        self._validate()
+        check_values(self)
         self._normalize()
-        self._validate_precision()
-        self._validate_training()
-        self._validate_mask_and_bias()
-        self._validate_latent()
-
-    def _validate(self) -> None:
-        sizes = (self.batch, self.seqlen, self.heads, self.kv_heads, self.head_dim, self.value_dim)
-        if min(sizes) < 1:
-            raise InputError("batch, seqlen, head counts and head dims must be at least 1.")
-        if self.accumulate == "fp16" and self.dtype != "fp16":
-            raise InputError(f"accumulate = 'fp16' needs fp16 inputs, not {self.dtype}.")
-        if self.kv_len < 0:
-            raise InputError("kv_len must not be negative.")
-        if self.heads % self.kv_heads:
-            raise InputError(
-                f"heads ({self.heads}) must be a whole multiple of kv_heads ({self.kv_heads})."
-            )
-        for feature in _WITH_VALUES:
-            if (value := getattr(self, feature.name)) and (reason := feature.why_invalid(value)):
-                raise InputError(reason)
-        if self.op == "decode" and self.seqlen > MAX_DECODE_TOKENS:
-            raise InputError(
-                f"decode takes up to {MAX_DECODE_TOKENS} query tokens a sequence, not "
-                f"{self.seqlen}. Give the context's length as kv_len, or set op = 'prefill'."
-            )
-        if self.page_size is not None and self.page_size not in PAGE_SIZES:
-            raise InputError(f"page_size must be a power of two up to 256, not {self.page_size}.")
-        for name, longest in (("seqlen", self.seqlen), ("kv_len", self.kv_len)):
-            lengths = getattr(self, f"{name}s")
-            if lengths is not None and len(lengths) != self.batch:
-                raise InputError(f"{name}s has {len(lengths)} lengths for a batch of {self.batch}.")
-            # Over pages it may be a looser bound, as a call's hints are under a CUDA graph.
-            shortest = min(longest, 1) if self.page_size else longest
-            if lengths and not (shortest <= max(lengths) <= longest and min(lengths) >= 0):
-                raise InputError(f"{name}s must lie from 0 to {name} ({longest}), and reach it.")
-
-    def _validate_precision(self) -> None:
-        if self.quantize and self.dtype == "e4m3":
-            raise InputError("quantize is for 16-bit tensors, and these are e4m3. Leave it out.")
-        if self.out_dtype and self.dtype != "e4m3":
-            raise InputError(
-                f"out_dtype is {self.out_dtype}, and {self.dtype} inputs give {self.dtype}. Only "
-                "e4m3 inputs have a choice."
-            )
-        if self.eight_bit and self.cached:
-            raise InputError(
-                "dtype = 'e4m3' and quantize are for prefill without a cache. For a cache in 8 "
-                "bits, keep dtype at 16, and set kv_dtype and perhaps fp8_queries."
-            )
-        if self.fp8_queries and self.kv_dtype != "e4m3":
-            raise InputError("fp8_queries needs a cache with kv_dtype = 'e4m3'.")
-        if self.packed_kv and not self.cached:
-            raise InputError("packed_kv is a layout of a KV cache. Set page_size, or leave it out.")
-        if self.eight_bit and self.accumulate == "fp16":
-            raise InputError("accumulate = 'fp16' does not go with quantize. Leave one out.")
-
-    def _validate_training(self) -> None:
-        if self.dropout or self.op == "backward":
-            what = "The backward pass" if self.op == "backward" else "dropout"
-            if self.eight_bit:
-                raise InputError(f"{what} is for fp16 and bf16, without quantize.")
-            if self.cached:
-                raise InputError(
-                    f"{what} takes no KV cache. Leave out pages, kv_dtype and op = 'decode', and "
-                    "give a ragged batch its seqlens."
-                )
-
-    def _validate_mask_and_bias(self) -> None:
-        if (self.mask or self.bias) and (self.ragged or self.cached or self.eight_bit):
-            raise InputError(
-                "mask and bias are for dense batches in fp16 or bf16. They do not go with a ragged "
-                "batch, a KV cache, e4m3 or quantize."
-            )
-        if self.draft_mask and not self.cached:
-            raise InputError("draft_mask is for a KV cache. Set page_size, or leave it out.")
-
-    def _validate_latent(self) -> None:
-        if self.latent and not (self.cached and has_latent_dims(self.head_dim, self.value_dim)):
-            raise InputError(
-                f"latent needs a KV cache, a head_dim over {MAX_HEAD_DIM} and a smaller "
-                "head_dim_v, such as 576 and 512."
-            )
-        if self.latent and self.packed_kv:
-            raise InputError("latent and packed_kv are two layouts of a cache. Leave one out.")
+        check_combinations(self)
 
     def _normalize(self) -> None:
         """Two ways to write one problem must compare equal."""
@@ -260,7 +173,7 @@ class Problem:
         changes["op"] = self.served_as
         changes |= {"scale": None, "seqlens": None, "kv_lens": None, "packed_kv": False}
         changes["kept_pairs"] = None
-        changes |= {f.name: f.tuned_as for f in _WITH_VALUES if f.tuned_as and f.is_on(self)}
+        changes |= {f.name: f.tuned_as for f in WITH_VALUES if f.tuned_as and f.is_on(self)}
         same = all(getattr(self, name) == value for name, value in changes.items())
         return self if same else replace(self, **changes)
 
@@ -439,11 +352,6 @@ class Problem:
         if heads * (batch * math.ceil(rows / 16) + self.ragged * self.batch) > MAX_ROW_BLOCKS:
             return f"a call is limited to {MAX_ROW_BLOCKS:,} blocks of 16 rows"
         return None
-
-
-def has_latent_dims(head_dim: int, value_dim: int) -> bool:
-    """A call over a cache with such dims is latent attention, so its V must be a view of its K."""
-    return head_dim > max(MAX_HEAD_DIM, value_dim)
 
 
 def _pairs_below(reach: int, queries: int, keys: int) -> int:

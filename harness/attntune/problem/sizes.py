@@ -55,6 +55,11 @@ def _whole_tiles(length: int) -> int:
     return -(-length // step) * step
 
 
+def has_latent_dims(head_dim: int, value_dim: int) -> bool:
+    """A call over a cache with such dims is latent attention, so its V must be a view of its K."""
+    return head_dim > max(MAX_HEAD_DIM, value_dim)
+
+
 def why_not_wide_dims(head_dim: int, value_dim: int) -> str | None:
     """For dims past MAX_HEAD_DIM: what a kernel takes, if it is not these."""
     dims = zip((head_dim, value_dim), MAX_WIDE_DIMS, strict=True)
