@@ -1,7 +1,6 @@
 """`scaled_dot_product_attention` and `register_sdpa`, held to PyTorch's own function."""
 
 import contextlib
-import functools
 import threading
 
 import pytest
@@ -10,10 +9,9 @@ import attntune
 from attntune.workloads import recording
 from attntune.workloads.study import load_study
 from tests.support.pytorch import DEVICE, randn, torch, torch_device
-from tests.support.sdpa import F, assert_as_pytorchs, calls, qkv, results_of, routing
+from tests.support.sdpa import F, assert_as_pytorchs, bound_before, calls, qkv, results_of, routing
 
 pytestmark = pytest.mark.usefixtures(torch_device.__name__, calls.__name__)
-bound_before = F.scaled_dot_product_attention
 FORWARD, BOTH = ["prefill"], ["prefill", "backward"]
 
 
@@ -102,6 +100,17 @@ def test_autocast_casts_every_type_as_for_pytorchs_own(sdpa, calls):
     with torch.autocast(DEVICE, torch.bfloat16):
         out = sdpa(q.float(), k.half().to(q.dtype).half(), v)
     assert torch.equal(out, sdpa(q, k.half().to(q.dtype), v)) and calls.ops() == 2 * FORWARD
+
+
+def test_later_calls_of_another_type_are_not_examined(sdpa, calls, monkeypatch):
+    wide = qkv(dtype=torch.float32)
+    wanted = sdpa(*wide, is_causal=True, scale=0.3)
+    calls.assert_left("torch.float32")
+    with torch.autocast(DEVICE, torch.bfloat16):
+        sdpa(*wide)
+    assert calls.ops() == ["prefill"]
+    monkeypatch.setattr(routing, "attend", None)
+    assert torch.equal(sdpa(*wide, is_causal=True, scale=0.3), wanted)
 
 
 def test_inference_mode_and_an_output_that_is_changed_in_place(sdpa, calls):
@@ -194,135 +203,6 @@ def test_a_second_derivative_names_the_way_to_get_one(sdpa):
         penalty(*qkv(grad=True)).backward()
     with torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.MATH):
         penalty(*qkv(grad=True)).backward()
-
-
-def _under(context, function):
-    with context:
-        return function(*qkv())
-
-
-def _counting_flops():
-    from torch.utils.flop_counter import FlopCounterMode
-
-    return FlopCounterMode(display=False)
-
-
-def _only_math():
-    return torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.MATH)
-
-
-NOT_OURS = {
-    "torch.float32": lambda f: f(*qkv(dtype=torch.float32)),
-    "head dim": lambda f: f(*[randn(1, 1, 8, 640)] * 3),
-    "vmap": lambda f: torch.func.grad(lambda q: f(q, q, q).sum().float())(qkv()[0]),
-    "dispatch mode": lambda f: _under(_counting_flops(), f),
-    "other back ends": lambda f: _under(_only_math(), f),
-    "second derivative": lambda f: f(*[randn(3, 40, 64, grad=True)] * 3),
-    "dropout must be": lambda f: f(*qkv(), dropout_p=1.0),
-}
-
-
-@pytest.fixture
-def without_cudnn():
-    """It refuses a dropout of 1, and PyTorch 2.11 crashes if a refused call is repeated."""
-    backends = torch.nn.attention.SDPBackend
-    others = [backends.FLASH_ATTENTION, backends.EFFICIENT_ATTENTION, backends.MATH]
-    with torch.nn.attention.sdpa_kernel(others):
-        yield
-
-
-@pytest.mark.parametrize("words", NOT_OURS)
-def test_what_is_not_ours_goes_to_pytorch_and_the_log(words, calls, without_cudnn):
-    def result(function):
-        calls.forget()
-        torch.manual_seed(0)
-        return NOT_OURS[words](function)
-
-    wanted = result(bound_before)
-    assert_same = functools.partial(torch.testing.assert_close, expected=wanted, equal_nan=True)
-    assert_same(result(attntune.scaled_dot_product_attention))
-    calls.assert_left(words)
-    with attntune.register_sdpa():
-        assert_same(result(bound_before))
-    calls.assert_left(words)
-
-
-def test_later_calls_of_another_type_are_not_examined(sdpa, calls, monkeypatch):
-    wide = qkv(dtype=torch.float32)
-    wanted = sdpa(*wide, is_causal=True, scale=0.3)
-    calls.assert_left("torch.float32")
-    with torch.autocast(DEVICE, torch.bfloat16):
-        sdpa(*wide)
-    assert calls.ops() == FORWARD
-    monkeypatch.setattr(routing, "attend", None)
-    assert torch.equal(sdpa(*wide, is_causal=True, scale=0.3), wanted)
-
-
-def test_a_direct_call_on_the_cpu_goes_to_pytorch_and_the_log(calls, monkeypatch):
-    monkeypatch.setattr(routing.support, "KERNEL_DEVICE", "cuda")
-    tensors = [x.cpu() for x in qkv()]
-    assert torch.equal(attntune.scaled_dot_product_attention(*tensors), bound_before(*tensors))
-    calls.assert_left("not on an NVIDIA GPU")
-
-
-def _jagged(function):
-    rows = torch.nested.nested_tensor([randn(5, 2, 64), randn(9, 2, 64)], layout=torch.jagged)
-    return function(*[rows.transpose(1, 2)] * 3).values()
-
-
-def _nested(function):
-    rows = torch.nested.nested_tensor([randn(2, 5, 64), randn(2, 9, 64)])
-    return function(rows, rows, rows).contiguous().to_padded_tensor(0)
-
-
-def _bottom_right(function):
-    from torch.nn.attention.bias import causal_lower_right
-
-    return function(*qkv(20, 40, dtype=torch.float32), causal_lower_right(20, 40))
-
-
-@pytest.mark.filterwarnings("ignore::UserWarning")
-@pytest.mark.parametrize(
-    "use",
-    [
-        _jagged,
-        _nested,
-        _bottom_right,
-        lambda f: torch.vmap(f)(*[randn(3, 2, 2, 40, 64)] * 3),
-        lambda f: f(*[torch.ones(1, 2, 8, 64, device="meta")] * 3).new_ones(1, device="cpu"),
-    ],
-)
-def test_other_kinds_of_tensors_get_pytorchs_result(use, calls):
-    def result(function):
-        torch.manual_seed(0)
-        return use(function)
-
-    wanted = result(bound_before)
-    assert torch.equal(result(attntune.scaled_dot_product_attention), wanted)
-    with attntune.register_sdpa():
-        assert torch.equal(result(bound_before), wanted)
-    assert not calls.ours
-
-
-@pytest.mark.parametrize(
-    "arguments",
-    [
-        lambda: (qkv(heads=4), {}),
-        lambda: (qkv(heads=3), {"enable_gqa": True}),
-        lambda: ([*qkv()[:2], qkv()[2].half()], {}),
-        lambda: ([qkv()[0][..., :32], *qkv()[1:]], {}),
-        lambda: ([qkv()[0], None, None], {}),
-        lambda: (qkv(), {"is_causal": "yes"}),
-        lambda: (qkv(), {"scale": [1.0]}),
-    ],
-)
-def test_a_wrong_call_gets_pytorchs_error(arguments, without_cudnn):
-    tensors, options = arguments()
-    with pytest.raises((RuntimeError, TypeError)) as wanted:
-        bound_before(*tensors, **options)
-    with pytest.raises(wanted.type) as found, attntune.register_sdpa():
-        attntune.scaled_dot_product_attention(*tensors, **options)
-    assert str(found.value).replace(" (position 6)", "") == str(wanted.value)
 
 
 def test_a_table_that_is_missing_is_an_error_and_no_fallback(sdpa, monkeypatch, tmp_path):

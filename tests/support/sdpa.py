@@ -8,6 +8,7 @@ from attntune.runtime.plans import PreparedCall
 from tests.support.pytorch import randn, torch
 
 F = torch.nn.functional
+bound_before = F.scaled_dot_product_attention
 
 
 class Calls:
