@@ -2,6 +2,7 @@
 
 import copy
 import ctypes
+import functools
 from typing import Any, Generic, TypeVar
 
 from attntune.gpu.driver import api, checked
@@ -31,6 +32,12 @@ class Arguments(Generic[Struct]):
 
 def _launch_dependent(function: Any, *arguments: int) -> Any:
     """cuLaunchKernel, for a kernel that may start before the stream's previous one has ended."""
+    return api().cuLaunchKernelEx(_dependent_config(*arguments[:8]), function, *arguments[8:])
+
+
+@functools.lru_cache(maxsize=256)
+def _dependent_config(*arguments: int) -> Any:
+    """Filling the driver's structs takes microseconds, and a launch only reads them."""
     cuda = api()
     overlap = cuda.CUlaunchAttribute()
     overlap.id = cuda.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
@@ -38,9 +45,9 @@ def _launch_dependent(function: Any, *arguments: int) -> Any:
     config = cuda.CUlaunchConfig()
     config.gridDimX, config.gridDimY, config.gridDimZ = arguments[:3]
     config.blockDimX, config.blockDimY, config.blockDimZ = arguments[3:6]
-    config.sharedMemBytes, config.hStream, pointers, extra = arguments[6:]
+    config.sharedMemBytes, config.hStream = arguments[6:]
     config.attrs, config.numAttrs = [overlap], 1
-    return cuda.cuLaunchKernelEx(config, function, pointers, extra)
+    return config
 
 
 class Kernel:
