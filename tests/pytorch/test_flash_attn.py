@@ -1,7 +1,5 @@
 """attntune.flash_attn, held to flash-attn 2's signatures and conventions."""
 
-import inspect
-
 import numpy as np
 import pytest
 
@@ -18,6 +16,7 @@ from tests.support.pytorch import (
     torch_device,
 )
 from tests.support.rotary import rotated
+from tests.support.signatures import signatures_of
 
 pytestmark = pytest.mark.usefixtures(torch_device.__name__)
 flash = attntune.flash_attn
@@ -44,13 +43,7 @@ SIGNATURES = {
 
 
 def test_the_signatures_are_flash_attns():
-    def spelled(p):
-        assert p.kind == p.POSITIONAL_OR_KEYWORD
-        return p.name if p.default is p.empty else f"{p.name}={p.default}".replace(" ", "")
-
-    signatures = {name: inspect.signature(getattr(flash, name)) for name in flash.__all__}
-    found = {name: " ".join(map(spelled, s.parameters.values())) for name, s in signatures.items()}
-    assert found == SIGNATURES
+    assert signatures_of(flash) == SIGNATURES
 
 
 def packed_as(packing, q, k, v):

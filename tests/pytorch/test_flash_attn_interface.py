@@ -1,6 +1,5 @@
 """attntune.flash_attn_interface, held to FlashAttention-3's signatures and conventions."""
 
-import inspect
 import itertools
 import random
 
@@ -10,6 +9,7 @@ import attntune
 from tests.support.pytorch import DEVICE, host, ints, randn, torch, torch_device
 from tests.support.rotary import rotated
 from tests.support.sdpa import assert_within_noise, plain_attention
+from tests.support.signatures import signatures_of
 
 pytestmark = pytest.mark.usefixtures(torch_device.__name__)
 flash = attntune.flash_attn_interface
@@ -38,13 +38,7 @@ SIGNATURES = {
 
 
 def test_the_signatures_are_flashattention_3s():
-    def spelled(p):
-        assert p.kind == p.POSITIONAL_OR_KEYWORD
-        return p.name if p.default is p.empty else f"{p.name}={p.default}".replace(" ", "")
-
-    signatures = {name: inspect.signature(getattr(flash, name)) for name in flash.__all__}
-    found = {name: " ".join(map(spelled, s.parameters.values())) for name, s in signatures.items()}
-    assert found == SIGNATURES
+    assert signatures_of(flash) == SIGNATURES
 
 
 def seen(q_len, kv_len, causal=False, window_size=(-1, -1), attention_chunk=0):

@@ -2,9 +2,10 @@
 
 import logging
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from attntune.backends.base import KnobValue, knob, spell
 from attntune.backends.families import masking
@@ -302,6 +303,34 @@ class WgmmaFamily(Family[SomeKnobs]):
             boxes=layout.boxes,
         )
 
+    def first_legal(
+        self,
+        shapes: Iterable[tuple[int, int, int, int, str]],
+        variant: Variant,
+        uneven: bool,
+        ping_pong: bool,
+        **own: Any,
+    ) -> list[SomeKnobs]:
+        """The standard knobs of the first shape that is legal, if any. Tiles that are `uneven` in
+        length are grouped for the L2, and `ping_pong` counts only with several consumers."""
+        candidates = (
+            self.knobs_type(
+                query_tile=query_tile,
+                key_tile=key_tile,
+                stages=stages,
+                query_stages=query_stages,
+                query_source=query_source,
+                ping_pong=ping_pong and query_tile > _GROUP_ROWS,
+                lazy_rescale=True,
+                tile_order="dynamic",
+                l2_group_mb=16 if uneven else 0,
+                pack_heads=packing_pays(variant),
+                **own,
+            )
+            for query_tile, key_tile, stages, query_stages, query_source in shapes
+        )
+        return [knobs for knobs in candidates if not self.why_illegal(knobs, variant)][:1]
+
     def summary(self, knobs: SomeKnobs) -> str:
         words = (
             f"{knobs.query_tile}x{knobs.key_tile}",
@@ -341,22 +370,7 @@ class PrefillWgmma(WgmmaFamily[Knobs]):
         uneven = variant.variable_lengths or variant.has("mask")
         found: list[Knobs] = []
         for shapes in (_DROPOUT_SHAPES,) if variant.has("dropout") else lists:
-            candidates = (
-                Knobs(
-                    query_tile=query_tile,
-                    key_tile=key_tile,
-                    stages=stages,
-                    query_stages=query_stages,
-                    query_source=query_source,
-                    ping_pong=query_tile > _GROUP_ROWS,
-                    lazy_rescale=True,
-                    tile_order="dynamic",
-                    l2_group_mb=16 if causal or uneven else 0,
-                    pack_heads=packing_pays(variant),
-                )
-                for query_tile, key_tile, stages, query_stages, query_source in shapes
-            )
-            found += [knobs for knobs in candidates if not self.why_illegal(knobs, variant)][:1]
+            found += self.first_legal(shapes, variant, causal or uneven, ping_pong=True)
         if not why_not_packed(variant):
             found += [replace(knobs, pack_heads=True) for knobs in found]
         return [_with_room(knobs, variant) for knobs in found]

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from attntune.backends.base import knob
 from attntune.backends.families import prefill_wgmma
 from attntune.backends.families.family import SHARED_FEATURES
-from attntune.backends.families.grids import ceil_div, packing_pays
+from attntune.backends.families.grids import ceil_div
 from attntune.backends.families.operands import Operands, why_not_eight_bit
 from attntune.backends.families.params import LaunchPlan
 from attntune.backends.families.preparation import Preparation
@@ -47,25 +47,15 @@ class PrefillWgmma8(prefill_wgmma.WgmmaFamily[Knobs]):
     def standard_knobs(self, variant: Variant, causal: bool) -> list[Knobs]:
         found: list[Knobs] = []
         for shapes in _STANDARD_SHAPES:
-            candidates = (
-                Knobs(
-                    query_tile=query_tile,
-                    key_tile=key_tile,
-                    stages=stages,
-                    query_stages=query_stages,
-                    query_source=query_source,
-                    ping_pong=False,
-                    lazy_rescale=True,
-                    tile_order="dynamic",
-                    l2_group_mb=16 if causal or variant.variable_lengths else 0,
-                    pack_heads=packing_pays(variant),
-                    flush_keys=4096,
-                    convert_weights=variant.head_dim + variant.value_dim > 128,
-                    rough_eighths=0,
-                )
-                for query_tile, key_tile, stages, query_stages, query_source in shapes
+            found += self.first_legal(
+                shapes,
+                variant,
+                causal or variant.variable_lengths,
+                ping_pong=False,
+                flush_keys=4096,
+                convert_weights=variant.head_dim + variant.value_dim > 128,
+                rough_eighths=0,
             )
-            found += [knobs for knobs in candidates if not self.why_illegal(knobs, variant)][:1]
         return found
 
     def eight_bit_defines(self, knobs: Knobs) -> dict[str, int]:

@@ -50,6 +50,20 @@ class CacheScales:
         return [rows[:batch] for rows in self._rows]
 
 
+def unsized_problem(impl: Any, dtype: Any, **features: Any) -> Problem:
+    """A call of one token by the layer that `impl` computes."""
+    return Problem(
+        dtype=dtype_name("dtype", dtype),  # type: ignore[arg-type]
+        batch=1,
+        seqlen=1,
+        kv_len=1,
+        heads=impl.num_heads,
+        head_dim=impl.head_size,
+        kv_dtype="e4m3" if impl.scales else None,
+        **features,
+    )
+
+
 class AttntuneImpl(AttentionImpl):  # type: ignore[misc]
     supports_dcp = False
 
@@ -85,21 +99,16 @@ class AttntuneImpl(AttentionImpl):  # type: ignore[misc]
 
     def as_problem(self, dtype: Any, page_size: int, causal: bool) -> Problem:
         """The layer's calls, without their sizes."""
-        return Problem(
-            dtype=dtype_name("dtype", dtype),  # type: ignore[arg-type]
-            batch=1,
-            seqlen=1,
-            kv_len=1,
-            heads=self.num_heads,
+        return unsized_problem(
+            self,
+            dtype,
             kv_heads=self.num_kv_heads,
-            head_dim=self.head_size,
             causal=causal,
             scale=None if self.scale == self.head_size**-0.5 else self.scale,
             window=self._window,
             softcap=self.logits_soft_cap,
             alibi=self.alibi_slopes is not None,
             sinks=self.sinks is not None,
-            kv_dtype="e4m3" if self.scales else None,
             page_size=page_size if self.has_cache else None,
             packed_kv=self.has_cache,
         )

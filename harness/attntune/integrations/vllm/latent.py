@@ -16,11 +16,11 @@ from vllm.v1.attention.backend import AttentionCGSupport, AttentionType
 
 from attntune.errors import InputError
 from attntune.integrations.pytorch.arrays import TORCH
-from attntune.integrations.vllm.attention import FP8_CACHES, CacheScales
+from attntune.integrations.vllm.attention import FP8_CACHES, CacheScales, unsized_problem
 from attntune.integrations.vllm.backend import AttntuneBackend
 from attntune.integrations.vllm.metadata import AttntuneMetadataBuilder
 from attntune.problem import MAX_DECODE_TOKENS, Problem, has_latent_dims
-from attntune.runtime.call import Call, dtype_name
+from attntune.runtime.call import Call
 from attntune.runtime.execute import forward
 
 
@@ -37,19 +37,14 @@ class AttntuneLatentImpl(MLACommonImpl):  # type: ignore[misc]
 
     def as_problem(self, dtype: Any, page_size: int, causal: bool) -> Problem:
         """The layer's decodes, without their sizes."""
-        return Problem(
-            dtype=dtype_name("dtype", dtype),  # type: ignore[arg-type]
-            batch=1,
-            seqlen=1,
-            kv_len=1,
-            heads=self.num_heads,
+        return unsized_problem(
+            self,
+            dtype,
             kv_heads=1,
-            head_dim=self.head_size,
             head_dim_v=self.kv_lora_rank,
             latent=has_latent_dims(self.head_size, self.kv_lora_rank),
             causal=causal,
             scale=self.scale,
-            kv_dtype="e4m3" if self.scales else None,
             page_size=page_size,
         )
 
