@@ -239,7 +239,7 @@ def compare(kind: str, device: str, stand_in: bool = False) -> Result:
     limit = 0.002 if stand_in else 0.02
     if worst > limit and (stand_in or worst > 3 * _fp16_noise(reference, runs)):
         return Result(kind, "DIFFERS", detail)
-    if calls and messages and all(layer.FEW_QUERIES in message for message in messages):
+    if messages and all(layer.FEW_QUERIES in message for message in messages):
         return Result(kind, "kernels but for few queries", detail)
     if calls:
         return Result(kind, "kernels and Transformers" if messages else "kernels", detail)
