@@ -2,11 +2,13 @@
 
 import ctypes
 import functools
+import itertools
 import math
+import threading
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from attntune.backends.families.grids import ceil_div
+from attntune.backends.families.grids import ceil_div, round_up
 from attntune.backends.families.helpers import HELPER_THREADS, MASK_SMEM_BYTES, mask_spec
 from attntune.backends.families.masking import CELL_SIZE, CELL_WORDS, MAX_CELLS, index_words
 from attntune.errors import InputError
@@ -23,6 +25,7 @@ from attntune.runtime.views import broadcast_shape, require_broadcastable, witho
 Shape = tuple[int, ...]
 Allocate = Callable[[Shape, str, int, int], Allocation]
 _BLOCKS_PER_SM = 8
+_WORD_BYTES, _ALIGNED_WORDS = 4, 64
 
 
 class _PackParams(ctypes.Structure):
@@ -63,24 +66,39 @@ def dense_view(view: View) -> View:
     return without_repeats(view)
 
 
+class _PerThread(threading.local):
+    """A launch releases the GIL before the driver has copied the struct."""
+
+    def __init__(self, params: _PackParams) -> None:
+        self.arguments = Arguments.of(params)
+
+
 class Packer:
-    """The launches that pack boolean masks of one layout, which `dense_view` gives."""
+    """The launches that pack boolean masks of one layout, which `dense_view` gives.
+
+    MASK_TENSORS may share one buffer of `words` int32s, in which they begin at `starts`.
+    """
 
     def __init__(self, device: Device, shape: Shape, strides: Shape, may_compile: bool) -> None:
         require_within_limits(shape)
         self.device, self.shapes = device, tensor_shapes(shape)
         cells = self.shapes[0]
-        self._params = _PackParams(strides=strides, sizes=shape, bands=cells[2:])
+        sizes = (round_up(math.prod(each), _ALIGNED_WORDS) for each in self.shapes)
+        *self.starts, self.words = itertools.accumulate(sizes, initial=0)
+        self._this_thread = _PerThread(_PackParams(strides=strides, sizes=shape, bands=cells[2:]))
         blocks = ceil_div(math.prod(cells), HELPER_THREADS // WARP_THREADS)
         with device.current():
             self._launches = _launches(device, cells, blocks, may_compile)
+
+    def addresses_in(self, buffer: int) -> list[int]:
+        return [buffer + _WORD_BYTES * start for start in self.starts]
 
     def run(self, keep: int, addresses: Sequence[int], stream: int) -> None:
         """From the booleans' address to those of MASK_TENSORS."""
         if not self.device.is_current():
             with self.device.current():
                 return self.run(keep, addresses, stream)
-        arguments = Arguments.of(self._params)
+        arguments = self._this_thread.arguments
         params = arguments.fields
         params.keep, params.mask_cells, params.mask_index, params.mask_bits = keep, *addresses
         for kernel, blocks in self._launches:

@@ -4,6 +4,7 @@ A view of a tensor costs a tenth of a whole call, and a node of autograd more. S
 the tensors' addresses and their layouts with two axes swapped, and nothing is transposed.
 """
 
+import math
 import operator
 import threading
 from dataclasses import dataclass
@@ -20,6 +21,7 @@ from attntune.runtime.execute import execute, prepare_as, prepared_as, saved_res
 Names = tuple[str, ...]
 _OUT, _GRADIENTS = ("out",), ("dq", "dk", "dv")
 _BY_HEAD = frozenset(("q", "k", "v", "out", "d_out", *_GRADIENTS))
+_MASK = 3  # its place among a call's tensors
 _swap = operator.itemgetter(0, 2, 1, 3)
 _state = threading.local()
 
@@ -37,20 +39,20 @@ def attend(route: Route, tensors: Tensors, addresses: list[int], trains: bool) -
     if _state.__dict__.get("in_backend"):
         return None
     if packer := route.packer:
-        keep = tensors.pop("mask")
-        packed = [keep.new_empty(shape, dtype=torch.int32) for shape in packer.shapes]
-        tensors.update(zip(MASK_TENSORS, packed, strict=True))
-        booleans, addresses[3:] = addresses[3], TORCH.addresses(packed)
-        packer.run(booleans, addresses[3:], TORCH.current_stream(packer.device.ordinal))
+        keep = tensors["mask"]
+        tensors["mask"] = packed = keep.new_empty(packer.words, dtype=torch.int32)
+        addresses[_MASK:] = TORCH.addresses([packed])
+        stream = TORCH.current_stream(packer.device.ordinal)
+        packer.run(keep.data_ptr(), packer.addresses_in(addresses[_MASK]), stream)
     if route.call.dropout:
         import attntune.integrations.pytorch.dropout as dropout
 
         tensors["seed"] = dropout.new_seed(tensors["q"])
         addresses += TORCH.addresses([tensors["seed"]])
     if trains:
-        return Attntune.apply((route, tensors, addresses), *tensors.values())
+        return _apply((route, tensors, addresses), *tensors.values())
     out = empty_output(tensors["q"], tensors["v"].shape[3])
-    return _launch(route, route.call, tensors, addresses, _OUT, [out])[0]
+    return _launch(route, route, tensors, addresses, _OUT, [out])[0]
 
 
 def empty_output(q: Any, dim: int) -> Any:
@@ -63,19 +65,34 @@ def empty_output(q: Any, dim: int) -> Any:
 
 def _launch(
     alias: object,
-    call: Call,
+    route: Route,
     tensors: Tensors,
     addresses: list[int],
     names: Names,
     results: list[Any],
 ) -> list[Any]:
-    """Fills the results, or gives others of the same layouts."""
-    prepared = prepared_as(alias) or _prepare(alias, call, tensors, names, results)
-    if prepared is None:
-        return _launch_preferred(call, tensors, names, results)
+    """Fills the results, or gives others of the same layouts. A mask is one packed buffer."""
+    if (prepared := prepared_as(alias)) is None:
+        if route.packer:
+            tensors = _with_mask_tensors(tensors, route.packer)
+        if (prepared := _prepare(alias, route.call, tensors, names, results)) is None:
+            return _launch_preferred(route.call, tensors, names, results)
+    if route.packer:
+        addresses[_MASK : _MASK + 1] = route.packer.addresses_in(addresses[_MASK])
     addresses += TORCH.addresses(results)
     prepared.run(TORCH, addresses, TORCH.current_stream(prepared.signature.device), 0)
     return results
+
+
+def _with_mask_tensors(tensors: Tensors, packer: Packer) -> Tensors:
+    """With views in the place of the packed mask's buffer. A repeated call needs none."""
+    parts = zip(MASK_TENSORS, packer.starts, packer.shapes, strict=True)
+    items = list(tensors.items())
+    items[_MASK : _MASK + 1] = [
+        (name, tensors["mask"][start : start + math.prod(shape)].view(shape))
+        for name, start, shape in parts
+    ]
+    return dict(items)
 
 
 def _prepare(alias: object, call: Call, tensors: Tensors, names: Names, results: list[Any]) -> Any:
@@ -110,10 +127,11 @@ class Attntune(torch.autograd.Function):  # type: ignore[misc]
     def forward(ctx: Any, arguments: tuple[Route, Tensors, list[int]], *_: Any) -> Any:
         route, tensors, addresses = arguments
         q, names = tensors["q"], saved_results(tensors)
+        batch, heads, tokens, _dim = q.shape  # PyTorch parses numbers faster than a `Size`
         results = [empty_output(q, tensors["v"].shape[3])]
         for _name in names[1:]:
-            results.append(q.new_empty(q.shape[:3], dtype=torch.float32))
-        results = _launch((route, names), route.call, tensors, addresses, names, results)
+            results.append(q.new_empty(batch, heads, tokens, dtype=torch.float32))
+        results = _launch((route, names), route, tensors, addresses, names, results)
         ctx.save_for_backward(*tensors.values(), *results)
         ctx.route, ctx.names = route, (*tensors, *names, "d_out")
         return results[0]
@@ -135,11 +153,16 @@ class Attntune(torch.autograd.Function):  # type: ignore[misc]
         return (None, *gradients, *[None] * (len(ctx.needs_input_grad) - 1 - len(gradients)))
 
 
+# `Function.apply` is a wrapper for transforms such as vmap, whose calls never come here.
+_apply = super(torch.autograd.Function, Attntune).apply
+
+
 def _gradients(route: Route, tensors: Tensors) -> list[Any]:
-    call = route.call
-    if deterministic := torch.are_deterministic_algorithms_enabled():
-        call = call._replace(deterministic=True)
     # Hooks on saved tensors may give them back with other strides.
     layouts, addresses, _ = TORCH.read(tensors, None)
     results = [torch.empty_like(tensors[name]) for name in "qkv"]
-    return _launch((route, layouts, deterministic), call, tensors, addresses, _GRADIENTS, results)
+    deterministic = torch.are_deterministic_algorithms_enabled()
+    alias = (route, layouts, deterministic)
+    if deterministic:
+        route = Route(route.call._replace(deterministic=True), route.packer)
+    return _launch(alias, route, tensors, addresses, _GRADIENTS, results)
