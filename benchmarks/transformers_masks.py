@@ -1,7 +1,7 @@
 """What masks and a bias gain in Transformers, with host time included. Needs a GPU.
 
 First Llama 8B's attention trains on a batch with padding on the right: under a mask of the keys,
-on reversed copies, and with SDPA. Where the first two cross is where `LONGEST_MASKED` belongs.
+on the reversed copies that chunks and wide heads take instead, and with SDPA.
 Then T5-base trains and generates. The contenders take turns in one process.
 """
 
@@ -18,7 +18,7 @@ import transformers
 from transformers import masking_utils
 
 import attntune
-from attntune.integrations.transformers import masks
+from attntune.integrations.transformers import layer as layers
 
 ROUNDS, LAYERS = 7, 4
 DEVICE, TOKENS, HEADS, KV_HEADS, DIM = "cuda", 32768, 32, 8, 128
@@ -52,16 +52,16 @@ def time_padding(length: int) -> None:
     sizes = {"batch_size": batch, "q_length": length, "kv_length": length, "device": DEVICE}
     module = SimpleNamespace(num_key_value_groups=HEADS // KV_HEADS)
 
-    def train(attention: str, longest_masked: int) -> None:
+    def train(attention: str, masks_keys: bool) -> None:
         make = masking_utils.AttentionMaskInterface()[attention]
-        with mock.patch.object(masks, "LONGEST_MASKED", longest_masked):
-            mask = make(attention_mask=padding_on_the_right(batch, length), **sizes)
-        for _ in range(LAYERS):
-            layer = transformers.AttentionInterface()[attention]
-            out, _ = layer(module, *(x.transpose(1, 2) for x in leaves), mask)
-            torch.autograd.grad(out, leaves, leaves[0])
+        mask = make(attention_mask=padding_on_the_right(batch, length), **sizes)
+        layer = transformers.AttentionInterface()[attention]
+        with mock.patch.object(layers, "_prefers_key_mask", lambda *_: masks_keys):
+            for _ in range(LAYERS):
+                out, _ = layer(module, *(x.transpose(1, 2) for x in leaves), mask)
+                torch.autograd.grad(out, leaves, leaves[0])
 
-    ways = {"mask": ("attntune", length), "copies": ("attntune", 0), "SDPA": ("sdpa", 0)}
+    ways = {"mask": ("attntune", True), "copies": ("attntune", False), "SDPA": ("sdpa", False)}
     contenders = {name: functools.partial(train, *way) for name, way in ways.items()}
     race(f"{LAYERS} layers, {batch} x {length}", contenders)
 
@@ -92,6 +92,6 @@ def time_t5(batch: int, length: int, **sizes: int) -> None:
 if __name__ == "__main__":
     attntune.register_transformers()
     print(torch.cuda.get_device_name())
-    for each in (512, 2048, 4096, 8192, 16384):
+    for each in (512, 2048, 4096, 8192, 16384, 32768):
         time_padding(each)
     time_t5(32, 512, d_model=768, d_ff=3072, num_layers=12, num_heads=12)

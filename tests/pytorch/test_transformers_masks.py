@@ -51,16 +51,15 @@ def random_case(rng):
 def test_a_plan_computes_what_sdpa_does_with_the_same_mask(monkeypatch):
     """Plain PyTorch stands in for the kernels, so that there can be many cases."""
     from attntune.integrations.transformers import layer as layers
-    from attntune.integrations.transformers import masks as planning
     from benchmarks.architectures import instrumented
 
-    monkeypatch.setattr(planning, "LONGEST_MASKED", 10)  # so that both ways come up
-    monkeypatch.setattr(layers, "MAX_DECODE_TOKENS", 0)  # and none goes to SDPA
+    monkeypatch.setattr(layers, "MAX_DECODE_TOKENS", 0)  # so that none goes to SDPA
     rng, layer = random.Random(0), transformers.AttentionInterface()
     cases = 600
     with instrumented("cpu", stand_in=True) as (calls, _):
         for _ in range(cases):
             case = random_case(rng)
+            monkeypatch.setattr(layers, "MAX_HEAD_DIM", rng.choice([0, 8]))  # wide heads, or not
             masks = {name: make_mask(attention=name, **case) for name in ("attntune", "sdpa")}
             assert (masks["attntune"] is None) == (masks["sdpa"] is None), case
             q = torch.randn(3, 2, case["q_len"], 8)
@@ -96,6 +95,27 @@ def test_nor_is_that_of_a_band_with_holes():
     padding[0, 5:9] = False
     mask = make_mask("create_sliding_window_causal_mask", "attntune", 20_000, padding)
     assert mask.attntune_plan.plan.keep.shape == (3, 1, 1, 20_000)
+
+
+@pytest.mark.parametrize(
+    ("maker", "dim", "masks_keys"),
+    [
+        ("create_causal_mask", 128, True),
+        ("create_sliding_window_causal_mask", 256, True),
+        ("create_causal_mask", 512, False),
+        ("create_chunked_causal_mask", 128, False),
+    ],
+)
+def test_padding_on_the_right_takes_a_mask_of_the_keys_if_that_serves(maker, dim, masks_keys):
+    from attntune.integrations.transformers.layer import _plan_of
+
+    length = 131_072
+    padding = torch.ones(3, length, dtype=torch.bool)
+    padding[0, -9:] = False
+    mask = make_mask(maker, "attntune", length, padding, chunk=8192)
+    q = torch.empty(3, 1, length, dim, device="meta")
+    plan, _ = _plan_of(mask, None, q, q, q, {}, False, False)
+    assert plan.keep.shape == (3, 1, 1, length) if masks_keys else plan.reverse
 
 
 def test_a_mask_that_a_model_changes_has_no_plan():

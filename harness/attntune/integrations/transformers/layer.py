@@ -12,7 +12,7 @@ from attntune.integrations.transformers.documents import are_offsets_for, narrow
 from attntune.integrations.transformers.fallback import is_causal, transformers_attention
 from attntune.integrations.transformers.lazy_mask import built
 from attntune.integrations.transformers.plans import Dense, MaskPlan, Plan, Ragged, SameKeys
-from attntune.problem import MAX_DECODE_TOKENS
+from attntune.problem import MAX_DECODE_TOKENS, MAX_HEAD_DIM
 
 # These change the result. Most other extra arguments are the whole model's, passed down to all.
 _UNSUPPORTED = ("sinks", "head_mask", "indices", "block_indices")
@@ -146,7 +146,8 @@ def _plan_of(
     if carried := _carried(mask, q, k):
         plan = carried.plan
         cannot_decode = isinstance(plan, SameKeys) and not SameKeys.takes(k, v, trains)
-        plan = carried.dense if bias is not None or cannot_decode else plan
+        if bias is not None or cannot_decode or _prefers_key_mask(carried, q, v):
+            plan = carried.dense
     elif mask is None:
         plan = _plan_without_mask(module, q, k.shape[2], extras)
     if is_packed and plan and bias is None:
@@ -165,6 +166,16 @@ def _plan_of(
         bias = torch.where(built(mask), bias, torch.finfo(bias.dtype).min)
         plan = Dense(False, None, k.shape[2])
     return plan, bias if bias is None or bias.dtype == q.dtype else bias.float()
+
+
+def _prefers_key_mask(carried: MaskPlan, q: Any, v: Any) -> bool:
+    """For padding on the right, a mask of the keys is faster than a ragged call on reversed copies.
+
+    But chunks would need the whole mask, and the kernels for wide heads take none.
+    """
+    if not (isinstance(carried.plan, Ragged) and carried.plan.reverse):
+        return False
+    return bool(carried.dense.keep.shape[-2] == 1 and max(q.shape[3], v.shape[3]) <= MAX_HEAD_DIM)
 
 
 def _plan_without_mask(module: Any, q: Any, kv_len: int, extras: dict[str, Any]) -> Dense:

@@ -17,10 +17,6 @@ from attntune.integrations.transformers.padding import ragged_plan
 from attntune.integrations.transformers.plans import Dense, MaskPlan, Plan, Ragged, SameKeys
 from attntune.problem import Window
 
-# Padding on the right takes reversed copies of q, k, v and the output, or else a mask of the keys.
-# The copies grow with the length, and what a mask costs the kernel with its square.
-LONGEST_MASKED = 4096
-
 
 def create_mask(**arguments: Any) -> Any:
     """Takes the arguments of Transformers' `sdpa_mask`, and stands in for it."""
@@ -162,9 +158,7 @@ class _Description:
         self.has_padding = not real.all()
         if self.is_band and not self.has_padding:
             return None
-        plan = ragged_plan(self.causal, self.window, real, starts, q_len, self.device)
-        copies = isinstance(plan, Ragged) and plan.reverse
-        return None if copies and self.is_band and filled <= LONGEST_MASKED else plan
+        return ragged_plan(self.causal, self.window, real, starts, q_len, self.device)
 
     def plan_without_reading(self) -> Plan | None:
         _, q_len, kv_len = self.sizes

@@ -127,7 +127,7 @@ class MaskPlan:
 
     sizes: tuple[int, int, int]  # batch, q_len, kv_len
     plan: Plan
-    dense: Dense  # computes the same, for a layer that the first cannot serve
+    dense: Dense  # computes the same, for a layer that the first serves badly or not at all
     packed: list[Any] = field(default_factory=list)  # document offsets, and the plan cut at them
 
 
