@@ -13,7 +13,7 @@ from pathlib import Path
 import attntune
 from attntune.backends import registry
 from attntune.dispatch.table import choose, compile_variant, shipped_table
-from attntune.gpu.device import open_device
+from attntune.gpu.device import GpuKind, open_device
 from attntune.problem import Problem
 from attntune.store.folder import read_runs
 from attntune.workloads.writing import workload, workload_keys
@@ -54,13 +54,11 @@ def random_problem(chance: random.Random) -> Problem:
             return problem
 
 
-def study_text(problems: list[Problem]) -> str:
-    """The catch-all family never wins on Hopper, and would only use up the budget."""
-    families = (registry.preferred_family(problem, "sm_90").name for problem in problems)
-    return "".join(
-        workload(workload_keys(problem) | {"families": [family]})
-        for problem, family in zip(problems, families, strict=True)
-    )
+def workload_text(problem: Problem, gpu: GpuKind) -> str:
+    """With the usual family and lookup's. The others would only use up the budget."""
+    usual = registry.preferred_family(problem, gpu.arch).name
+    families = {usual, choose(shipped_table(), problem, gpu).config.family}
+    return workload(workload_keys(problem) | {"families": sorted(families)})
 
 
 def main() -> None:
@@ -72,12 +70,13 @@ def main() -> None:
     arguments = parser.parse_args()
     chance = random.Random(arguments.seed)
     problems = [random_problem(chance) for _ in range(arguments.shapes)]
+    gpu = open_device(0).kind
     for problem in problems:  # as a first call does, so that lookup knows which kernels spill
-        compile_variant(shipped_table(), problem, open_device(0).kind)
+        compile_variant(shipped_table(), problem, gpu)
 
     with tempfile.TemporaryDirectory() as scratch:
         study, results = Path(scratch) / "untuned.toml", arguments.results or Path(scratch)
-        study.write_text(study_text(problems))
+        study.write_text("".join(workload_text(problem, gpu) for problem in problems))
         attntune.tune(study, results=results, budget=arguments.budget, device=0, without="*")
         folder, run = read_runs(results)[-1]
         finalists = folder.finalists()
