@@ -44,6 +44,14 @@ inline i64 tile_count(const TileRule& rule, const Problem& key) {
   return key.heads / packed * std::max(per_head, key.batch);
 }
 
+inline bool rereads_keys(const TileRule& rule, const Problem& key, i64 keys, i64 row_bytes,
+                         i64 sm_count) {
+  if (!key.causal || key.group() > 1) return false;
+  if (key.ragged() || key.cached || key.window()) return false;
+  const i64 heads = std::min(rule.l2_group_bytes / (keys * row_bytes), key.batch * key.heads);
+  return 2 * heads > sm_count && heads * (keys + key.seqlen) * row_bytes > kL2KeptBytes;
+}
+
 inline i64 estimate_ns(const TileRule& rule, const Problem& key, i64 keys, i64 sm_count) {
   using std::max, std::min;
   auto tile_ns = [&](i64 seen) {
@@ -77,10 +85,14 @@ inline i64 estimate_ns(const TileRule& rule, const Problem& key, i64 keys, i64 s
   }
 
   const i64 row_bytes = 2 * (key.head_dim + key.value_dim);
-  const i64 memory_ns =
+  i64 memory_ns =
       reading_ns((rows * key.heads + key.batch * key.kv_heads * keys) * row_bytes, sm_count);
   const i64 streaming_ns = tiles * average_keys / sm_count * row_bytes / kSmStreamedBytesPerNs;
   busiest_ns += streaming_ns * min<i64>(64 * memory_ns / busiest_ns, 64) / 64;
+  if (3 * memory_ns > 4 * busiest_ns && rereads_keys(rule, key, keys, row_bytes, sm_count)) {
+    const i64 later_tiles = tiles - key.batch * key.heads;
+    memory_ns += reading_ns(later_tiles * (keys - 2 * unseen) * row_bytes, sm_count);
+  }
   return kTileLaunchNs + overlapped(busiest_ns, memory_ns);
 }
 

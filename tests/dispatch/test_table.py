@@ -6,7 +6,7 @@ from attntune import DispatchTable
 from attntune.backends import registry
 from attntune.backends.base import Config
 from attntune.backends.families.estimates import OCTAVE, log2
-from attntune.dispatch.table import choose
+from attntune.dispatch.table import choose, shipped_table
 from attntune.errors import InputError
 from attntune.gpu.device import GpuKind
 from tests.support.samples import H100, H200, config, entry, problem, table, table_file
@@ -73,6 +73,19 @@ PAGED = {"heads": 32, "kv_heads": 8, "head_dim": 128, "causal": True, "page_size
 )
 def test_an_untuned_step_goes_to_the_family_that_suits_it(shape, family):
     assert choose(table([]), problem(**PAGED | shape), H100).config.family == family
+
+
+@pytest.mark.parametrize(("seqlen", "group_mb"), [(167, 8), (2048, 16)])
+def test_short_heads_get_groups_that_stay_in_the_l2(seqlen, group_mb):
+    shape = problem(batch=5, seqlen=seqlen, heads=24, kv_heads=24, head_dim=256, causal=True)
+    assert choose(table([]), shape, H200).config.knobs["l2_group_mb"] == group_mb
+
+
+def test_the_short_list_has_a_tall_packed_tile_for_few_queries_over_many_keys():
+    shape = problem(batch=26, seqlen=155, kv_len=5376, heads=8, kv_heads=1, head_dim=128)
+    knobs = choose(shipped_table(), shape, H200).config.knobs
+    assert knobs["pack_heads"]
+    assert knobs["query_tile"] > 64
 
 
 def test_a_farther_entry_wins_where_the_nearest_would_start_one_more_wave():

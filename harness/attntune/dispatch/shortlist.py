@@ -89,10 +89,12 @@ def shortlisted(candidates: Candidates, problem: Problem, gpu: GpuKind) -> Candi
             own = losses[kernel_of(option)]
             own[index] = min(own[index], score - least)
 
-    # Each family's first default is among them, for the sizes that are far from any entry.
+    # Each family has a default among them, for the sizes that are far from any entry.
     least_losses = [OCTAVE] * len(sizes)
-    firsts = {option.config.family: option for option in reversed(candidates.defaults)}
-    chosen |= dict.fromkeys(map(kernel_of, firsts.values()))
+    for family in dict.fromkeys(option.config.family for option in candidates.defaults):
+        kernels = [kernel_of(each) for each in candidates.defaults if each.config.family == family]
+        if chosen.keys().isdisjoint(kernels):
+            chosen[kernels[0]] = None
     for kernel in chosen:
         least_losses = list(map(min, least_losses, losses[kernel]))
     for _ in range(max(KERNELS - len(chosen), _LEAST_FOR_OTHER_SIZES)):

@@ -12,6 +12,7 @@ MOST_KEYS = 1 << 20  # longer sequences rank configs alike, and would overflow 6
 
 SM_BYTES_PER_US = 24_400
 TILE_LAUNCH_NS, SM_STREAMED_BYTES_PER_NS = 4_200, 314
+L2_KEPT_BYTES = 24 << 20  # an SM finds only about half of the L2 near it
 LONE_BLOCK_NS = 520  # however few its keys, as each waits for the memory
 SPLIT_LAUNCH_NS, WAVE_NS, TRIP_NS, MERGE_NS, MERGE_PASS_NS = 730, 1_440, 560, 950, 100
 ELEMENTS_PER_NS = 11
@@ -133,7 +134,26 @@ def _tiles_ns(rule: TileRule, key: Problem, keys: int, sm_count: int) -> int:
     )
     streaming_ns = tiles * average_keys // sm_count * row_bytes // SM_STREAMED_BYTES_PER_NS
     busiest_ns += streaming_ns * min(64 * reading_ns // busiest_ns, 64) // 64
+    # A second reading tells only where the memory is clearly the limit.
+    if 3 * reading_ns > 4 * busiest_ns and _rereads_keys(rule, key, keys, row_bytes, sm_count):
+        later_tiles = tiles - key.batch * key.heads
+        reading_ns += _reading_ns(later_tiles * (keys - 2 * unseen) * row_bytes, sm_count)
     return TILE_LAUNCH_NS + _overlapped(busiest_ns, reading_ns)
+
+
+def _rereads_keys(rule: TileRule, key: Problem, keys: int, row_bytes: int, sm_count: int) -> bool:
+    """Whether a head's keys have left the L2 when its next tile wants them.
+
+    Short heads are so many to a group that their tiles run in different waves. Between those, the
+    whole group's queries and output pass through the L2 as well. Only dense causal prefill without
+    grouped heads has been seen to lose by that.
+    """
+    if key.op == "backward" or not key.causal or key.group > 1:
+        return False
+    if key.ragged or key.cached or key.window:
+        return False
+    heads = min(rule.l2_group_bytes // (keys * row_bytes), key.batch * key.heads)
+    return 2 * heads > sm_count and heads * (keys + key.seqlen) * row_bytes > L2_KEPT_BYTES
 
 
 def _splits_ns(rule: SplitRule, key: Problem, keys: int, sm_count: int) -> int:

@@ -57,7 +57,7 @@ _OTHER_SHAPES = (
     ((256, 64, 4, 2, "smem"), (192, 64, 3, 1, "half"), (128, 64, 2, 1, "half")),
     ((192, 96, 3, 2, "smem"), (192, 80, 2, 1, "smem")),
     _SHORT_SHAPES,
-    ((64, 96, 3, 1, "registers"), (64, 80, 2, 1, "registers")),
+    ((64, 96, 3, 2, "registers"), (64, 80, 2, 1, "registers")),
 )
 
 
@@ -372,5 +372,8 @@ class PrefillWgmma(WgmmaFamily[Knobs]):
         for shapes in (_DROPOUT_SHAPES,) if variant.has("dropout") else lists:
             found += self.first_legal(shapes, variant, causal or uneven, ping_pong=True)
         if not why_not_packed(variant):
-            found += [replace(knobs, pack_heads=True) for knobs in found]
+            # Lookup's short list starts from the first, and a packed tile suits more sizes.
+            found = [*(replace(knobs, pack_heads=True) for knobs in found), *found]
+        elif causal and not (uneven or variant.grouped):  # for short heads, at no further compile
+            found += [replace(knobs, l2_group_mb=8) for knobs in found]
         return [_with_room(knobs, variant) for knobs in found]
