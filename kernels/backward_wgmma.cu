@@ -1,15 +1,14 @@
 // The backward pass on Hopper: persistent and warp-specialized, with TMA and wgmma.
 //
-// Warpgroup 0 produces: one warp schedules, one loads the resident operands, and one the streamed
-// ones. Each further warpgroup consumes 64 resident rows.
+// Warpgroup 0 produces: one warp schedules, one loads the resident operands, one the streamed ones,
+// and one orders the shares of dQ. Each further warpgroup consumes 64 resident rows.
 //
 // The capitalized constants come from attntune/backends/families/backward_wgmma.py.
 #include "backward/small_kernels.cuh"
-#include "backward/hopper_loader.cuh"
+#include "backward/dq_shares.cuh"
 #include "backward/softmax.cuh"
 
 constexpr bool kPingPong = PING_PONG;
-constexpr bool kBulkAdds = BULK_ADDS;
 constexpr int kProducerRegisters = PRODUCER_REGISTERS;
 constexpr int kConsumerRegisters = CONSUMER_REGISTERS;
 
@@ -31,7 +30,8 @@ class Consumer {
         lane_(threadIdx.x % kWarpSize),
         turn_{static_cast<int>(group_)},
         feed_(feed_of(smem.control)),
-        share_(group_) {}
+        share_(group_),
+        writer_(params, smem.control, smem.staging[warp]) {}
 
   DEVICE void run() {
     turn_.open();
@@ -98,6 +98,7 @@ class Consumer {
       move_shares_on();
     }
     if constexpr (kPass.sums_dq || kPass.held < 1) release_resident(0);
+    if constexpr (kPass.sums_dq) writer_.settle();
     resident_at_.advance();
   }
 
@@ -202,7 +203,8 @@ class Consumer {
   template <bool kWithShare>
   DEVICE void add_gradients() {
     Block share;
-    if constexpr (kWithShare) control_.score_pipe.wait(score_at_.previous());
+    if constexpr (kWithShare) await_share();
+    if constexpr (kPass.sums_dq && !kWithShare) writer_.settle();
     turn_.take();
     if constexpr (kWithShare) issue_share(share);
     ptx::wgmma_fence();
@@ -219,7 +221,7 @@ class Consumer {
     if constexpr (kPass.sums_dq) {
       if (owed_.index != kNothingOwed) move_shares_on();
       score_at_.advance();
-      owed_ = QuerySlot::of(params_, tile(), walk_.head, walk_.block);
+      owed_ = kFusesDq ? QuerySlot{} : QuerySlot::of(params_, tile(), walk_.head, walk_.block);
     }
     if constexpr (!kMask) walk_.advance(params_, tile());
 
@@ -275,10 +277,17 @@ class Consumer {
 
   DEVICE void add_share() {
     Block share;
-    control_.score_pipe.wait(score_at_.previous());
+    await_share();
     issue_share(share);
     ptx::wgmma_wait<0>();
     send_share(share);
+  }
+
+  DEVICE int piece() const { return share_ * kWarpsPerGroup + warp_ % kWarpsPerGroup; }
+
+  DEVICE void await_share() {
+    writer_.begin(score_at_.previous(), piece(), lane_anew());
+    control_.score_pipe.wait(score_at_.previous());
   }
 
   // A panel of K, transposed, times dS transposed.
@@ -302,25 +311,7 @@ class Consumer {
   DEVICE void send_share(Block& share) {
     ptx::pin(share.values);
     control_.score_pipe.release(score_at_.previous(), lane_ == 0);
-    const int piece = share_ * kWarpsPerGroup + warp_ % kWarpsPerGroup;
-    if (kPiecesPerSlot % kWarpsPerGroup && piece >= kPiecesPerSlot) return;
-    const int lane = lane_anew();
-    float* sums = owed_.sums(params_, piece);
-    if constexpr (kBulkAdds) {
-      float* staged = smem_.staging[warp_].sums;
-      ptx::tma_wait_for_store_reads<0>();
-      ptx::sync_warp();
-#pragma unroll
-      for (int i = 0; i < share.kCount; i += ptx::kWidestAdd) {
-        const float* v = share.values + i;
-        *reinterpret_cast<float4*>(staged + place_in_piece(i, lane)) = {v[0], v[1], v[2], v[3]};
-      }
-      ptx::fence_async_proxy();
-      ptx::sync_warp();
-      ptx::bulk_add_if(lane_ == 0, sums, staged, kSumsPerPiece * sizeof(float));
-    } else {
-      add_to_sums(sums, share, lane);
-    }
+    writer_.write(share, score_at_.previous(), owed_, piece(), lane_anew());
   }
 
   // Each warp stores its own rows, so no warp waits for another.
@@ -354,6 +345,7 @@ class Consumer {
   Sequence sequence_;
   QuerySlot owed_;  // of the block whose dQ is still to come
   int share_;       // this consumer's next, counted from that block's first
+  ShareWriter writer_;
   Softmax softmax_;
 
   Held<0> held_first_;
@@ -368,10 +360,9 @@ template <Pass kPass, int kSmemBytes>
 DEVICE void run_pass(const BackwardParams& params) {
   static_assert(sizeof(Storage<kPass>) == kSmemBytes,
                 "Python's shared-memory figure is out of date");
-  static_assert(!kBulkAdds || kStagingBytes >= kSumsPerPiece * sizeof(float), "a share must fit");
   auto& smem = ptx::dynamic_shared<Storage<kPass>>();
   const int warp = ptx::uniform(threadIdx.x / kWarpSize);
-  if (warp == 0 && ptx::elect_one()) init_barriers(smem.control);
+  if (warp == 0 && ptx::elect_one()) init_barriers<kPass>(smem.control);
   __syncthreads();
 
   // ptxas honours setmaxnreg only if each role is one arm of a single branch.
@@ -381,6 +372,7 @@ DEVICE void run_pass(const BackwardParams& params) {
       if (warp == 0) schedule<kPass>(params, smem.control);
       if (warp == 1) stream(params, smem);
       if (warp == 2) load_resident(params, smem);
+      if (kPass.fuses_dq() && warp == 3) DeliveryGate(params, smem.control).run();
     }
   } else {
     ptx::grow_registers<kConsumerRegisters>();

@@ -44,6 +44,16 @@ union Staging {
   float sums[kStagingBytes / sizeof(float)];
 };
 
+// What a tile does with its shares of one slot of dQ. See backward/dq_shares.cuh.
+struct Delivery {
+  enum Place : u32 { kFirst = 1, kLast = 2 };  // among the tiles that meet the slot
+
+  u16* dq;  // the slot's first row
+  QuerySlot slot;
+  int rows;  // from there to the sequence's end
+  u32 place;
+};
+
 struct alignas(512) Control {
   PassTile tiles[kTileSlots];
   Pipeline<kTileSlots> tile_pipe;
@@ -51,6 +61,8 @@ struct alignas(512) Control {
   Pipeline<kStages> streamed_pipe;
   Pipeline<kScoreStages> score_pipe;
   ptx::Mbarrier tile_wanted;
+  Delivery deliveries[kScoreStages];
+  Pipeline<kScoreStages> delivery_pipe;
 };
 
 template <Pass kPass>
@@ -70,11 +82,13 @@ struct Storage {
   [[no_unique_address]] ArrayIf<kMask, BlockMask, kStages> mask;
 };
 
+template <Pass kPass>
 DEVICE void init_barriers(Control& control) {
-  control.tile_pipe.init(kConsumerWarps + 2);  // the loaders read tiles too
+  control.tile_pipe.init(kConsumerWarps + 2 + kPass.fuses_dq());  // the producers read tiles too
   for (auto& pipe : control.resident_pipe) pipe.init(kConsumerWarps);
   control.streamed_pipe.init(kConsumerWarps);
   control.score_pipe.init(kShares * kWarpsPerGroup, kConsumerWarps);
+  control.delivery_pipe.init(kShares * kWarpsPerGroup);
   control.tile_wanted.init(1);
   ptx::fence_async_proxy();
 }
@@ -102,6 +116,7 @@ template <Pass kPass>
 DEVICE void schedule(const BackwardParams& params, Control& control) {
   PassScheduler<kPass> scheduler(params);
   Cursor<kTileSlots> at;
+  if constexpr (kPass.fuses_dq()) scheduler.claim();
   for (u32 parity = 0;; scheduler.claim()) {
     ptx::Mbarrier& published = control.tile_pipe.acquire(at);
     PassTile& tile = control.tiles[at.stage];

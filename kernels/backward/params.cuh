@@ -20,6 +20,7 @@ struct BackwardParams : Params {
   // See backward/workspace.cuh.
   QueryStats* stats;
   float* dq_sums;
+  u32* dq_delivered;
   u32 slots_per_head, padding;
 
   // With too few tiles of keys to fill the GPU, each group of heads is cut into parts. dk and dv

@@ -2,7 +2,7 @@
 //
 // A tile of one side stays resident as the rows of the score matrix, and the other side streams
 // past as its columns, `step` at a time. The pass by keys gives dK and dV. It also adds its share
-// of dQ to sums in global memory, in no fixed order, unless a pass by queries gives dQ whole.
+// of dQ to sums in global memory, unless a pass by queries gives dQ whole.
 //
 // The capitalized constants come from attntune/backends/families/backward.py.
 #pragma once
@@ -13,6 +13,7 @@ constexpr int kTileRows = TILE_ROWS;
 constexpr int kQueryStep = QUERY_STEP;
 constexpr int kStages = STAGES;
 constexpr bool kSumsDq = SUMS_DQ;
+constexpr bool kFusesDq = FUSES_DQ;  // the pass by keys also starts the sums, and turns them into dQ
 constexpr bool kValuesApart = VALUES_APART;  // dK and dV together would not fit in registers
 
 struct Pass {
@@ -22,6 +23,8 @@ struct Pass {
   bool sums_dq;
   int step;
   int held;  // how many of the resident operands are read from registers
+
+  constexpr bool fuses_dq() const { return sums_dq && kFusesDq; }
 };
 
 constexpr Pass kKeyPass = {true, true, !kValuesApart, kSumsDq, kQueryStep, KEYS_HELD};
@@ -87,6 +90,9 @@ using PassMask = MaskRows<kPass.by_keys, kTileRows, kPass.step>;
 // A tile's blocks in turn. By keys, each query head of the part brings them all again.
 //
 // With kMask it goes backwards, past the empty blocks, and `left` says only whether there are any.
+//
+// A pass that fuses dQ goes backwards too, with all heads of a block together. Each tile then meets
+// the slots in the same order as the tile before it, which it has to wait for.
 template <Pass kPass>
 struct Walk {
   int head, block, left;
@@ -95,6 +101,7 @@ struct Walk {
     const int heads = params.heads_per_part, blocks = tile.end_block - tile.first_block;
     Walk walk = {tile.head * heads, tile.first_block, blocks * heads};
     if constexpr (!kPass.by_keys) walk.head = params.group.quotient(tile.head), walk.left = blocks;
+    if constexpr (kPass.fuses_dq()) walk.block = tile.end_block - 1;
     if constexpr (kMask) return Walk{walk.head, tile.end_block}.next(params, tile);
     return walk;
   }
@@ -114,6 +121,9 @@ struct Walk {
         left = block >= tile.first_block;
         if (left || !kPass.by_keys || ++head == (tile.head + 1) * params.heads_per_part) return;
       }
+    } else if constexpr (kPass.fuses_dq()) {
+      --left;
+      if (++head == (tile.head + 1) * params.heads_per_part) head -= params.heads_per_part, --block;
     } else {
       --left;
       if (++block == tile.end_block) block = tile.first_block, ++head;
@@ -166,8 +176,10 @@ class PassScheduler {
       slot = PassMask<kPass>::tile_at(params_, tile.batch, tile.head * query_heads(), slot);
     }
     if (Rows::offsets(params_)) {
-      tile.batch = last_at_most(params_.batch, slot, [&](int b) { return first_slot(b); });
+      tile.batch = batch_of(slot);
       slot -= first_slot(tile.batch);
+      // Offsets out of order can hide a sequence's first tiles, which the rest would wait for.
+      if (kPass.fuses_dq() && batch_of(first_slot(tile.batch)) != tile.batch) return;
     }
     tile.sequence = Sequence::of(params_, tile.batch);
     const Band band = Band::of<kPass.by_keys>(params_, tile.sequence);
@@ -180,8 +192,12 @@ class PassScheduler {
     if constexpr (kMask) narrow_to_mask(tile);
   }
 
-  // For persistent kernels. There are as many claims as slots, so the last wraps the counter to 0.
-  DEVICE void claim() { index_ = gridDim.x + atomicInc(params_.counter, slot_count() - 1); }
+  // For persistent kernels. The launch's last claim wraps the counter to 0. Where tiles wait for
+  // one another, a block claims its first tile too, or one that has not started would hold a tile.
+  DEVICE void claim() {
+    const u32 unclaimed = kPass.fuses_dq() ? 0 : gridDim.x;
+    index_ = unclaimed + atomicInc(params_.counter, slot_count() + gridDim.x - unclaimed - 1);
+  }
 
  private:
   static DEVICE u32 tiles_for(u32 rows) { return (rows + kTileRows - 1) / kTileRows; }
@@ -205,6 +221,9 @@ class PassScheduler {
   DEVICE u32 all_heads() const { return sequences() * Rows::heads(params_); }
   DEVICE u32 first_slot(int batch) const {
     return static_cast<u32>(Rows::offsets(params_)[batch]) / kTileRows + batch;
+  }
+  DEVICE int batch_of(u32 slot) const {
+    return last_at_most(params_.batch, slot, [&](int b) { return first_slot(b); });
   }
   DEVICE u32 slots_per_head() const {
     const u32 rows = Rows::rows(params_);

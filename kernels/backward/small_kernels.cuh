@@ -29,7 +29,7 @@ struct BlockSlot {
     return {{head * params.slots_per_head + index}, batch, static_cast<int>(head), row, queries};
   }
 
-  DEVICE const u16* row_in(const StridedTensor& tensor, int row) const {
+  DEVICE u16* row_in(const StridedTensor& tensor, int row) const {
     return tensor.values + batch * tensor.batch_stride + head * tensor.head_stride +
            (queries.start + row) * tensor.row_stride;
   }
@@ -81,7 +81,17 @@ DEVICE void clear_strays(const BackwardParams& params, const StridedTensor& grad
   }
 }
 
-// Works out a slot's stats, and clears its sums and its share of the bias's gradient.
+// No tile meets a slot whose queries have no keys, so none would write its rows of dQ.
+DEVICE void clear_dq_without_keys(const BackwardParams& params, const BlockSlot& own) {
+  if (Band::of<false>(params, Sequence::of(params, own.batch)).end(own.first_row) > 0) return;
+  const int rows = min(own.queries.length - own.first_row, kQueryStep);
+#pragma unroll 1
+  for (int i = threadIdx.x; i < rows * kHeadDim; i += kSmallThreads) {
+    own.row_in(params.dq, own.first_row + i / kHeadDim)[i % kHeadDim] = 0;
+  }
+}
+
+// Works out a slot's stats, and clears its sums or counter and its share of the bias's gradient.
 extern "C" __global__ void __launch_bounds__(kSmallThreads, kSmallBlocksPerSm)
     prepare_queries(const __grid_constant__ BackwardParams params) {
   const BlockSlot own = BlockSlot::own(params);
@@ -93,7 +103,10 @@ extern "C" __global__ void __launch_bounds__(kSmallThreads, kSmallBlocksPerSm)
     dots[i] = dot_share(own.row_in(params.out, row), own.row_in(params.d_out, row),
                         row < own.queries.length);
   }
-  if (kSumsDq && own.first_row < own.queries.length) {
+  if constexpr (kFusesDq) {
+    if (threadIdx.x == 0) *own.slot.delivered(params) = 0;
+    clear_dq_without_keys(params, own);
+  } else if (kSumsDq && own.first_row < own.queries.length) {
     float4* sums = reinterpret_cast<float4*>(own.slot.sums(params, 0));
     for (int i = threadIdx.x; i < kPiecesPerSlot * kSumsPerPiece / 4; i += kSmallThreads)
       sums[i] = {};
@@ -150,7 +163,7 @@ static_assert(sizeof(QueryGradients) == SMALL_SMEM_BYTES, "Python's figure is ou
 // Turns a slot's sums into rows of dQ.
 extern "C" __global__ void __launch_bounds__(kSmallThreads, kSmallBlocksPerSm)
     finish_dq(const __grid_constant__ BackwardParams params) {
-  if constexpr (kSumsDq) {
+  if constexpr (kSumsDq && !kFusesDq) {
     const BlockSlot own = BlockSlot::own(params);
     if (own.first_row >= own.queries.length) return;
     QueryGradients& tile = ptx::dynamic_shared<QueryGradients>();

@@ -34,7 +34,8 @@ class SoftmaxGradient {
 
   DEVICE void begin_block(const Params& params, const PassTile& tile, const Walk<kPass>& walk) {
     if constexpr (kPass.by_keys && (kAlibi || kDropout)) {
-      if (kMask || walk.block == tile.first_block) begin_head(params, tile.batch, walk.head);
+      const bool new_head = kMask || kPass.fuses_dq() || walk.block == tile.first_block;
+      if (new_head) begin_head(params, tile.batch, walk.head);
     }
   }
 

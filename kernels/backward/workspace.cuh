@@ -41,6 +41,8 @@ struct QuerySlot {
     return params.stats + static_cast<u64>(index) * kStatsPerSlot;
   }
 
+  DEVICE u32* delivered(const BackwardParams& params) const { return params.dq_delivered + index; }
+
   DEVICE float* sums(const BackwardParams& params, int piece) const {
     return params.dq_sums + (static_cast<u64>(index) * kPiecesPerSlot + piece) * kSumsPerPiece;
   }

@@ -63,4 +63,21 @@ DEVICE void add_to_global(float* target, const float* values) {
   }
 }
 
+// A counter by which blocks hand data to one another. The data may also be read or written by TMA.
+DEVICE void count_release(u32* counter) {
+  asm volatile("fence.proxy.async.global; red.release.gpu.global.add.u32 [%0], 1;" ::"l"(counter)
+               : "memory");
+}
+
+DEVICE u32 load_acquire(const u32* counter) {
+  u32 count;
+  asm volatile("ld.acquire.gpu.global.u32 %0, [%1]; fence.proxy.async.global;"
+               : "=r"(count)
+               : "l"(counter)
+               : "memory");
+  return count;
+}
+
+DEVICE void pause_for_other_blocks() { asm volatile("nanosleep.u32 32;"); }
+
 }  // namespace ptx

@@ -44,6 +44,18 @@ struct Mbarrier {
         "r"(parity)
         : "memory");
   }
+
+  // Whether wait() would pass now.
+  DEVICE bool has_passed(u32 parity) {
+    u32 passed;
+    asm volatile(
+        "{.reg .pred p; mbarrier.test_wait.parity.shared::cta.b64 p, [%1], %2;"
+        " selp.u32 %0, 1, 0, p;}"
+        : "=r"(passed)
+        : "r"(shared_address(this)), "r"(parity)
+        : "memory");
+    return passed;
+  }
 };
 
 }  // namespace ptx

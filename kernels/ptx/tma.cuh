@@ -93,6 +93,9 @@ DEVICE void tma_wait_for_store_reads() {
   asm volatile("cp.async.bulk.wait_group.read %0;" ::"n"(kPending) : "memory");
 }
 
+// Returns when all of this thread's stores have also reached global memory.
+DEVICE void tma_wait_for_stores() { asm volatile("cp.async.bulk.wait_group 0;" ::: "memory"); }
+
 // Makes ordinary writes to shared memory visible to TMA and wgmma.
 DEVICE void fence_async_proxy() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 

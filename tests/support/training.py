@@ -28,7 +28,7 @@ TRAINED = {
     "wgmma-d128": _entry("wgmma", head_dim=128),
     "wgmma-everything": _entry(
         "wgmma",
-        {"tile": 192, "query_step": 32, "dq": "atomic", "ping_pong": False, "key_source": "half"},
+        {"tile": 192, "query_step": 32, "dq": "fused-atomic", "ping_pong": False, "key_source": "half"},
         dtype="fp16",
         head_dim=72,
         head_dim_v=40,

@@ -45,4 +45,10 @@ void add_to_global(float* target, const float* values) {
   for (int i = 0; i < kCount; ++i) target[i] += values[i];
 }
 
+inline u32 load_acquire(const u32* counter) { return load_from_l2(counter); }
+inline void count_release(u32* counter) { *counter = load_acquire(counter) + 1; }
+
+// Blocks run one after another, as they may on a GPU that is shared.
+inline void pause_for_other_blocks() { emu::fail("waits for a block that has not started"); }
+
 }  // namespace ptx

@@ -44,4 +44,6 @@ void tma_wait_for_store_reads() {
   emu::tma_wait(kPending);
 }
 
+inline void tma_wait_for_stores() { emu::tma_wait(0); }
+
 }  // namespace ptx

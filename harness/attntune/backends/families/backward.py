@@ -86,6 +86,11 @@ class PassLayout(ABC, Generic[Knobs]):
     def sums_dq(self) -> bool:
         return self.knobs.dq != "pass"
 
+    @property
+    def fuses_dq(self) -> bool:
+        """See kernels/backward/dq_shares.cuh."""
+        return self.knobs.dq.startswith("fused")
+
     def slab_registers(self, work: Work) -> int:
         """For 16 rows: gradients, scores and dP in fp32, and the held operands packed."""
         dim, value_dim = self.dims
@@ -147,8 +152,10 @@ class BackwardFamily(Family[Knobs]):
 
     def why_passes_illegal(self, knobs: Knobs, variant: Variant, smem_limit: int) -> str | None:
         layout = self.layout(knobs, variant)
-        if layout.sums_dq and variant.has("deterministic"):
-            return "a deterministic problem needs dq = 'pass'"
+        if layout.sums_dq and not layout.fuses_dq and variant.has("deterministic"):
+            return f"dq = '{knobs.dq}' adds in no fixed order, and the problem is deterministic"
+        if layout.fuses_dq and variant.has("mask"):
+            return f"dq = '{knobs.dq}' cannot tell which tiles a mask leaves out"
         if layout.sums_dq and knobs.key_step != UNUSED_KEY_STEP:
             return f"key_step counts only with dq = 'pass', and is else {UNUSED_KEY_STEP}"
         for work in layout.passes(self.name).values():
@@ -203,7 +210,11 @@ class BackwardFamily(Family[Knobs]):
             ),
             alignment_bytes=ALIGNMENT_BYTES if layout.aligned else ELEMENT_BYTES,
             passes=Passes(
-                each=each, tile_rows=knobs.tile, sums_dq=layout.sums_dq, persistent=persistent
+                each=each,
+                tile_rows=knobs.tile,
+                sums_dq=layout.sums_dq,
+                fuses_dq=layout.fuses_dq,
+                persistent=persistent,
             ),
         )
 
@@ -219,6 +230,7 @@ class BackwardFamily(Family[Knobs]):
             KEY_STEP=knobs.key_step,
             STAGES=knobs.stages,
             SUMS_DQ=layout.sums_dq,
+            FUSES_DQ=layout.fuses_dq,
             VALUES_APART=layout.values_apart,
             KEYS_HELD=layout.key_pass.held,
             VALUES_HELD=layout.value_pass.held,

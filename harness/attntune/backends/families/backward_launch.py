@@ -93,7 +93,7 @@ class BackwardLauncher(Launcher):
             if tiles := layout.key_tiles if each.by_keys else layout.query_tiles:
                 blocks = min(tiles, sm_count) if passes.persistent else tiles
                 kernels.append((entry(each.entry, self._plan.threads, each.smem_bytes), blocks))
-        if passes.sums_dq:
+        if passes.sums_dq and not passes.fuses_dq:
             kernels.append((entry("finish_dq", *small), query_slots))
         if layout.group_parts > 1:
             kernels.append((entry("sum_parts", *small), _SUMMING_BLOCKS_PER_SM * sm_count))

@@ -31,6 +31,7 @@ _MASK_REGISTER_SPLIT = _REGISTER_SPLIT | {128: (40, 232)}  # for a mask's or a b
 # Registers beside the matrices: the fewest that ever suffice, and enough that ptxas has room.
 _FEWEST_SPARE_REGISTERS, _AMPLE_SPARE_REGISTERS = 28, 32
 _WGMMA_SPARE_REGISTERS = 30
+_DQ_METHODS = ("fused-bulk", "fused-atomic", "bulk", "atomic", "pass")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -40,9 +41,9 @@ class Knobs:
     key_step: int = knob(32, 64, 96, 128)
     stages: int = knob(2, 3, 4)
     key_source: str = knob(*SOURCES)
-    dq: str = knob("bulk", "atomic", "pass")
+    dq: str = knob(*_DQ_METHODS)
     ping_pong: bool = knob(False, True)
-    l2_group_mb: int = knob(0, 16)
+    l2_group_mb: int = knob(0, 16, 48)
 
 
 @dataclass(frozen=True)
@@ -66,7 +67,7 @@ class _Layout(PassLayout[Knobs]):
     @property
     def staging_bytes(self) -> int:
         """A warp's. It takes a share of dQ whole, and a gradient a panel or two at a time."""
-        if self.knobs.dq == "bulk":
+        if self.knobs.dq == "bulk" or self.fuses_dq:
             return self.knobs.query_step * _WARP_ROWS * 4
         sizes = (self._smem_bytes(work, 2 * _PANEL_BYTES) for work in self.passes("").values())
         return _PANEL_BYTES * (2 if max(sizes) <= _SMEM_LIMIT_BYTES else 1)
@@ -119,6 +120,7 @@ class BackwardWgmma(BackwardFamily[Knobs]):
 
     def standard_knobs(self, variant: Variant, causal: bool) -> list[Knobs]:
         """The widest steps that fit, as shared memory cannot keep narrow products fed."""
+        uneven = causal or variant.variable_lengths or variant.has("mask")
         candidates = (
             Knobs(
                 tile=128,
@@ -128,10 +130,10 @@ class BackwardWgmma(BackwardFamily[Knobs]):
                 key_source="smem",
                 dq=dq,
                 ping_pong=True,
-                l2_group_mb=16 if causal or variant.variable_lengths or variant.has("mask") else 0,
+                l2_group_mb=16 if uneven or dq.startswith("fused") else 0,
             )
             for query_step, dq, key_step, stages in itertools.product(
-                (128, 96, 80, 64, 48, 32), ("bulk", "atomic", "pass"), (96, 64, 32), (3, 2)
+                (128, 96, 80, 64, 48, 32), _DQ_METHODS, (96, 64, 32), (3, 2)
             )
         )
         roomy = self.roomy(candidates, variant)
@@ -144,7 +146,8 @@ class BackwardWgmma(BackwardFamily[Knobs]):
             knobs,
             variant,
             PING_PONG=knobs.ping_pong,
-            BULK_ADDS=knobs.dq == "bulk",
+            BULK_ADDS=knobs.dq.endswith("bulk"),
+            ORDERS_DQ=variant.has("deterministic"),
             STAGING_BYTES=layout.staging_bytes,
             PRODUCER_REGISTERS=producer_registers,
             CONSUMER_REGISTERS=consumer_registers,

@@ -98,7 +98,7 @@ class BackwardParams(Params):
         *_fields(_TensorMap, "queries_resident0 queries_resident1"),
         *_fields(_TensorMap, "queries_streamed0 queries_streamed1 dq_map dk_map dv_map"),
         *_fields(StridedTensor, "d_out dq dk dv"),
-        *_fields(ctypes.c_uint64, "d_lse d_sinks stats dq_sums"),
+        *_fields(ctypes.c_uint64, "d_lse d_sinks stats dq_sums dq_delivered"),
         *_fields(ctypes.c_uint32, "slots_per_head padding_after_slots"),
         *_fields(StridedTensor, "whole_dk whole_dv"),
         *_fields(Divisor, "group_parts"),
@@ -107,7 +107,7 @@ class BackwardParams(Params):
         *_fields(StridedTensor, "d_bias"),
         *_fields(ctypes.c_int64, "d_bias_size"),
         *_fields(ctypes.c_int, "d_bias_key_stride"),
-        *_fields(ctypes.c_byte * 20, "last_padding"),
+        *_fields(ctypes.c_byte * 12, "last_padding"),
         *_fields(_TensorMap, "queries_bias_map"),
     )
 

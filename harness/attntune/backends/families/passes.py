@@ -8,7 +8,7 @@ from attntune.backends.families.grids import ceil_div, round_up
 from attntune.problem import ELEMENT_BYTES, Problem
 
 SMALL_THREADS = 128
-_SUM_BYTES, _ALIGNMENT_BYTES = 4, 256
+_SUM_BYTES, _COUNTER_BYTES, _ALIGNMENT_BYTES = 4, 4, 256
 _BUSY_ENOUGH, _PLENTY_OF_TURNS = 0.88, 8
 
 
@@ -46,6 +46,7 @@ class Passes:
     each: tuple[Pass, ...]  # the first is by keys, and is named after the family
     tile_rows: int
     sums_dq: bool
+    fuses_dq: bool
     persistent: bool  # with a block for each SM, and tensor maps
 
     @property
@@ -62,6 +63,7 @@ class Passes:
         sizes = {
             "stats": queries * stats_bytes(problem.bias is not None),
             "dq_sums": queries * round_up(problem.head_dim, 16) * _SUM_BYTES * self.sums_dq,
+            "dq_delivered": heads * slots * _COUNTER_BYTES * self.fuses_dq,
         }
         if parts > 1:
             part_rows = batch * key_rows * problem.kv_heads * parts
