@@ -15,7 +15,9 @@ constexpr int kConsumerRegisters = CONSUMER_REGISTERS;
 // One warpgroup.
 template <Pass kPass>
 class Consumer {
-  using Softmax = SoftmaxGradient<kPass>;
+  // Dropout acts on dP before delta is taken from it.
+  static constexpr bool kStartsAtDelta = kPass.gives_first && !kDropout;
+  using Softmax = SoftmaxGradient<kPass, kStartsAtDelta>;
   using Block = typename Softmax::Block;
   static constexpr int kSteps = Block::kFragments;
   static constexpr u32 kNothingOwed = ~0u;
@@ -78,6 +80,10 @@ class Consumer {
 #pragma unroll 1
     do {
       control_.streamed_pipe.wait(at_);
+      if constexpr (kStartsAtDelta) {
+        softmax_.start_at_delta(smem_.stats[at_.stage], lane_anew(), gradients_);
+        ptx::pin(gradients_.values);
+      }
       turn_.take();
       meet<0>(scores_, held_first_);
       if constexpr (kPass.gives_first) meet<1>(gradients_, held_second_);
@@ -136,7 +142,7 @@ class Consumer {
   template <int kOperand, int kStep = 0>
   DEVICE void meet(Block& block, const Held<kOperand>& held) {
     using Mma = ptx::Wgmma<kDtype, kPass.step>;
-    constexpr ptx::WgmmaOptions kOptions{.accumulate = kStep > 0,
+    constexpr ptx::WgmmaOptions kOptions{.accumulate = kStep > 0 || (kStartsAtDelta && kOperand == 1),
                                          .negate = kNegativeScale && kOperand == 0};
     if constexpr (kStep == 0) ptx::wgmma_fence();
     const auto streamed = smem_.streamed.template get<kOperand>(at_.stage).column_slice(kStep);
@@ -203,8 +209,7 @@ class Consumer {
   template <bool kWithShare>
   DEVICE void add_gradients() {
     Block share;
-    if constexpr (kWithShare) await_share();
-    if constexpr (kPass.sums_dq && !kWithShare) writer_.settle();
+    if constexpr (kWithShare) control_.score_pipe.wait(score_at_.previous());
     turn_.take();
     if constexpr (kWithShare) issue_share(share);
     ptx::wgmma_fence();
@@ -213,7 +218,10 @@ class Consumer {
     ptx::wgmma_commit();
     turn_.pass();
 
+    // From here to its next turn, a consumer has time to spare. Before this one it had none.
     if constexpr (kPass.sums_dq) publish_d_scores();
+    if constexpr (kPass.sums_dq) writer_.settle();
+    if constexpr (kWithShare) writer_.begin(score_at_.previous(), piece(), lane_anew());
     if constexpr (kWithShare) {
       ptx::wgmma_wait<1>();
       send_share(share);
@@ -277,18 +285,15 @@ class Consumer {
 
   DEVICE void add_share() {
     Block share;
-    await_share();
+    control_.score_pipe.wait(score_at_.previous());
     issue_share(share);
+    writer_.settle();
+    writer_.begin(score_at_.previous(), piece(), lane_anew());
     ptx::wgmma_wait<0>();
     send_share(share);
   }
 
   DEVICE int piece() const { return share_ * kWarpsPerGroup + warp_ % kWarpsPerGroup; }
-
-  DEVICE void await_share() {
-    writer_.begin(score_at_.previous(), piece(), lane_anew());
-    control_.score_pipe.wait(score_at_.previous());
-  }
 
   // A panel of K, transposed, times dS transposed.
   template <int kStep = 0>

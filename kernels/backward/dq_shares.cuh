@@ -99,10 +99,9 @@ class ShareWriter {
   DEVICE ShareWriter(const BackwardParams& params, Control& control, Staging& staging)
       : params_(params), control_(control), staging_(staging) {}
 
-  // Before the share's product. The last tile starts to fetch the sums, which arrive behind that.
+  // While the share's product runs, and after settle(). The last tile starts to fetch the sums.
   DEVICE void begin(At at, int piece, int lane) {
     if constexpr (kFusesDq) {
-      settle();
       control_.delivery_pipe.wait(at);
       const Delivery& delivery = control_.deliveries[at.stage];
       if (ptx::uniform(delivery.place) != Delivery::kLast || !exists(piece)) return;

@@ -114,7 +114,7 @@ DEVICE ptx::BoxOrigin origin_in(const Params& params, const StridedTensor& tenso
 // A tile is claimed as late as possible: otherwise it may wait here while other blocks are idle.
 template <Pass kPass>
 DEVICE void schedule(const BackwardParams& params, Control& control) {
-  PassScheduler<kPass> scheduler(params);
+  PassScheduler<kPass> scheduler(params, gridDim.x);
   Cursor<kTileSlots> at;
   if constexpr (kPass.fuses_dq()) scheduler.claim();
   for (u32 parity = 0;; scheduler.claim()) {

@@ -144,7 +144,7 @@ class PassScheduler {
   using Rows = Side<kPass.by_keys>;
 
  public:
-  DEVICE explicit PassScheduler(const BackwardParams& params)
+  DEVICE explicit PassScheduler(const BackwardParams& params, u32 resident_blocks = 0)
       : params_(params), index_(blockIdx.x) {
     constexpr int kBytesPerColumn =
         (kHeadDim + kValueDim) * sizeof(u16) + kPass.sums_dq * kHeadDim * sizeof(float);
@@ -153,6 +153,10 @@ class PassScheduler {
     if constexpr (kPass.by_keys) fitting = params.group.quotient(fitting);
     group_heads_ = min(max(fitting, 1u), sequences() * params.kv_heads);
     group_heads_ *= kPass.by_keys ? params.group_parts.value : params.group.value;
+    // Causal tiles are half as long as the longest on average. The group that runs last must keep
+    // all blocks busy for that long, even if it does not fit in the L2.
+    const u32 filling = params.causal ? 2 * resident_blocks / max(slots_per_head(), 1u) + 1 : 0;
+    last_heads_ = min(max(group_heads_, filling), all_heads());
   }
 
   DEVICE bool done() const { return index_ >= slot_count(); }
@@ -162,8 +166,7 @@ class PassScheduler {
   DEVICE void find(PassTile& tile) const {
     tile.exists = false;
     if (done()) return;
-    auto [flat_head, slot] =
-        SlotPlace::of(slot_count() - 1 - index_, all_heads(), slots_per_head(), group_heads_);
+    auto [flat_head, slot] = place_of(slot_count() - 1 - index_);
     if constexpr (kPass.by_keys)
       slot = slots_per_head() - 1 - slot;  // the first keys meet the most
 
@@ -202,6 +205,15 @@ class PassScheduler {
  private:
   static DEVICE u32 tiles_for(u32 rows) { return (rows + kTileRows - 1) / kTileRows; }
 
+  // Counted from the launch's end.
+  DEVICE SlotPlace place_of(u32 index) const {
+    const u32 skipped = index < last_heads_ * slots_per_head() ? 0 : last_heads_;
+    SlotPlace place = SlotPlace::of(index - skipped * slots_per_head(), all_heads() - skipped,
+                                    slots_per_head(), skipped ? group_heads_ : last_heads_);
+    place.flat_head += skipped;
+    return place;
+  }
+
   // Of one tile.
   DEVICE int query_heads() const { return kPass.by_keys ? params_.heads_per_part : 1; }
 
@@ -233,5 +245,5 @@ class PassScheduler {
 
   const BackwardParams& params_;
   u32 index_;
-  u32 group_heads_;
+  u32 group_heads_, last_heads_;
 };

@@ -5,7 +5,8 @@
 #include "attention/scoring.cuh"
 #include "backward/workspace.cuh"
 
-template <Pass kPass>
+// With kStartsAtDelta, the product that gives dP is added to what start_at_delta() wrote.
+template <Pass kPass, bool kStartsAtDelta = false>
 class SoftmaxGradient {
  public:
   using Block = Accumulator<kPass.step>;
@@ -39,6 +40,11 @@ class SoftmaxGradient {
     }
   }
 
+  DEVICE void start_at_delta(const QueryStats* stats, int lane, Block& gradients) const {
+    with_stats<QueryStats::kMinusDelta>({.lane = lane, .stats = stats},
+                                        [&](int i, float value) { gradients.values[i] = value; });
+  }
+
   // All that can be done while dP is on its way. Here and in finish(), adjust(scores) adds the bias
   // and applies the mask, where there are any.
   template <class Adjust>
@@ -62,9 +68,9 @@ class SoftmaxGradient {
     Block capped;
     if constexpr (kUncapsLate) capped = scores;
     if constexpr (kPass.gives_first) {
-      with_stats<QueryStats::kDelta>(at, [&](int i, float delta) {
+      with_stats<QueryStats::kMinusDelta>(at, [&](int i, float minus_delta) {
         float& gradient = gradients.values[i];
-        gradient = (keeps(i) ? gradient : 0.f) - delta;
+        if constexpr (!kStartsAtDelta) gradient = (keeps(i) ? gradient : 0.f) + minus_delta;
         if constexpr (kUncapsLate) return;
         gradient *= kSoftcap ? fmaf(-scores.values[i], scores.values[i], 1.f) : scores.values[i];
       });
@@ -151,7 +157,7 @@ class SoftmaxGradient {
   template <QueryStats::Kind kKind, class Visit>
   DEVICE void with_stats(const Place& at, Visit visit) const {
 #pragma unroll
-    for (int first = 0; first < Block::kCount; first += 4) {
+    for (int first = Block::kCount - 4; first >= 0; first -= 4) {  // forwards, ptxas spills
       const int column = RowLanes::column_of(first);
       const float* of_columns = at.stats[column / kFragmentColumns].values[kKind] +
                                 column % kFragmentColumns + RowLanes::first_column(at.lane);
