@@ -15,12 +15,9 @@ constexpr int kConsumerRegisters = CONSUMER_REGISTERS;
 // One warpgroup.
 template <Pass kPass>
 class Consumer {
-  // Dropout acts on dP before delta is taken from it.
-  static constexpr bool kStartsAtDelta = kPass.gives_first && !kDropout;
-  using Softmax = SoftmaxGradient<kPass, kStartsAtDelta>;
+  using Softmax = SoftmaxGradient<kPass>;
   using Block = typename Softmax::Block;
   static constexpr int kSteps = Block::kFragments;
-  static constexpr u32 kNothingOwed = ~0u;
 
  public:
   DEVICE Consumer(const BackwardParams& params, Storage<kPass>& smem, u32 warp)
@@ -76,20 +73,17 @@ class Consumer {
   DEVICE void add_blocks() {
     take_resident<0>(held_first_);
     if constexpr (kPass.gives_first) take_resident<1>(held_second_);
-    owed_ = {kNothingOwed};
+    writer_.start_tile();
 #pragma unroll 1
     do {
       control_.streamed_pipe.wait(at_);
-      if constexpr (kStartsAtDelta) {
-        softmax_.start_at_delta(smem_.stats[at_.stage], lane_anew(), gradients_);
-        ptx::pin(gradients_.values);
-      }
       turn_.take();
       meet<0>(scores_, held_first_);
       if constexpr (kPass.gives_first) meet<1>(gradients_, held_second_);
       turn_.pass();
+      if constexpr (kPass.sums_dq) writer_.settle();
       differentiate();
-      if (kPass.sums_dq && owed_.index != kNothingOwed && has_share()) {
+      if (kPass.sums_dq && writer_.owes() && has_share()) {
         add_gradients<kPass.sums_dq>();
       } else {
         add_gradients<false>();
@@ -142,7 +136,7 @@ class Consumer {
   template <int kOperand, int kStep = 0>
   DEVICE void meet(Block& block, const Held<kOperand>& held) {
     using Mma = ptx::Wgmma<kDtype, kPass.step>;
-    constexpr ptx::WgmmaOptions kOptions{.accumulate = kStep > 0 || (kStartsAtDelta && kOperand == 1),
+    constexpr ptx::WgmmaOptions kOptions{.accumulate = kStep > 0,
                                          .negate = kNegativeScale && kOperand == 0};
     if constexpr (kStep == 0) ptx::wgmma_fence();
     const auto streamed = smem_.streamed.template get<kOperand>(at_.stage).column_slice(kStep);
@@ -220,16 +214,16 @@ class Consumer {
 
     // From here to its next turn, a consumer has time to spare. Before this one it had none.
     if constexpr (kPass.sums_dq) publish_d_scores();
-    if constexpr (kPass.sums_dq) writer_.settle();
-    if constexpr (kWithShare) writer_.begin(score_at_.previous(), piece(), lane_anew());
     if constexpr (kWithShare) {
+      if constexpr (kShares > kConsumers) writer_.settle();
+      writer_.begin(score_at_.previous(), piece(), lane_anew());
       ptx::wgmma_wait<1>();
       send_share(share);
     }
     if constexpr (kPass.sums_dq) {
-      if (owed_.index != kNothingOwed) move_shares_on();
+      if (writer_.owes()) move_shares_on();
       score_at_.advance();
-      owed_ = kFusesDq ? QuerySlot{} : QuerySlot::of(params_, tile(), walk_.head, walk_.block);
+      writer_.owe(tile(), walk_);
     }
     if constexpr (!kMask) walk_.advance(params_, tile());
 
@@ -316,7 +310,7 @@ class Consumer {
   DEVICE void send_share(Block& share) {
     ptx::pin(share.values);
     control_.score_pipe.release(score_at_.previous(), lane_ == 0);
-    writer_.write(share, score_at_.previous(), owed_, piece(), lane_anew());
+    writer_.write(share, score_at_.previous(), piece(), lane_anew());
   }
 
   // Each warp stores its own rows, so no warp waits for another.
@@ -348,8 +342,7 @@ class Consumer {
   Walk<kPass> walk_;
   int row_;  // the warp's first
   Sequence sequence_;
-  QuerySlot owed_;  // of the block whose dQ is still to come
-  int share_;       // this consumer's next, counted from that block's first
+  int share_;  // this consumer's next, counted from the first of the block whose dQ is still owed
   ShareWriter writer_;
   Softmax softmax_;
 

@@ -2,8 +2,9 @@
 //
 // Without kFusesDq, every share is added to sums that one small kernel clears and another converts.
 // With it, the first tile that meets a slot of queries stores its share, and the last adds the sums
-// to its own and writes dQ. A counter for each slot says how many tiles have delivered. The tiles in
-// between wait for the first only or, with kOrdersDq, for all before them, so that the bits repeat.
+// to its own and writes dQ. A counter for each slot says how many tiles have delivered. The tiles
+// in between wait for the first only or, with kOrdersDq, for all before them, so that the bits
+// repeat.
 //
 // A tile waits only for tiles that were claimed before it, and those are in blocks that have
 // started. So there is no deadlock, however few blocks the GPU runs at once.
@@ -12,7 +13,6 @@
 #include "ptx/async_copy.cuh"
 
 constexpr bool kBulkAdds = BULK_ADDS;
-constexpr bool kOrdersDq = ORDERS_DQ;
 static_assert(!(kBulkAdds || kFusesDq) || kStagingBytes >= kSumsPerPiece * sizeof(float),
               "a warp's piece of a share must fit in its staging buffer");
 
@@ -94,18 +94,28 @@ class DeliveryGate {
 class ShareWriter {
   using Share = Accumulator<kQueryStep>;
   using At = Cursor<kScoreStages>;
+  static constexpr u32 kNothingOwed = ~0u;
 
  public:
   DEVICE ShareWriter(const BackwardParams& params, Control& control, Staging& staging)
       : params_(params), control_(control), staging_(staging) {}
+
+  // A block's share is written while the next block is worked on, and is owed until then.
+  DEVICE void start_tile() { slot_ = {kNothingOwed}; }
+  DEVICE bool owes() const { return slot_.index != kNothingOwed; }
+  template <Pass kPass>
+  DEVICE void owe(const PassTile& tile, const Walk<kPass>& walk) {
+    slot_ = kFusesDq ? QuerySlot{} : QuerySlot::of(params_, tile, walk.head, walk.block);
+  }
 
   // While the share's product runs, and after settle(). The last tile starts to fetch the sums.
   DEVICE void begin(At at, int piece, int lane) {
     if constexpr (kFusesDq) {
       control_.delivery_pipe.wait(at);
       const Delivery& delivery = control_.deliveries[at.stage];
-      if (ptx::uniform(delivery.place) != Delivery::kLast || !exists(piece)) return;
-      const float* sums = delivery.slot.sums(params_, piece);
+      slot_ = {ptx::uniform(delivery.slot.index)}, place_ = ptx::uniform(delivery.place);
+      if (place_ != Delivery::kLast || !exists(piece)) return;
+      const float* sums = slot_.sums(params_, piece);
       claim_staging();
       for_each_four(lane, [&](int, int place) {
         ptx::copy_async(staging_.sums + place, sums + place, true);
@@ -114,25 +124,21 @@ class ShareWriter {
     }
   }
 
-  DEVICE void write(Share& share, At at, QuerySlot slot, int piece, int lane) {
-    if constexpr (kFusesDq) {
-      const Delivery& delivery = control_.deliveries[at.stage];
-      const u32 place = ptx::uniform(delivery.place);
-      if (exists(piece)) {
-        if (place & Delivery::kLast) {
-          if (!(place & Delivery::kFirst)) add_fetched(share, lane);
-          write_dq(share, delivery, piece, lane);
-        } else if (place & Delivery::kFirst) {
-          copy(share, delivery.slot.sums(params_, piece), lane);
-        } else {
-          add(share, delivery.slot.sums(params_, piece), lane);
-          if constexpr (kBulkAdds) return void(unsettled_ = at.stage);
-        }
+  DEVICE void write(Share& share, At at, int piece, int lane) {
+    if (exists(piece)) {
+      if (!kFusesDq || place_ == Delivery::kBetween) {
+        add(share, slot_.sums(params_, piece), lane);
+        if constexpr (kFusesDq && kBulkAdds) return void(unsettled_ = at.stage);
+      } else if (place_ == Delivery::kFirst) {
+        copy(share, slot_.sums(params_, piece), lane);
+      } else {
+        if (place_ == Delivery::kLast) add_fetched(share, lane);
+        write_dq(share, control_.deliveries[at.stage], piece, lane);
       }
+    }
+    if constexpr (kFusesDq) {
       ptx::sync_warp();
       control_.delivery_pipe.release(at, lane == 0);
-    } else if (exists(piece)) {
-      add(share, slot.sums(params_, piece), lane);
     }
   }
 
@@ -216,5 +222,7 @@ class ShareWriter {
   const BackwardParams& params_;
   Control& control_;
   Staging& staging_;
+  QuerySlot slot_;
+  u32 place_;
   u32 unsettled_ = kScoreStages;  // or the stage of a delivery whose bulk add may be in flight
 };

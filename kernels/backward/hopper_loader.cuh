@@ -46,12 +46,13 @@ union Staging {
 
 // What a tile does with its shares of one slot of dQ. See backward/dq_shares.cuh.
 struct Delivery {
-  enum Place : u32 { kFirst = 1, kLast = 2 };  // among the tiles that meet the slot
+  // Among the tiles that meet the slot. The only one is both the first and the last.
+  enum Place : u32 { kBetween = 0, kFirst = 1, kLast = 2 };
 
   u16* dq;  // the slot's first row
   QuerySlot slot;
-  int rows;  // from there to the sequence's end
   u32 place;
+  int rows;  // from the slot's first to the sequence's end
 };
 
 struct alignas(512) Control {

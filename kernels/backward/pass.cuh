@@ -13,7 +13,9 @@ constexpr int kTileRows = TILE_ROWS;
 constexpr int kQueryStep = QUERY_STEP;
 constexpr int kStages = STAGES;
 constexpr bool kSumsDq = SUMS_DQ;
-constexpr bool kFusesDq = FUSES_DQ;  // the pass by keys also starts the sums, and turns them into dQ
+constexpr bool kFusesDq =
+    FUSES_DQ;  // the pass by keys also starts the sums, and turns them into dQ
+constexpr bool kOrdersDq = ORDERS_DQ;        // and adds to them in the order of the keys
 constexpr bool kValuesApart = VALUES_APART;  // dK and dV together would not fit in registers
 
 struct Pass {
@@ -156,7 +158,8 @@ class PassScheduler {
     // Causal tiles are half as long as the longest on average. The group that runs last must keep
     // all blocks busy for that long, even if it does not fit in the L2.
     const u32 filling = params.causal ? 2 * resident_blocks / max(slots_per_head(), 1u) + 1 : 0;
-    last_heads_ = min(max(group_heads_, filling), all_heads());
+    if constexpr (kPass.fuses_dq() && kOrdersDq) group_heads_ = max(group_heads_, 2 * filling);
+    last_heads_ = max(group_heads_, filling);
   }
 
   DEVICE bool done() const { return index_ >= slot_count(); }
@@ -205,13 +208,26 @@ class PassScheduler {
  private:
   static DEVICE u32 tiles_for(u32 rows) { return (rows + kTileRows - 1) / kTileRows; }
 
-  // Counted from the launch's end.
+  // Both the index and the slot count from the end of the launch, which has the shortest tiles.
+  //
+  // Where tiles wait for one another, a head's next tile must start some microseconds after its
+  // last. So causal tiles run in bands, each half as long as the one before and with twice the
+  // heads in a group. Those take no more of the L2, as the tiles meet half the queries.
   DEVICE SlotPlace place_of(u32 index) const {
-    const u32 skipped = index < last_heads_ * slots_per_head() ? 0 : last_heads_;
-    SlotPlace place = SlotPlace::of(index - skipped * slots_per_head(), all_heads() - skipped,
-                                    slots_per_head(), skipped ? group_heads_ : last_heads_);
-    place.flat_head += skipped;
-    return place;
+    constexpr int kBands = 4;
+    u32 band = kPass.fuses_dq() && params_.causal && !Rows::offsets(params_) ? kBands - 1 : 0;
+    u32 first_slot = 0;
+#pragma unroll 1
+    for (; index >= (slots_per_head() >> band) * all_heads(); --band) {
+      first_slot = slots_per_head() >> band;
+    }
+    index -= first_slot * all_heads();
+    const u32 slots = (slots_per_head() >> band) - first_slot;
+    const u32 last_heads = min(last_heads_ << band, all_heads());
+    const u32 skipped = index < last_heads * slots ? 0 : last_heads;
+    const SlotPlace place = SlotPlace::of(index - skipped * slots, all_heads() - skipped, slots,
+                                          skipped ? group_heads_ << band : last_heads);
+    return {skipped + place.flat_head, first_slot + place.slot};
   }
 
   // Of one tile.

@@ -139,8 +139,8 @@ extern "C" __global__ void __launch_bounds__(kSmallThreads, kSmallBlocksPerSm)
     QueryStats& stats = own.slot.stats(params)[part];
     stats.values[QueryStats::kLse][query] = lse;
     if constexpr (kBias) stats.values[QueryStats::kShift][query] = shift;
-    stats.values[QueryStats::kMinusDelta][query] =
-        kDropout ? -delta * ptx::reciprocal(params.dropout_gain) : -delta;
+    stats.values[QueryStats::kDelta][query] =
+        kDropout ? delta * ptx::reciprocal(params.dropout_gain) : delta;
   }
 
   if constexpr (kBiasGrad) {
@@ -247,7 +247,7 @@ extern "C" __global__ void __launch_bounds__(kSmallThreads, kSmallBlocksPerSm)
         exponent *= kLog2e;
       }
       const float weight = ptx::exp2(exponent - stats[i].values[QueryStats::kLse][place]);
-      sum = fmaf(weight, stats[i].values[QueryStats::kMinusDelta][place], sum);
+      sum = fmaf(-weight, stats[i].values[QueryStats::kDelta][place], sum);
     }
     auto& by_warp = ptx::dynamic_shared<float[kSmallWarps]>();
     sum = LaneSet<1, kWarpSize / 2>::sum(sum);

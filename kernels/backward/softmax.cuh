@@ -5,8 +5,7 @@
 #include "attention/scoring.cuh"
 #include "backward/workspace.cuh"
 
-// With kStartsAtDelta, the product that gives dP is added to what start_at_delta() wrote.
-template <Pass kPass, bool kStartsAtDelta = false>
+template <Pass kPass>
 class SoftmaxGradient {
  public:
   using Block = Accumulator<kPass.step>;
@@ -40,11 +39,6 @@ class SoftmaxGradient {
     }
   }
 
-  DEVICE void start_at_delta(const QueryStats* stats, int lane, Block& gradients) const {
-    with_stats<QueryStats::kMinusDelta>({.lane = lane, .stats = stats},
-                                        [&](int i, float value) { gradients.values[i] = value; });
-  }
-
   // All that can be done while dP is on its way. Here and in finish(), adjust(scores) adds the bias
   // and applies the mask, where there are any.
   template <class Adjust>
@@ -68,9 +62,9 @@ class SoftmaxGradient {
     Block capped;
     if constexpr (kUncapsLate) capped = scores;
     if constexpr (kPass.gives_first) {
-      with_stats<QueryStats::kMinusDelta>(at, [&](int i, float minus_delta) {
+      with_stats<QueryStats::kDelta>(at, [&](int i, float delta) {
         float& gradient = gradients.values[i];
-        if constexpr (!kStartsAtDelta) gradient = (keeps(i) ? gradient : 0.f) + minus_delta;
+        gradient = (keeps(i) ? gradient : 0.f) - delta;
         if constexpr (kUncapsLate) return;
         gradient *= kSoftcap ? fmaf(-scores.values[i], scores.values[i], 1.f) : scores.values[i];
       });
@@ -101,8 +95,10 @@ class SoftmaxGradient {
 
   DEVICE bool keeps(int i) const { return !kDropout || kept_[i / 32] >> i % 32 & 1; }
 
-  // Eight lanes add to neighbouring keys, which is one sector. Queries past the end have gradients
-  // of 0, and add those to the last, since ptxas would make a branch of each predicate.
+  // Eight lanes add to neighbouring keys, which is one sector. Adds to one address take turns in
+  // the L2, so eight queries past the end are skipped, and a bias that all queries share gets
+  // their sum. The few others past the end have gradients of 0, and add those to the last query,
+  // since ptxas would make a branch of each predicate.
   static DEVICE void add_to_d_bias(const BackwardParams& params, const Place& at,
                                    Block& gradients) {
     const StridedTensor& d_bias = params.d_bias;
@@ -114,12 +110,24 @@ class SoftmaxGradient {
       const int key = at.row + row_in_warp(at.lane, r);
       if (key >= params.kv_len) continue;
       char* first = reinterpret_cast<char*>(matrix + key * params.d_bias_key_stride);
-      gradients.for_each([&](float gradient, int own_r, int column) {
-        if (own_r != r) return;
-        const u64 query = min(first_query + column, params.q_len - 1u);
+      auto add = [&](u64 query, float gradient) {
         if constexpr (kDropout) gradient *= params.dropout_gain;
         ptx::add_to_global<1>(reinterpret_cast<float*>(first + query * (4 * stride)), &gradient);
-      });
+      };
+      if (stride == 0) {
+        float sum = 0.f;
+        gradients.for_each(
+            [&](float gradient, int own_r, int) { sum += own_r == r ? gradient : 0; });
+        add(0, sum);
+        continue;
+      }
+#pragma unroll
+      for (int i = 0; i < Block::kCount; ++i) {
+        const int column = RowLanes::column_of(i);
+        if (i % 4 == 0 && at.column + column >= params.q_len) break;
+        if (RowLanes::row_of(i) != r) continue;
+        add(min(first_query + column, params.q_len - 1u), gradients.values[i]);
+      }
     }
   }
 
@@ -157,7 +165,7 @@ class SoftmaxGradient {
   template <QueryStats::Kind kKind, class Visit>
   DEVICE void with_stats(const Place& at, Visit visit) const {
 #pragma unroll
-    for (int first = Block::kCount - 4; first >= 0; first -= 4) {  // forwards, ptxas spills
+    for (int first = 0; first < Block::kCount; first += 4) {
       const int column = RowLanes::column_of(first);
       const float* of_columns = at.stats[column / kFragmentColumns].values[kKind] +
                                 column % kFragmentColumns + RowLanes::first_column(at.lane);

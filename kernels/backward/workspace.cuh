@@ -10,7 +10,7 @@
 // With a bias, a huge LSE comes in two parts: the score first loses the shift, which
 // is the saved LSE, and then `lse` is only its residual. Other rows have a shift of 0.
 struct alignas(16) QueryStats {
-  enum Kind { kLse, kMinusDelta, kShift };
+  enum Kind { kLse, kDelta, kShift };
   enum { kKinds = kBias ? 3 : 2 };
 
   float values[kKinds][kFragmentColumns];

@@ -60,6 +60,24 @@ def test_many_tiles_twice_over(train, name, batch, heads, length):
         assert found[gradient].tobytes() == again[gradient].tobytes(), gradient
 
 
+@pytest.mark.parametrize("name", ["wgmma-ordered", on_gpu("wgmma-fused")])
+@pytest.mark.parametrize(
+    ("causal", "queries", "keys"), [(True, 270, 400), (False, 30, 400), on_gpu(True, 2100, 2100)]
+)
+def test_tiles_between_the_first_and_the_last_add_to_dq(train, name, causal, queries, keys):
+    case = train(name, [(queries, keys)], causal=causal, heads=2, kv_heads=1)
+    case.assert_right(case.run())
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", ["wgmma-ordered", "wgmma-ordered-ragged"])
+@pytest.mark.parametrize("causal", [False, True])
+def test_ordered_adds_give_the_same_bits_however_the_blocks_race(train, name, causal):
+    case = train(name, [(330, 1500)] * 3, causal=causal, heads=8, kv_heads=8)
+    named = case.lay_out()
+    assert len({case.run(named)["dq"].tobytes() for _ in range(10)}) == 1
+
+
 @ragged_configs
 @pytest.mark.parametrize("causal", [False, True])
 def test_ragged_batches_with_empty_sequences(train, name, causal):
@@ -76,6 +94,13 @@ def test_bad_offsets_lead_nowhere_out_of_bounds(train, name):
     named["cu_seqlens_k"] = np.int32([160, -(2**31), 50, 3, 2**30])
     case.run(named)
     case.assert_right(case.run())  # the counters are as they were
+
+
+def test_no_tile_waits_for_one_that_offsets_out_of_order_hide(train):
+    """The search for a slot's sequence finds the last only from that sequence's second tile on."""
+    case = train("wgmma-everything", [(20, 200)] * 3 + [(20, 0)], window=(-1, 2000))
+    case.run(case.lay_out() | {"cu_seqlens_k": np.int32([0, 0, 400, 0, 600])})
+    case.assert_right(case.run())
 
 
 @pytest.mark.parametrize("name", ["wgmma-everything", "mma-everything"])

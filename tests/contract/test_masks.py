@@ -92,7 +92,7 @@ def with_huge_rows(case):
     case.mask[...] = True
     case.bias[..., 90:] = limits.min
     for row, value in enumerate((limits.min, limits.max, -1e30, -1e9, 1e9, -65504, -1e4, 3e3)):
-        case.bias[..., 5 + 13 * row, :] = value
+        case.bias[..., 5 + 13 * row, :] = np.clip(value, float(limits.min), float(limits.max))
     return case
 
 

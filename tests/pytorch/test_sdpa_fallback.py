@@ -26,6 +26,14 @@ def _only_math():
     return torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.MATH)
 
 
+def _dropping_all(function):
+    """PyTorch gives zeros on the CPU, and its fused kernels raise."""
+    try:
+        return function(*qkv(), dropout_p=1.0)
+    except RuntimeError as error:
+        return torch.tensor(list(str(error).encode()))
+
+
 NOT_OURS = {
     "torch.float32": lambda f: f(*qkv(dtype=torch.float32)),
     "head dim": lambda f: f(*[randn(1, 1, 8, 640)] * 3),
@@ -33,13 +41,13 @@ NOT_OURS = {
     "dispatch mode": lambda f: _under(_counting_flops(), f),
     "other back ends": lambda f: _under(_only_math(), f),
     "second derivative": lambda f: f(*[randn(3, 40, 64, grad=True)] * 3),
-    "dropout must be": lambda f: f(*qkv(), dropout_p=1.0),
+    "dropout must be": _dropping_all,
 }
 
 
 @pytest.fixture
 def without_cudnn():
-    """It refuses a dropout of 1, and PyTorch 2.11 crashes if a refused call is repeated."""
+    """PyTorch 2.11 crashes if a call that cuDNN has refused is repeated."""
     backends = torch.nn.attention.SDPBackend
     others = [backends.FLASH_ATTENTION, backends.EFFICIENT_ATTENTION, backends.MATH]
     with torch.nn.attention.sdpa_kernel(others):

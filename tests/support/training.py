@@ -15,6 +15,7 @@ from tests.support.spread import EVERYTHING, Entry
 SEED = 2**63 + 12345
 _SPARE = 3  # rows at each end of a ragged tensor that belong to no sequence
 _RAGGED = {"tokens": 16}
+_FUSED = {"dq": "fused-bulk", "stages": 2}
 
 
 def _entry(family, knobs=(), arch=None, gpu_only=False, **problem):
@@ -25,10 +26,16 @@ def _entry(family, knobs=(), arch=None, gpu_only=False, **problem):
 
 TRAINED = {
     "wgmma-d64": _entry("wgmma"),
-    "wgmma-d128": _entry("wgmma", head_dim=128),
+    "wgmma-d128": _entry("wgmma", gpu_only=True, head_dim=128),
     "wgmma-everything": _entry(
         "wgmma",
-        {"tile": 192, "query_step": 32, "dq": "fused-atomic", "ping_pong": False, "key_source": "half"},
+        {
+            "tile": 192,
+            "query_step": 32,
+            "dq": "fused-atomic",
+            "ping_pong": False,
+            "key_source": "half",
+        },
         dtype="fp16",
         head_dim=72,
         head_dim_v=40,
@@ -39,6 +46,12 @@ TRAINED = {
     "wgmma-deterministic": _entry(
         "wgmma", {"query_step": 64, "key_source": "registers"}, deterministic=True, **_RAGGED
     ),
+    "wgmma-ordered": _entry("wgmma", head_dim=128, deterministic=True),
+    "wgmma-ordered-ragged": _entry(
+        "wgmma", _FUSED, gpu_only=True, deterministic=True, window=(200, 150), **_RAGGED
+    ),
+    "wgmma-fused": _entry("wgmma", _FUSED, gpu_only=True),
+    "wgmma-fused-d200": _entry("wgmma", _FUSED, gpu_only=True, head_dim=200),
     "wgmma-d256": _entry("wgmma", head_dim=256),
     "wgmma-d96": _entry("wgmma", gpu_only=True, head_dim=96, window=(100, 0), sinks=True),
     "wgmma-d192x128": _entry("wgmma", gpu_only=True, head_dim=192, head_dim_v=128, **_RAGGED),

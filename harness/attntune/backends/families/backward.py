@@ -20,6 +20,8 @@ _WIDEST_TOGETHER = 256  # head dim plus value dim; past it, dV may have a pass o
 # For estimates, which rank a family's configs by their products and by how they fill the GPU.
 _FLOPS_PER_NS = 4_500
 _STEP_OVERHEAD = 16
+_FUSED_PERCENT = 7  # how much longer a step takes with dQ fused
+_SUM_PS = 440  # an SM's, to clear one of dQ's sums and convert it in kernels of their own
 _D_BIAS_REGISTERS = 9
 
 
@@ -137,6 +139,9 @@ class PassLayout(ABC, Generic[Knobs]):
             | ({} if self.sums_dq else {"query_pass": self.query_pass})
         )
 
+    def all_have_room(self, family: str) -> bool:
+        return all(map(self.has_room, self.passes(family).values()))
+
 
 class BackwardFamily(Family[Knobs]):
     backward = True
@@ -171,12 +176,7 @@ class BackwardFamily(Family[Knobs]):
     def roomy(self, candidates: Iterable[Knobs], variant: Variant) -> list[Knobs]:
         """The legal ones that will not spill or, failing that, the last legal one."""
         legal = [knobs for knobs in candidates if not self.why_illegal(knobs, variant)]
-        layouts = (self.layout(knobs, variant) for knobs in legal)
-        found = [
-            layout.knobs
-            for layout in layouts
-            if all(map(layout.has_room, layout.passes(self.name).values()))
-        ]
+        found = [knobs for knobs in legal if self.layout(knobs, variant).all_have_room(self.name)]
         return found or legal[-1:]
 
     def plan_passes(
@@ -190,6 +190,8 @@ class BackwardFamily(Family[Knobs]):
             for work in works.values()
         )
         column_ps = 2000 * knobs.tile * summed_dims // _FLOPS_PER_NS * (1 if persistent else 2)
+        column_ps += column_ps * _FUSED_PERCENT * layout.fuses_dq // 100
+        cleared = knobs.tile * dim * (layout.sums_dq and not layout.fuses_dq)
         each = tuple(
             Pass(entry=entry, by_keys=w.by_keys, step=w.step, smem_bytes=layout.smem_bytes(w))
             for entry, w in works.items()
@@ -202,7 +204,7 @@ class BackwardFamily(Family[Knobs]):
                 slab_rows=16,
                 key_tile=knobs.query_step,
                 block_ns=(knobs.query_step + _STEP_OVERHEAD) * column_ps // 1000,
-                tile_ns=knobs.tile * column_ps // 2000,
+                tile_ns=knobs.tile * column_ps // 2000 + cleared * _SUM_PS // 1000,
                 pack_heads=False,
                 l2_group_bytes=knobs.l2_group_mb << 20,
                 resident_blocks_per_sm=1 if persistent else None,
@@ -231,6 +233,7 @@ class BackwardFamily(Family[Knobs]):
             STAGES=knobs.stages,
             SUMS_DQ=layout.sums_dq,
             FUSES_DQ=layout.fuses_dq,
+            ORDERS_DQ=variant.has("deterministic"),
             VALUES_APART=layout.values_apart,
             KEYS_HELD=layout.key_pass.held,
             VALUES_HELD=layout.value_pass.held,

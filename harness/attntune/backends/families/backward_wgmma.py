@@ -1,6 +1,7 @@
 """The backward pass on Hopper: the host's side of kernels/backward_wgmma.cu."""
 
 import itertools
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from attntune.backends.base import knob
@@ -31,7 +32,6 @@ _MASK_REGISTER_SPLIT = _REGISTER_SPLIT | {128: (40, 232)}  # for a mask's or a b
 # Registers beside the matrices: the fewest that ever suffice, and enough that ptxas has room.
 _FEWEST_SPARE_REGISTERS, _AMPLE_SPARE_REGISTERS = 28, 32
 _WGMMA_SPARE_REGISTERS = 30
-_DQ_METHODS = ("fused-bulk", "fused-atomic", "bulk", "atomic", "pass")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -41,9 +41,9 @@ class Knobs:
     key_step: int = knob(32, 64, 96, 128)
     stages: int = knob(2, 3, 4)
     key_source: str = knob(*SOURCES)
-    dq: str = knob(*_DQ_METHODS)
+    dq: str = knob("bulk", "atomic", "fused-bulk", "fused-atomic", "pass")
     ping_pong: bool = knob(False, True)
-    l2_group_mb: int = knob(0, 16, 48)
+    l2_group_mb: int = knob(0, 16, 32)
 
 
 @dataclass(frozen=True)
@@ -119,8 +119,23 @@ class BackwardWgmma(BackwardFamily[Knobs]):
         return self.why_passes_illegal(knobs, variant, _SMEM_LIMIT_BYTES)
 
     def standard_knobs(self, variant: Variant, causal: bool) -> list[Knobs]:
+        """Fusing dQ pays where the keys are few, and where the bits must repeat.
+
+        It costs where tiles have to wait for one another, as short ones of one sequence do.
+        """
+        uneven = causal or variant.variable_lengths
+        # Past 128, a consumer has several shares of a block, and they would queue for its buffer.
+        adds = ("bulk", "atomic") if variant.head_dim <= 2 * _PANEL_COLUMNS else ("atomic", "bulk")
+        plain = self._widest(variant, (*adds, "pass"), 16 if uneven or variant.has("mask") else 0)
+        fused = self._widest(variant, (f"fused-{adds[0]}",), 16 if causal else 32)
+        if not fused or not _Layout(fused[0], variant).all_have_room(self.name):
+            return plain
+        if variant.has("deterministic"):
+            return plain if variant.variable_lengths else fused
+        return plain if uneven else plain + fused
+
+    def _widest(self, variant: Variant, methods: Sequence[str], l2_group_mb: int) -> list[Knobs]:
         """The widest steps that fit, as shared memory cannot keep narrow products fed."""
-        uneven = causal or variant.variable_lengths or variant.has("mask")
         candidates = (
             Knobs(
                 tile=128,
@@ -130,10 +145,10 @@ class BackwardWgmma(BackwardFamily[Knobs]):
                 key_source="smem",
                 dq=dq,
                 ping_pong=True,
-                l2_group_mb=16 if uneven or dq.startswith("fused") else 0,
+                l2_group_mb=l2_group_mb,
             )
             for query_step, dq, key_step, stages in itertools.product(
-                (128, 96, 80, 64, 48, 32), _DQ_METHODS, (96, 64, 32), (3, 2)
+                (128, 96, 80, 64, 48, 32), methods, (96, 64, 32), (3, 2)
             )
         )
         roomy = self.roomy(candidates, variant)
@@ -147,7 +162,6 @@ class BackwardWgmma(BackwardFamily[Knobs]):
             variant,
             PING_PONG=knobs.ping_pong,
             BULK_ADDS=knobs.dq.endswith("bulk"),
-            ORDERS_DQ=variant.has("deterministic"),
             STAGING_BYTES=layout.staging_bytes,
             PRODUCER_REGISTERS=producer_registers,
             CONSUMER_REGISTERS=consumer_registers,
