@@ -34,6 +34,11 @@ struct Partial {
     return sum;
   }
 
+  DEVICE Partial of_lane_xor(int mask) const {
+    auto of = [&](float value) { return ptx::shuffle_xor(value, mask); };
+    return {{of(out.x), of(out.y), of(out.z), of(out.w)}, {of(total.reference), of(total.sum)}};
+  }
+
   template <Dtype kType>
   DEVICE uint2 packed(float factor) const {
     return {ptx::pack<kType>(out.x * factor, out.y * factor),

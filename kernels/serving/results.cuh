@@ -35,14 +35,16 @@ class ResultMerger {
   DEVICE bool prepare(u32 step) {
     const BatchWalk::Owner owner = walk_.find<1>(params_, plan_, step, [&](const Job& job, int) {
       const u32 rows = job.rows * params_.kv_heads, splits = plan_.splits(job);
+      if (is_spread(rows, splits)) return rows * kSpreadSlices;
       const u32 steps = splits <= kFewSplits ? (rows + kMostRows - 1) / kMostRows : rows;
       return splits == 1 ? 0 : steps * kSlices;
     });
     if (owner.batch < 0) return false;
     // Rows are counted through all the sequence's KV heads. Any past the last repeat it.
     splits_ = owner.splits;
-    u32 row = owner.index / kSlices;
-    slice_ = owner.index % kSlices;
+    spread_ = is_spread(owner.rows * params_.kv_heads, splits_);
+    u32 row = spread_ ? owner.index / kSpreadSlices : owner.index / kSlices;
+    slice_ = owner.index - row * (spread_ ? kSpreadSlices : kSlices);
     if (splits_ <= kFewSplits) row = row * kMostRows + own_lane() / (kWarpSize / kMostRows);
     row = min(row, owner.rows * params_.kv_heads - 1);
     results_ = ResultRow::all(params_) + owner.first_result + row * splits_;
@@ -58,13 +60,43 @@ class ResultMerger {
     return true;
   }
 
-  DEVICE void merge() const { splits_ <= kFewSplits ? merge_rows<kMostRows>() : merge_rows<1>(); }
+  DEVICE void merge() const {
+    if (spread_) return merge_spread();
+    splits_ <= kFewSplits ? merge_rows<kMostRows>() : merge_rows<1>();
+  }
 
  private:
   static constexpr int kLoads = 16, kFewSplits = 4, kMostRows = kLoads / kFewSplits;
   // A wide row is cut into slices for several warps, or one warp's loads would wait for each other.
   static constexpr int kSlices = kValueDim > 256 ? ceil_div(kQuads, kWarpSize) : 1;
   static constexpr int kSliceQuads = kSlices > 1 ? kWarpSize : kQuads;
+  static constexpr int kSpreadQuads = 4, kSpreadSlices = ceil_div(kQuads, kSpreadQuads);
+  static constexpr int kMostSpreadSteps = 1024;  // about one for each warp of the GPU
+
+  // A few wide rows with many splits would leave most warps idle. Their slices are narrower, and a
+  // warp's lanes share the splits.
+  static DEVICE bool is_spread(u32 rows, u32 splits) {
+    return kSlices > 1 && splits > kLoads && rows <= kMostSpreadSteps / kSpreadSlices;
+  }
+
+  DEVICE void merge_spread() const {
+    constexpr int kGroups = kWarpSize / kSpreadQuads;
+    const int group = own_lane() / kSpreadQuads;
+    const int quad = min(slice_ * kSpreadQuads + own_lane() % kSpreadQuads, kQuads - 1);
+    Partial own = Partial::merged<kLoads>(
+        (splits_ - group + kGroups - 1) / kGroups, params_.scale_log2,
+        [&](int i) { return results_[group + i * kGroups].load(quad); });
+#pragma unroll
+    for (int mask = kSpreadQuads; mask < kWarpSize; mask *= 2) {
+      const Partial other = own.of_lane_xor(mask);
+      own = Partial::merged<2>(2, params_.scale_log2, [&](int i) { return i ? other : own; });
+    }
+    float normalizer, lse;
+    finish_row(params_, head_, own.total, normalizer, lse);
+    if (group > 0) return;
+    out_[quad] = own.packed<kDtype>(normalizer * value_scale_);
+    if (params_.lse && quad == 0) *lse_ = lse;
+  }
 
   template <int kRows>
   DEVICE void merge_rows() const {
@@ -98,6 +130,7 @@ class ResultMerger {
   const Plan& plan_;
   BatchWalk walk_;
   int splits_, head_, slice_;
+  bool spread_;
   const ResultRow* results_;
   uint2* out_;
   float* lse_;

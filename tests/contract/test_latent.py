@@ -1,5 +1,7 @@
 """Latent attention, beyond what test_serving.py asks of every config."""
 
+import dataclasses
+
 import numpy as np
 import pytest
 
@@ -26,6 +28,14 @@ DECODE = {"op": "decode", "seqlen": 1, "page_size": 64, **LATENT}
 @pytest.mark.parametrize(("heads", "queries"), [(128, 1), on_gpu(16, 4), on_gpu(96, 3)])
 def test_the_heads_and_drafts_of_real_models(serve, name, heads, queries):
     case = serve(name, [(queries, 400), (queries, 65)], causal=True, heads=heads)
+    case.assert_right(*case.run())
+
+
+@pytest.mark.parametrize(("keys", "heads"), [(64 * 21, 2), on_gpu(32768, 16), on_gpu(9000, 33)])
+def test_one_long_sequence_is_split_over_the_whole_gpu(device, serve, monkeypatch, keys, heads):
+    """With few rows and over 16 splits, the lanes of a merging warp share the splits."""
+    case = serve("serving-latent", [(1, keys)], causal=True, heads=heads)
+    monkeypatch.setattr(device, "kind", dataclasses.replace(device.kind, sm_count=132))
     case.assert_right(*case.run())
 
 
