@@ -113,13 +113,16 @@ class ShareWriter {
     if constexpr (kFusesDq) {
       control_.delivery_pipe.wait(at);
       const Delivery& delivery = control_.deliveries[at.stage];
-      slot_ = {ptx::uniform(delivery.slot.index)}, place_ = ptx::uniform(delivery.place);
+      slot_ = {static_cast<u32>(ptx::uniform(delivery.slot.index))};
+      place_ = ptx::uniform(delivery.place);
       if (place_ != Delivery::kLast || !exists(piece)) return;
       const float* sums = slot_.sums(params_, piece);
       claim_staging();
-      for_each_four(lane, [&](int, int place) {
-        ptx::copy_async(staging_.sums + place, sums + place, true);
-      });
+#pragma unroll
+      for (int i = 0; i < Share::kCount; i += 4) {
+        ptx::copy_async(place_in_piece(staging_.sums, i, lane), place_in_piece(sums, i, lane),
+                        true);
+      }
       ptx::commit_copies();
     }
   }
@@ -157,23 +160,17 @@ class ShareWriter {
     return kPiecesPerSlot % kWarpsPerGroup == 0 || piece < kPiecesPerSlot;
   }
 
-  // Calls visit(index into the lane's values, index into the piece) for each four values.
-  template <class Visit>
-  static DEVICE void for_each_four(int lane, Visit visit) {
-#pragma unroll
-    for (int i = 0; i < Share::kCount; i += 4) visit(i, place_in_piece(i, lane));
-  }
-
   static DEVICE void claim_staging() {
     ptx::tma_wait_for_store_reads<0>();
     ptx::sync_warp();
   }
 
   static DEVICE void copy(const Share& share, float* piece, int lane) {
-    for_each_four(lane, [&](int i, int place) {
+#pragma unroll
+    for (int i = 0; i < Share::kCount; i += 4) {
       const float* v = share.values + i;
-      *reinterpret_cast<float4*>(piece + place) = {v[0], v[1], v[2], v[3]};
-    });
+      *reinterpret_cast<float4*>(place_in_piece(piece, i, lane)) = {v[0], v[1], v[2], v[3]};
+    }
   }
 
   DEVICE void add(const Share& share, float* sums, int lane) {
@@ -191,11 +188,12 @@ class ShareWriter {
   // Each lane reads what it fetched itself.
   DEVICE void add_fetched(Share& share, int lane) {
     ptx::wait_for_copies<0>();
-    for_each_four(lane, [&](int i, int place) {
-      const float4 sums = *reinterpret_cast<const float4*>(staging_.sums + place);
+#pragma unroll
+    for (int i = 0; i < Share::kCount; i += 4) {
+      const float4 sums = *reinterpret_cast<float4*>(place_in_piece(staging_.sums, i, lane));
       float* v = share.values + i;
       v[0] += sums.x, v[1] += sums.y, v[2] += sums.z, v[3] += sums.w;
-    });
+    }
   }
 
   // The share is transposed, so it goes through shared memory. Two lanes then store each row.

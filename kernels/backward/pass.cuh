@@ -144,6 +144,7 @@ struct Walk {
 template <Pass kPass>
 class PassScheduler {
   using Rows = Side<kPass.by_keys>;
+  static constexpr int kBands = 4;
 
  public:
   DEVICE explicit PassScheduler(const BackwardParams& params, u32 resident_blocks = 0)
@@ -155,11 +156,11 @@ class PassScheduler {
     if constexpr (kPass.by_keys) fitting = params.group.quotient(fitting);
     group_heads_ = min(max(fitting, 1u), sequences() * params.kv_heads);
     group_heads_ *= kPass.by_keys ? params.group_parts.value : params.group.value;
-    // Causal tiles are half as long as the longest on average. The group that runs last must keep
-    // all blocks busy for that long, even if it does not fit in the L2.
+    // Causal tiles are half as long as the longest on average, so this many heads keep all blocks
+    // busy for that long. In a launch of only a few such groups, that counts for more than the L2.
     const u32 filling = params.causal ? 2 * resident_blocks / max(slots_per_head(), 1u) + 1 : 0;
+    if (all_heads() <= 4 * filling) group_heads_ = max(group_heads_, filling);
     if constexpr (kPass.fuses_dq() && kOrdersDq) group_heads_ = max(group_heads_, 2 * filling);
-    last_heads_ = max(group_heads_, filling);
   }
 
   DEVICE bool done() const { return index_ >= slot_count(); }
@@ -214,20 +215,17 @@ class PassScheduler {
   // last. So causal tiles run in bands, each half as long as the one before and with twice the
   // heads in a group. Those take no more of the L2, as the tiles meet half the queries.
   DEVICE SlotPlace place_of(u32 index) const {
-    constexpr int kBands = 4;
-    u32 band = kPass.fuses_dq() && params_.causal && !Rows::offsets(params_) ? kBands - 1 : 0;
-    u32 first_slot = 0;
+    u32 band = 0, first_slot = 0;
+    if (kPass.fuses_dq() && params_.causal && !Rows::offsets(params_)) {
 #pragma unroll 1
-    for (; index >= (slots_per_head() >> band) * all_heads(); --band) {
-      first_slot = slots_per_head() >> band;
+      for (band = kBands - 1; index >= (slots_per_head() >> band) * all_heads(); --band) {
+        first_slot = slots_per_head() >> band;
+      }
     }
-    index -= first_slot * all_heads();
-    const u32 slots = (slots_per_head() >> band) - first_slot;
-    const u32 last_heads = min(last_heads_ << band, all_heads());
-    const u32 skipped = index < last_heads * slots ? 0 : last_heads;
-    const SlotPlace place = SlotPlace::of(index - skipped * slots, all_heads() - skipped, slots,
-                                          skipped ? group_heads_ << band : last_heads);
-    return {skipped + place.flat_head, first_slot + place.slot};
+    const SlotPlace place =
+        SlotPlace::of(index - first_slot * all_heads(), all_heads(),
+                      (slots_per_head() >> band) - first_slot, group_heads_ << band);
+    return {place.flat_head, first_slot + place.slot};
   }
 
   // Of one tile.
@@ -261,5 +259,5 @@ class PassScheduler {
 
   const BackwardParams& params_;
   u32 index_;
-  u32 group_heads_, last_heads_;
+  u32 group_heads_;
 };

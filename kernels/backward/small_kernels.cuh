@@ -175,7 +175,7 @@ extern "C" __global__ void __launch_bounds__(kSmallThreads, kSmallBlocksPerSm)
       for (int i = 0; i < sums.kCount; i += ptx::kWidestAdd) {
         u32 words[ptx::kWidestAdd];
         ptx::load_once<ptx::kWidestAdd>(words,
-                                        own.slot.sums(params, piece) + place_in_piece(i, lane));
+                                        place_in_piece(own.slot.sums(params, piece), i, lane));
 #pragma unroll
         for (int j = 0; j < ptx::kWidestAdd; ++j)
           sums.values[i + j] = __uint_as_float(words[j]) * params.gradient_gain;

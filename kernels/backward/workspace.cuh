@@ -48,16 +48,19 @@ struct QuerySlot {
   }
 };
 
-// Where a lane's value i lies in a piece. The lanes of one atomic add cover whole lines.
-DEVICE int place_in_piece(int i, int lane) {
-  return (i / ptx::kWidestAdd * kWarpSize + lane) * ptx::kWidestAdd + i % ptx::kWidestAdd;
+// Where a lane's value i lies in a piece, for i in steps of kWidestAdd. The lanes of one atomic add
+// cover whole lines.
+template <class Float>
+DEVICE Float* place_in_piece(Float* piece, int i, int lane) {
+  return piece + lane * ptx::kWidestAdd + i * kWarpSize;
 }
 
 // `sums` is a piece, or one from some multiple of 16 queries on.
 template <int kQueries>
 DEVICE void add_to_sums(float* sums, const Accumulator<kQueries>& share, int lane) {
+  const ptx::GlobalPointer first(place_in_piece(sums, 0, lane));  // or each add computes an address
 #pragma unroll
   for (int i = 0; i < share.kCount; i += ptx::kWidestAdd) {
-    ptx::add_to_global(sums + place_in_piece(i, lane), share.values + i);
+    ptx::add_to_global(place_in_piece(first.get(), i, 0), share.values + i);
   }
 }

@@ -44,6 +44,7 @@ class GlobalPointer {
     asm volatile("" : "+l"(address_));
   }
 
+  DEVICE T* get() const { return address_; }
   DEVICE void store(int index, T value) const { __stwb(address_ + index, value); }
 
  private:

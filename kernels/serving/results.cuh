@@ -83,9 +83,9 @@ class ResultMerger {
     constexpr int kGroups = kWarpSize / kSpreadQuads;
     const int group = own_lane() / kSpreadQuads;
     const int quad = min(slice_ * kSpreadQuads + own_lane() % kSpreadQuads, kQuads - 1);
-    Partial own = Partial::merged<kLoads>(
-        (splits_ - group + kGroups - 1) / kGroups, params_.scale_log2,
-        [&](int i) { return results_[group + i * kGroups].load(quad); });
+    Partial own =
+        Partial::merged<kLoads>((splits_ - group + kGroups - 1) / kGroups, params_.scale_log2,
+                                [&](int i) { return results_[group + i * kGroups].load(quad); });
 #pragma unroll
     for (int mask = kSpreadQuads; mask < kWarpSize; mask *= 2) {
       const Partial other = own.of_lane_xor(mask);

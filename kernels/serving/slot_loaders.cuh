@@ -11,7 +11,7 @@ constexpr bool kLatent = LATENT;
 constexpr int kStages = STAGES;
 constexpr int kStagedBlocks = STAGED_BLOCKS;  // of an 8-bit cache, on their way or waiting
 constexpr int kKeyBoxRows = KEY_BOX_ROWS;     // 0 without TMA
-constexpr bool kTma = kKeyBoxRows > 0, kPrefetches = PREFETCH;
+constexpr bool kTma = kKeyBoxRows > 0;
 
 static_assert(kLatent || kHeadDim == kValueDim, "a slot takes K and V alike");
 
@@ -27,6 +27,7 @@ DEVICE void for_each_slot(Position at, Load load) {
   }
 }
 
+// It does not prefetch into the L2 while a slot is in use: that makes a decode 10% slower.
 template <class Storage>
 class TmaSlotLoader {
  public:
@@ -49,10 +50,7 @@ class TmaSlotLoader {
       const ptx::TensorMap& map = is_values ? params_.maps.v : params_.maps.k;
       RingLoader<Slot, kStages, kBoxRows> ring(params_, tensor, map, smem_.slots, smem_.slot_pipe,
                                                at_);
-      if (ptx::elect_one()) {
-        if (kPrefetches && !at.is_top) prefetch(one, tensor, map);
-        ring.load(one, [] {});
-      }
+      if (ptx::elect_one()) ring.load(one, [] {});
       ptx::sync_warp();
       at_.advance();
     });
@@ -62,19 +60,6 @@ class TmaSlotLoader {
 
  private:
   static constexpr int kBoxRows = kTma ? kKeyBoxRows : kKeyTile;
-
-  // Into the L2, while the slot is still in use.
-  DEVICE void prefetch(const Tile& one, const StridedTensor& tensor, const ptx::TensorMap& map) {
-    const Span keys = one.sequence.own_keys;
-#pragma unroll 1
-    for (int row = 0; row < kKeyTile; row += kBoxRows) {
-      const u32 position = keys.start + one.first_block * kKeyTile + row;
-      const u32 entry = kPageSize ? page_entry(params_, one.batch, position) : 0;
-      const KeyPlace place = KeyPlace::of(params_, one.batch, entry, position);
-      const Span filled = {0, kPageSize ? kPageSize : keys.start + keys.length};
-      Slot::prefetch(map, box_at(tensor, filled, place.row, one.kv_head, place.slice));
-    }
-  }
 
   const Params& params_;
   Storage& smem_;
@@ -159,6 +144,6 @@ class CopySlotLoader {
   Cursor<kStages> at_;
   u32 oldest_ = 0;
   int staged_ = 0;
-  u32 piece_starts_ =
-      0;  // a bit for each staged block, from the oldest, that a slot for Q precedes
+  // A bit for each staged block, from the oldest, that a slot for Q precedes.
+  u32 piece_starts_ = 0;
 };

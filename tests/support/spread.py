@@ -168,7 +168,7 @@ SERVED = {
         gpu_only=True,
         page_size=16,
         dtype="fp16",
-        knobs={"ping_pong": True, "prefetch": True},
+        knobs={"ping_pong": True},
         **LATENT,
     ),
     "serving-latent-page1": served("wide_wgmma", gpu_only=True, page_size=1, **LATENT),
@@ -186,7 +186,7 @@ SERVED = {
         scale=-0.1,
         **LATENT | {"head_dim": 288, "head_dim_v": 256} | EVERYTHING,
     ),
-    "serving-d512": served("wide_wgmma", gpu_only=True, head_dim=512, knobs={"prefetch": True}),
+    "serving-d512": served("wide_wgmma", gpu_only=True, head_dim=512),
     "serving-d512-everything": served(
         "wide_wgmma", gpu_only=True, page_size=32, head_dim=512, **EVERYTHING
     ),

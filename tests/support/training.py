@@ -15,7 +15,7 @@ from tests.support.spread import EVERYTHING, Entry
 SEED = 2**63 + 12345
 _SPARE = 3  # rows at each end of a ragged tensor that belong to no sequence
 _RAGGED = {"tokens": 16}
-_FUSED = {"dq": "fused-bulk", "stages": 2}
+_FUSED = {"dq": "fused-bulk", "stages": 2, "key_step": 64}
 
 
 def _entry(family, knobs=(), arch=None, gpu_only=False, **problem):

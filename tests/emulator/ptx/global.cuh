@@ -26,6 +26,7 @@ class GlobalPointer {
  public:
   explicit GlobalPointer(T* address) : address_(address) {}
 
+  T* get() const { return address_; }
   void store(int index, T value) const {
     *reinterpret_cast<T*>(emu::global_bytes(reinterpret_cast<u64>(address_ + index), sizeof(T))) =
         value;

@@ -33,7 +33,6 @@ class Knobs:
     stages: int = knob(2, 3, 4)
     query_register_dims: int = knob(*_REGISTER_SPLITS)
     ping_pong: bool = knob(False, True)
-    prefetch: bool = knob(False, True)
     loads: str = knob("tma", "copies")
     l2_group_mb: int = knob(8, 16, 32)
 
@@ -96,8 +95,6 @@ class WideWgmma(ServingFamily[Knobs]):
         layout = _Layout(variant, knobs)
         if knobs.loads == "tma" and (variant.kv_dtype or layout.key_box_rows < _SMALLEST_BOX):
             return f"loads = tma needs 16-bit keys, and pages of {_SMALLEST_BOX} or more"
-        if knobs.prefetch and knobs.loads != "tma":
-            return "prefetch needs loads = tma"
         if knobs.query_register_dims > 256 and (knobs.loads != "tma" or variant.has("draft_mask")):
             return "query_register_dims over 256 needs loads = tma, and no draft_mask"
         if knobs.query_register_dims > variant.value_dim:
@@ -111,7 +108,6 @@ class WideWgmma(ServingFamily[Knobs]):
                 stages=stages,
                 query_register_dims=dims,
                 ping_pong=stages > 2,
-                prefetch=False,
                 loads="copies" if copies else "tma",
                 l2_group_mb=16,
             )
@@ -132,7 +128,6 @@ class WideWgmma(ServingFamily[Knobs]):
             KEY_BOX_ROWS=layout.key_box_rows,
             QUERY_REGISTER_DIMS=knobs.query_register_dims,
             MESSAGES=layout.messages,
-            PREFETCH=knobs.prefetch,
             PING_PONG=knobs.ping_pong,
             PRODUCER_REGISTERS=producer,
             SCORER_REGISTERS=scorer,
@@ -169,7 +164,7 @@ class WideWgmma(ServingFamily[Knobs]):
         )
 
     def summary(self, knobs: Knobs) -> str:
-        order = " pp" * knobs.ping_pong + " prefetch" * knobs.prefetch
+        order = " pp" * knobs.ping_pong
         return (
             f"wide st{knobs.stages} Q{knobs.query_register_dims}{order} "
             f"{knobs.loads}/{knobs.l2_group_mb}"
