@@ -134,8 +134,8 @@ BUGS = {
     ),
     "dQ's last share overwritten": (
         "wgmma-d128",
-        "backward_wgmma.cu",
-        "ptx::tma_wait_for_store_reads<0>();\n      ptx::sync_warp();",
+        "backward/dq_shares.cuh",
+        "ptx::tma_wait_for_store_reads<0>();",
         "",
         WRONG,
     ),

@@ -26,7 +26,7 @@ def _entry(family, knobs=(), arch=None, gpu_only=False, **problem):
 
 TRAINED = {
     "wgmma-d64": _entry("wgmma"),
-    "wgmma-d128": _entry("wgmma", gpu_only=True, head_dim=128),
+    "wgmma-d128": _entry("wgmma", {"dq": "bulk"}, gpu_only=True, head_dim=128),
     "wgmma-everything": _entry(
         "wgmma",
         {
