@@ -4,7 +4,7 @@ CXX_SOURCES = $(shell find cpp examples kernels tests -name '*.cu' -o -name '*.c
 
 VLLM ?= 0.36.0
 
-.PHONY: tune test test-vllm lint format
+.PHONY: tune test test-vllm lint format docs
 
 # For example: make tune ARGS="models --budget 5m"
 tune: .venv/installed
@@ -28,6 +28,11 @@ format: .venv/installed-dev
 	$(BIN)/ruff check --fix-only
 	$(BIN)/ruff format
 	$(BIN)/clang-format -i $(CXX_SOURCES)
+
+# Writes docs/reference/ from the code, and the measured figures from results/reference/.
+docs: .venv/installed-dev
+	$(BIN)/python -m tools.write_reference
+	$(BIN)/python benchmarks/write_docs.py
 
 $(BIN)/pip:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "attntune needs Python 3.11 or newer. Name one with PYTHON=.")'

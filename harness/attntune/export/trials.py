@@ -18,6 +18,36 @@ from attntune.store.records import ProblemResult, Run, Trial
 Stage = Literal["screening", "confirming"]
 STAGES: tuple[Stage, ...] = ("screening", "confirming")
 
+# The columns of `Search.context` and `Search.facts`, besides the problem's own fields.
+COLUMNS = {
+    "run": "The run's id.",
+    "study": "The name of the run's study.",
+    "gpu": "The name of the GPU.",
+    "replayed": "Whether the trial comes from a recording.",
+    "replay_of": "The id of that recording.",
+    "driver": "The version of the driver.",
+    "nvrtc": "The version of NVRTC.",
+    "regime": "`burst` or `sustained`. Compare times only within one regime.",
+    "problem": "The problem's name. Each of its fields, such as `op` or `batch`, has a column too.",
+    "weight": "The problem's weight in the study.",
+    "max_error": "The study's cap on the problem's error.",
+    "stage": "`screening` or `confirming`. Screening times only rank the configs, so quote the "
+    "confirming ones.",
+    "winner": "Whether this config won the confirming race.",
+    "outcome": "`ok`, or the way in which the trial failed. A failed trial has no time.",
+    "time_us": "The median time of a call, with all of its kernels, in microseconds.",
+    "noise": "The standard error of that median, as a fraction of it.",
+    "tflops": "The problem's FLOPs over that time, in TFLOP/s.",
+    "relative_error": "The error of the worst block of rows, against the reference.",
+    "over_cap": "Whether the trial passed the check but is over `max_error`. Such a trial keeps "
+    "its time, so filter on this before you take the fastest. It is empty without a cap.",
+    "registers": "The registers that a thread of the kernel uses.",
+    "smem_bytes": "The shared memory that a block of the kernel uses.",
+    "at_s": "The seconds of the budget that were spent when the trial ended.",
+    "disturbed": "In a nightly run, any throttling or other process that disturbed the timing.",
+    "detail": "Why the trial failed, in the words of the compiler, the check or the driver.",
+}
+
 
 class Search:
     """One run's trials of one problem. The screened ones wait in `spool`, not in memory."""

@@ -53,6 +53,9 @@ class Feature:
     tuned_as: float | str | None = None
     shares_configs: bool = False
     tag: Callable[[Any], str] | None = None  # in a problem's name; by default the feature's own
+    # For the reference, if it has a `value`: what its study key means, and any unusual default.
+    description: str = ""
+    default: str | None = None
 
     def is_on(self, problem: "Problem") -> bool:
         value = getattr(problem, self.name)
@@ -93,7 +96,15 @@ _RECORDS = (
     Feature("e4m3", "e4m3 tensors"),
     Feature("out_dtype", "a choice of output type"),
     Feature("quantize", "quantize"),
-    Feature("causal", "a causal mask", "switch", params=lambda p: {"causal": p.causal}),
+    Feature(
+        "causal",
+        "a causal mask",
+        "switch",
+        params=lambda p: {"causal": p.causal},
+        description="Each query sees only the keys up to its own position. The last query is "
+        "aligned with the last key.",
+        default="`false`; `true` for a decode",
+    ),
     Feature(
         "scale",
         "a scale of its own",
@@ -102,6 +113,8 @@ _RECORDS = (
             lambda scale: abs(scale) < 1e38, "scale must be a finite float32 number, not {}."
         ),
         params=_scale_params,
+        description="The factor on the scores.",
+        default="1 / sqrt(`head_dim`)",
     ),
     Feature(
         "window",
@@ -113,6 +126,7 @@ _RECORDS = (
         compiled=True,
         params=lambda p: {"window_left": p.sides[0], "window_right": p.sides[1]},
         tag=lambda sides: "w{}:{}".format(*sides),
+        description="A sliding window round each query's position.",
     ),
     Feature(
         "softcap",
@@ -124,6 +138,7 @@ _RECORDS = (
         compiled=True,
         params=lambda p: {"softcap_gain": abs(p.softmax_scale) / (p.softcap or 1)},
         tuned_as=1.0,
+        description="A scaled score `s` becomes `softcap * tanh(s / softcap)`.",
     ),
     Feature(
         "alibi",
@@ -137,6 +152,7 @@ _RECORDS = (
             example=_alibi_slopes,
         ),
         compiled=True,
+        description="The call has ALiBi slopes.",
     ),
     Feature(
         "sinks",
@@ -152,6 +168,7 @@ _RECORDS = (
         ),
         compiled=True,
         shares_configs=True,
+        description="The call has a sink logit for each head.",
     ),
     Feature(
         "dropout",
@@ -167,8 +184,18 @@ _RECORDS = (
         },
         tuned_as=0.1,
         tag=lambda share: f"drop{share:g}",
+        description="The share of the weights that is dropped, for 16-bit tensors without "
+        "`quantize` or a cache. The entry serves calls with any share above 0.",
+        default="`0`",
     ),
-    Feature("deterministic", "deterministic", "switch", compiled=True),
+    Feature(
+        "deterministic",
+        "deterministic",
+        "switch",
+        compiled=True,
+        description="The gradients must be bit-identical from run to run. The entry serves only "
+        "deterministic calls.",
+    ),
     # The host never sees what a call's mask keeps, so calls stand for one with all kinds of blocks.
     Feature(
         "mask",
@@ -180,6 +207,7 @@ _RECORDS = (
         tag=lambda pattern: "".join(
             filter(str.isalnum, pattern.rpartition("/")[2].replace(",", "x"))
         ),
+        description="A boolean mask, given as a pattern.",
     ),
     Feature(
         "bias",
@@ -194,6 +222,7 @@ _RECORDS = (
         compiled=True,
         tuned_as="1,h,q,k",
         tag=lambda axes: f"bias{axes.replace(',', '')}",
+        description="An additive bias, given by its axes.",
     ),
     Feature(
         "draft_mask",
@@ -202,10 +231,19 @@ _RECORDS = (
         TensorArgument("draft_mask", ("batch or 1, new tokens, new tokens",), ("bool8",)),
         compiled=True,
         shares_configs=True,
+        description="Over a cache, each sequence's new tokens form a seeded random tree of drafts. "
+        "In a ragged batch, sequences with over 64 queries are prefills. FLOPs are counted as "
+        "without the mask.",
     ),
     Feature("fp8_queries", "FP8 queries over a cache", compiled=True, shares_configs=True),
     Feature("fp32_bias", "a float32 bias", compiled=True),
-    Feature("bias_grad", "the bias's gradient", "switch", compiled=True),
+    Feature(
+        "bias_grad",
+        "the bias's gradient",
+        "switch",
+        compiled=True,
+        description="A backward problem gives the gradient of its bias too.",
+    ),
     Feature("latent", "latent attention", compiled=True),
 )
 FEATURES = {feature.name: feature for feature in _RECORDS}

@@ -13,10 +13,10 @@ from attntune.errors import InputError, suggestion
 T = TypeVar("T")
 Address = tuple[str | int, ...]
 
-_MAX_KEY_PARTS = 32  # tomllib's time and memory grow with their square
+MAX_KEY_PARTS = 32  # tomllib's time and memory grow with their square
 # The quantifiers are possessive, so that no line takes longer than its length.
 _KEY_PART = r"""(?:[\w-]++|"(?:[^"\\\n]|\\.)*+"|'[^'\n]*+')"""
-_DEEP_KEY = re.compile(rf"\.(?:[ \t]*+{_KEY_PART}[ \t]*+\.){{{_MAX_KEY_PARTS - 1}}}")
+_DEEP_KEY = re.compile(rf"\.(?:[ \t]*+{_KEY_PART}[ \t]*+\.){{{MAX_KEY_PARTS - 1}}}")
 _HEADER = re.compile(r"\s*+(\[\[?)\s*+([A-Za-z_\"'][^\]=,]*+)\]")
 _ASSIGNMENT = re.compile(r"([\w.\"' \t-]++)=")
 
@@ -83,7 +83,7 @@ def parse_document(text: str, path: Path) -> Node:
     text = text.replace("\N{NO-BREAK SPACE}", " ")  # as pasted from a web page
     if deep := _DEEP_KEY.search(text):
         number = text.count("\n", 0, deep.start()) + 1
-        raise InputError(f"{path}:{number}: a key is over the limit of {_MAX_KEY_PARTS} parts.")
+        raise InputError(f"{path}:{number}: a key is over the limit of {MAX_KEY_PARTS} parts.")
     try:
         return Node(tomllib.loads(text), (), path, _index_lines(text))
     except (ValueError, RecursionError) as error:
@@ -103,7 +103,7 @@ def _index_lines(text: str) -> dict[Address, int]:
     section: Address = ()
 
     def steps(dotted: str) -> list[str]:
-        return [step.strip().strip("\"'") for step in dotted.split(".", _MAX_KEY_PARTS)]
+        return [step.strip().strip("\"'") for step in dotted.split(".", MAX_KEY_PARTS)]
 
     for number, line in enumerate(text.split("\n"), start=1):
         if header := _HEADER.match(line):

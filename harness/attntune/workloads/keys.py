@@ -1,40 +1,14 @@
 """Converts between a workload's keys and a Problem, and turns keys into parts of a name."""
 
-from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, get_args
 
 from attntune.errors import InputError
 from attntune.problem import FEATURES, Dtype, Problem
-from attntune.workloads import masks, values
+from attntune.workloads import masks
+from attntune.workloads.schema import PROBLEM_KEYS
 
-AXES: dict[str, Callable[[object], Any]] = {
-    "op": values.op,
-    "dtype": values.tensor_dtype,
-    "quantize": values.quantize,
-    "out_dtype": values.tensor_dtype,
-    "batch": values.count,
-    "seqlen": values.count,
-    "kv_len": values.count,
-    "heads": values.count,
-    "kv_heads": values.count,
-    "head_dim": values.count,
-    "head_dim_v": values.count,
-    **{
-        name: masks.spelled if f.value == "mask" else getattr(values, f.value)
-        for name, f in FEATURES.items()
-        if f.value
-    },
-    "fp32_bias": values.switch,
-    "accumulate": values.accumulate,
-    "kv_dtype": values.kv_dtype,
-    "fp8_queries": values.switch,
-    "page_size": values.count,
-    "packed_kv": values.switch,
-    "latent": values.switch,
-    "seqlens": values.lengths,
-    "kv_lens": values.lengths,
-}
+AXES = {name: key.parse for name, key in PROBLEM_KEYS.items() if key.parse}
 LIST_VALUED = ("window", "seqlens", "kv_lens")
 
 

@@ -1,4 +1,12 @@
-"""The mask patterns that a study can name, such as "documents(12)". docs/studies.md lists them."""
+"""A study names a mask by one of these patterns, as in `mask = "documents(12)"`.
+
+A problem's FLOPs count the pairs that its mask keeps. Its bytes count any bias and every key, kept
+or not. No time includes building the mask.
+
+The host never sees what a call's mask keeps. So all patterns of one shape share a table entry, as
+do biases with different axes. For the same reason, a recorded study has `padding(0.5)` and
+`"1,h,q,k"` in their place: edit those to match your program.
+"""
 
 import math
 import random
@@ -95,7 +103,7 @@ class Pattern(ABC):
 
 
 class Documents(Pattern):
-    """So many documents of uneven lengths are packed together, and each sees only itself."""
+    """So many documents of uneven lengths are packed together. A query sees only its own."""
 
     example, parameters = "documents(12)", (values.count,)
 
@@ -119,7 +127,7 @@ class Documents(Pattern):
 
 
 class Prefix(Pattern):
-    """All queries see the first so many keys, and the rest is causal."""
+    """A query sees the first so many keys, and those up to itself. `prefix(0)` is a causal mask."""
 
     example, parameters = "prefix(1000)", (_count_from_zero,)
 
@@ -134,7 +142,10 @@ class Prefix(Pattern):
 
 
 class Neighbourhood(Pattern):
-    """The keys are an image's rows. A pixel sees a square round it, moved inside at the edges."""
+    """The keys are the pixels of an image, here 128 wide.
+
+    A query sees a square round itself, here 13 x 13, which is moved inside at the edges.
+    """
 
     example, parameters = "neighbourhood(128, 13)", (values.count, values.count)
 
@@ -163,7 +174,7 @@ class Neighbourhood(Pattern):
 
 
 class Blocks(Pattern):
-    """A random share of the square blocks of some size, and those on the diagonal."""
+    """Keeps a random share of the square blocks, here 128 x 128, and those on the diagonal."""
 
     example, parameters = "blocks(20%, 128)", (_share, values.count)
 
@@ -185,7 +196,7 @@ class Blocks(Pattern):
 
 
 class Padding(Pattern):
-    """Each sequence of the batch keeps its first keys: from some share of them up to all."""
+    """Each sequence keeps its first keys: a random number of them, from this share up to all."""
 
     example, parameters = "padding(50%)", (_share,)
 
@@ -204,7 +215,10 @@ class Padding(Pattern):
 
 
 class File(Pattern):
-    """Booleans that `numpy.save` wrote."""
+    """The booleans that `numpy.save` wrote, which broadcast as in a call.
+
+    The path is relative to the study's folder.
+    """
 
     example, parameters = "file(mask.npy)", (str.strip,)
 
@@ -258,7 +272,8 @@ def _parsed(text: str) -> tuple[str, list[Any]]:
 
 
 def spelled(value: object) -> str | None:
-    """A study's value in the one spelling that problems have."""
+    """One of the mask patterns, or `"none"`."""
+    # All spellings of a pattern give the same text, so that equal problems compare equal.
     if values.is_off(value):
         return None
     name, arguments = _parsed(str(value))

@@ -1,4 +1,4 @@
-"""Reading a study. docs/studies.md describes the format."""
+"""Reading a study. schema.py lists its keys."""
 
 import fnmatch
 import itertools
@@ -20,6 +20,7 @@ from attntune.problem import Problem
 from attntune.workloads import masks, values
 from attntune.workloads.document import Node, parse_document
 from attntune.workloads.keys import AXES, LIST_VALUED, problem_of, tag
+from attntune.workloads.schema import REQUIRED, STUDY_KEYS, WORKLOAD_KEYS
 from attntune.workloads.steps import rough_cost
 
 SCHEMA_VERSION = 1
@@ -27,20 +28,7 @@ MAX_PROBLEMS = 10_000
 MAX_STUDY_MIB = 64
 DEFAULT_BUDGET_S = 600.0
 
-_REQUIRED = ("dtype", "heads", "head_dim")
-_WORKLOAD_KEYS = ("name", "weight", "max_error", *AXES, "families", "space")
-_STUDY_KEYS = (
-    "schema_version",
-    "name",
-    "budget",
-    "regime",
-    "search_by",
-    "max_error",
-    "workload",
-    "backends",
-    "families",
-    "space",
-)
+_REQUIRED = [name for name, key in WORKLOAD_KEYS.items() if key.default == REQUIRED]
 
 
 @dataclass(frozen=True, eq=False)
@@ -138,7 +126,7 @@ def parse_study(text: str, path: Path) -> Study:
     version = root.table().get("schema_version")
     if version and version.parse(values.count) > SCHEMA_VERSION:
         raise version.error(f"this attntune reads up to {SCHEMA_VERSION}. Upgrade attntune.")
-    keys = root.table(_STUDY_KEYS)
+    keys = root.table(STUDY_KEYS)
     nodes = keys["workload"].tables() if "workload" in keys else []
     if not nodes:
         raise root.error("there is no workload. Add a [[workload]] table.")
@@ -193,7 +181,7 @@ class _Workload:
             raise misplaced.error("a study has one regime. Move it above the first [[workload]].")
         if misplaced := node.table().get("backends"):
             raise misplaced.error("they are the study's. Move this above the first [[workload]].")
-        self._keys = keys = node.table(_WORKLOAD_KEYS)
+        self._keys = keys = node.table(WORKLOAD_KEYS)
         self._axes = {
             key: keys[key].parse_each(parser, of_lists=key in LIST_VALUED)
             for key, parser in AXES.items()

@@ -60,28 +60,34 @@ def dtype(value: object) -> Dtype:
 
 
 def tensor_dtype(value: object) -> TensorDtype:
+    """`bf16`, `fp16` or `e4m3`. Names such as `bfloat16`, `float16`, `half` and `fp8` work too."""
     if _is_word(value, *_INT8_NAMES):
         raise InputError('int8 comes from 16-bit tensors. Write "bf16", and quantize = "int8".')
     return _one_of(str(value).strip().removeprefix("torch."), _TENSOR_DTYPES, "a supported type")
 
 
 def quantize(value: object) -> Quantize | None:
+    """`int8`, `fp8` or `none`."""
     return _one_of(str(value).strip().removeprefix("torch."), _QUANTIZED, "a type to quantize to")
 
 
 def kv_dtype(value: object) -> Dtype | KvDtype:
+    """`e4m3` (or `fp8`), `int8`, or the same 16-bit type as `dtype`."""
     return _one_of(str(value).strip().removeprefix("torch."), _KV_DTYPES, "a type for a cache")
 
 
 def accumulate(value: object) -> Accumulate:
+    """`fp32` or `fp16`."""
     return _one_of(value, _ACCUMULATORS, "a type to accumulate in")
 
 
 def op(value: object) -> Op:
+    """`prefill`; `decode`, which is up to 16 queries a sequence over a cache; or `backward`."""
     return _one_of(value, _OPS, "a supported operation")
 
 
 def regime(value: object) -> Regime:
+    """`burst` rests the GPU between samples. `sustained` keeps it busy, at its power limit."""
     return _one_of(value, _REGIMES, "a regime")
 
 
@@ -90,15 +96,21 @@ def purpose(value: object) -> Purpose:
 
 
 def search_by(value: object) -> str:
+    """`weight` or `time`.
+
+    With `time`, a problem's share is its weight times a rough estimate of its time, which suits
+    weights that count calls.
+    """
     return _one_of(value, {"weight": "weight", "time": "time"}, "a way to share out the search")
 
 
 def switch(value: object) -> bool:
+    """`true` or `false`. `"yes"`, `"no"`, `"on"`, `"off"`, 1 and 0 work too."""
     return _one_of(value, SWITCHES, "true or false")
 
 
 def count(value: object) -> int:
-    """A whole number from 1 up. As with context lengths, k is 1024 and M is 1024 k."""
+    """A whole number from 1 up, such as `8192` or `"8k"`. `k` is 1024, and `M` is 1024 k."""
     match = re.fullmatch(rf"({_DECIMAL})\s*(?:([km])i?)?", str(value).strip().lower())
     amount = float(match[1]) * {None: 1, "k": 1 << 10, "m": 1 << 20}[match[2]] if match else 0.0
     if not (1 <= amount <= _LARGEST_COUNT and amount.is_integer()):
@@ -113,13 +125,17 @@ def _is_word(value: object, *words: str) -> bool:
 
 
 def lengths(value: object) -> tuple[int, ...]:
-    """The sequence lengths of one batch, which may include 0."""
+    """The sequence lengths of one batch, such as `[700, 31, 0]`. Several are a list of lists."""
     if not isinstance(value, list) or not value:
         raise InputError(f"{value!r} is not a list of lengths. Write it like [700, 31, 2048].")
     return tuple(0 if _is_word(item, "0") else count(item) for item in value)
 
 
 def window(value: object) -> Window:
+    """`[left, right]`, with -1 for no limit.
+
+    The last 128 keys are `[127, 0]`. Several windows are a list of lists.
+    """
     if not isinstance(value, list) or len(value) != 2:
         raise InputError(
             f"{value!r} is not a window. Write [left, right] with -1 for no limit: the last 128 "
@@ -130,6 +146,7 @@ def window(value: object) -> Window:
 
 
 def number(value: object) -> float:
+    """Any finite number."""
     try:
         amount = float(str(value))
     except ValueError:
@@ -140,6 +157,7 @@ def number(value: object) -> float:
 
 
 def weight(value: object) -> float:
+    """A number above 0."""
     if (amount := number(value)) <= 0:
         raise InputError(f"{value!r} is not above 0.")
     return amount
@@ -156,6 +174,7 @@ def fraction(value: object) -> float:
 
 
 def dropout(value: object) -> float:
+    """A share from 0 to below 1, such as `0.1` or `"10%"`."""
     if _is_word(value, *_OFF):
         return 0.0
     if not 0 <= (amount := fraction(value)) < 1:
@@ -168,7 +187,10 @@ def is_off(value: object) -> bool:
 
 
 def bias(value: object) -> str | None:
-    """Its axes, with 1 for each that it is broadcast over. `true` is one for the whole batch."""
+    """The axes of a bias, with 1 for each that it is broadcast over.
+
+    Examples are `"b,h,q,k"`, `"b,1,1,k"` and `"1,h,q,k"`, which `true` stands for.
+    """
     if is_off(value):
         return None
     text = "1hqk" if SWITCHES.get(str(value).strip().lower()) else str(value).lower()
@@ -182,7 +204,10 @@ def bias(value: object) -> str | None:
 
 
 def max_error(value: object) -> float | None:
-    """A fraction or a percentage. "none" lets a workload do without its study's cap."""
+    """A fraction such as `0.03`, a percentage such as `"3%"`, or `"none"`.
+
+    A bare number is a fraction, so 1 or more gets a warning.
+    """
     if _is_word(value, *_OFF):
         return None
     if not 0 < (amount := fraction(value)) < math.inf:
@@ -191,7 +216,7 @@ def max_error(value: object) -> float | None:
 
 
 def duration_s(value: object) -> float:
-    """Such as 90s, 10m or 1h30m. A bare number is seconds."""
+    """A length of time, such as `"90s"`, `"10m"` or `"1h30m"`. A bare number is seconds."""
     text = str(value).strip().lower()
     part = rf"({_DECIMAL})\s*([a-z]+)\s*"
     seconds = 0.0
@@ -214,6 +239,7 @@ def media_size(value: object) -> tuple[int, ...]:
 
 
 def name(value: object) -> str:
+    """Printable text."""
     text = " ".join(str(value).split())
     has_controls = any(unicodedata.category(character) == "Cc" for character in text)
     if isinstance(value, list | dict) or not text or has_controls:

@@ -18,7 +18,7 @@ _IN_FOLDER = ("config.json", "transformer/config.json", "unet/config.json", "par
 _MODELOPT_FILE = "hf_quant_config.json"
 _TEXT = ("text_config", "llm_config", "language_config")
 _VISION = ("vision_config", "visual")
-_MAX_CONFIG_MIB = 64
+MAX_CONFIG_MIB = 64
 _ABOUT_ATTENTION = re.compile(
     r"window|sink(?!horn)|alibi|att\w*(softcap|scale$|sparse)|sparse_att|kv_head|head_dim|^swa_"
 )
@@ -58,7 +58,7 @@ def _read_json(path: Path) -> dict[str, object]:
     if not path.exists():
         raise InputError(f"There is no file {path}. {remedy} Nothing is downloaded.")
     try:
-        data = json.loads(read_text(path, _MAX_CONFIG_MIB))
+        data = json.loads(read_text(path, MAX_CONFIG_MIB))
     except InputError:
         raise
     except (ValueError, RecursionError) as error:

@@ -1,0 +1,80 @@
+"""What a study can say: its keys, and the knobs of each kernel family."""
+
+import itertools
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from attntune import paths
+from attntune.backends import families, registry
+from attntune.backends.base import spell
+from attntune.backends.families.family import Family
+from attntune.workloads import masks, schema
+from attntune.workloads.study import load_study
+from tools.markdown import attributes, code, docstring, table
+
+
+def _keys(keys: Mapping[str, schema.Key]) -> str:
+    return table(
+        ("Key", "Type", "Default", "Meaning"),
+        ((code(name), key.type_name, key.default, key.description) for name, key in keys.items()),
+    )
+
+
+def _first_comment(study: Path) -> str:
+    """The opening comment, up to the first line that ends a sentence."""
+    lines = study.read_text(encoding="utf-8").splitlines()
+    comment = " ".join(line[1:] + "\n" for line in itertools.takewhile(bool, lines))
+    return comment.partition(".\n")[0] + "."
+
+
+def keys_page() -> Iterator[str]:
+    all_keys = [*schema.STUDY_KEYS.values(), *schema.WORKLOAD_KEYS.values()]
+    parsers = {key.type_name: key.parse for key in all_keys if key.parse}
+    yield "# Study keys"
+    yield docstring(schema, level=2)
+    yield "## Keys of a study"
+    yield _keys(schema.STUDY_KEYS)
+    yield "## Keys of a workload"
+    yield "These keys describe the problems. Each takes one value or a list of values."
+    yield _keys(schema.PROBLEM_KEYS)
+    yield "These keys hold for all of the workload's problems."
+    yield _keys({n: k for n, k in schema.WORKLOAD_KEYS.items() if n not in schema.PROBLEM_KEYS})
+    yield "## Types"
+    yield "Words may be in upper or lower case."
+    yield table(("Type", "Takes"), ((name, docstring(parsers[name])) for name in sorted(parsers)))
+    yield "## Mask patterns"
+    yield docstring(masks)
+    yield table(
+        ("`mask`", "Meaning"), ((code(p.example), docstring(p)) for p in masks.PATTERNS.values())
+    )
+    yield "## Shipped studies"
+    yield "Any command takes these by name, as in `attntune tune gpt-oss`."
+    yield table(
+        ("Name", "Problems", "Holds"),
+        (
+            (code(study.stem), str(len(load_study(study).cases)), _first_comment(study))
+            for study in sorted(paths.STUDIES.glob("*.toml"))
+        ),
+    )
+
+
+def _family(family: Family[Any]) -> Iterator[str]:
+    meanings = attributes(*family.knobs_type.__mro__, families)
+    yield f"## {family.name}"
+    yield docstring(family.knobs_type, with_attributes=False)
+    yield f"It runs on {', '.join(family.archs)}."
+    yield table(
+        ("Knob", "Values", "Meaning"),
+        (
+            (code(name), code(*map(spell, values)), meanings.get(name, ""))
+            for name, values in family.knob_values.items()
+        ),
+    )
+
+
+def knobs_page() -> Iterator[str]:
+    yield "# Knobs"
+    yield docstring(families, level=2, with_attributes=False)
+    for family in registry.FAMILIES.values():
+        yield from _family(family)
