@@ -21,10 +21,10 @@ constexpr int kShares = ceil_div(kHeadDim, kPanelColumns);
 template <int kRows, int kOperand>
 using OperandTile = HopperTile<kRows, round_up(dim_of(kOperand), kPanelColumns), kPanelColumns>;
 
-template <int kRows, int kCount, bool kHasSecond = true>
+template <int kRows, int kCount>
 struct Operands {
   OperandTile<kRows, 0> first[kCount];
-  [[no_unique_address]] ArrayIf<kHasSecond, OperandTile<kRows, 1>, kCount> second;
+  OperandTile<kRows, 1> second[kCount];
 
   template <int kOperand>
   DEVICE auto& get(int index) {
@@ -71,16 +71,15 @@ struct Storage {
   using ScoreTile = HopperTile<kPass.step, kTileRows, kPanelColumns>;  // dS, queries by keys
   using BlockBias =
       Either<kPass.by_keys, BiasTile<kPass.step, kTileRows>, BiasTile<kTileRows, kPass.step>>;
-  static constexpr int kSlotsPerBlock = kPass.by_keys ? kPass.step / kQueryStep : 1;
   using BlockMask = StagedMask<kPass.by_keys, kTileRows, kPass.step>;
 
-  Operands<kGroupRows, kConsumers, kPass.gives_first> resident;
+  Operands<kGroupRows, kConsumers> resident;
   Operands<kPass.step, kStages> streamed;
   Staging staging[kConsumerWarps];
   [[no_unique_address]] Either<kPass.sums_dq, ScoreTile[kScoreStages], Unused> d_scores;
   [[no_unique_address]] ArrayIf<kBias, BlockBias, kStages> bias;
   Control control;
-  QueryStats stats[kStages][kSlotsPerBlock * kStatsPerSlot];
+  QueryStats stats[kStages][kStatsPerSlot];
   [[no_unique_address]] ArrayIf<kMask, BlockMask, kStages> mask;
 };
 
@@ -134,8 +133,7 @@ DEVICE void schedule(const BackwardParams& params, Control& control) {
 
 template <Pass kPass>
 DEVICE void stream(const BackwardParams& params, Storage<kPass>& smem) {
-  constexpr int kSlots = Storage<kPass>::kSlotsPerBlock;
-  constexpr int kStatsBytes = kPass.by_keys * sizeof(smem.stats[0]);
+  constexpr int kStatsBytes = kPass.by_keys * kStatsPerSlot * sizeof(QueryStats);
   Cursor<kStages> at;
   for (TileFeed feed = feed_of(smem.control); feed.wait().exists; feed.pop()) {
     const PassTile& tile = feed.front();
@@ -150,11 +148,9 @@ DEVICE void stream(const BackwardParams& params, Storage<kPass>& smem) {
       ptx::Mbarrier& full = smem.control.streamed_pipe.acquire(at);
       auto load = [&](auto& buffer, int operand) {
         const StridedTensor& tensor = Side<!kPass.by_keys>::tensor(params, operand);
-        auto origin = origin_in<!kPass.by_keys>(params, tensor, tile, walk.head, walk.column());
-#pragma unroll
-        for (int i = 0; i < kSlots; ++i, origin.row += kQueryStep) {  // a box is one slot's queries
-          buffer.load(i * kQueryStep, maps_of<kPass>(params).streamed[operand], origin, full);
-        }
+        buffer.load(0, maps_of<kPass>(params).streamed[operand],
+                    origin_in<!kPass.by_keys>(params, tensor, tile, walk.head, walk.column()),
+                    full);
       };
       int bytes = sizeof(smem.streamed) / kStages + kStatsBytes;
       if constexpr (kBias) bytes += Storage<kPass>::BlockBias::bytes(params);
@@ -175,7 +171,7 @@ DEVICE void stream(const BackwardParams& params, Storage<kPass>& smem) {
       load(smem.streamed.first[at.stage], 0);
       load(smem.streamed.second[at.stage], 1);
       if constexpr (kPass.by_keys) {
-        const QuerySlot slot = QuerySlot::of(params, tile, walk.head, walk.block * kSlots);
+        const QuerySlot slot = QuerySlot::of(params, tile, walk.head, walk.block);
         ptx::bulk_load(smem.stats[at.stage], slot.stats(params), kStatsBytes, full);
       }
     }

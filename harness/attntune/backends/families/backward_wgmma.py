@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from attntune.backends.base import knob
 from attntune.backends.families import masking
@@ -65,26 +65,10 @@ class _Layout(PassLayout[Knobs]):
         return self.slab_registers(work) + spare <= self.register_split[1]
 
     @property
-    def value_pass(self) -> Work:
-        """It keeps no V in shared memory, which may leave room for steps that are twice as wide."""
-        narrow = super().value_pass
-        if not self.values_apart or self.variant.has("mask", "bias") or narrow.step > 64:
-            return narrow
-        wide = replace(narrow, step=2 * narrow.step)
-        fits = self._smem_bytes(wide, self._share_bytes or _PANEL_BYTES) <= _SMEM_LIMIT_BYTES
-        return wide if fits and self.has_room(wide) else narrow
-
-    @property
-    def _share_bytes(self) -> int:
-        """Of a warp's piece of a share of dQ, if that passes through shared memory."""
-        staged = self.knobs.dq == "bulk" or self.fuses_dq
-        return staged * self.knobs.query_step * _WARP_ROWS * 4
-
-    @property
     def staging_bytes(self) -> int:
         """A warp's. It takes a share of dQ whole, and a gradient a panel or two at a time."""
-        if self._share_bytes:
-            return self._share_bytes
+        if self.knobs.dq == "bulk" or self.fuses_dq:
+            return self.knobs.query_step * _WARP_ROWS * 4
         sizes = (self._smem_bytes(work, 2 * _PANEL_BYTES) for work in self.passes("").values())
         return _PANEL_BYTES * (2 if max(sizes) <= _SMEM_LIMIT_BYTES else 1)
 
@@ -93,16 +77,14 @@ class _Layout(PassLayout[Knobs]):
 
     def _smem_bytes(self, work: Work, staging_bytes: int) -> int:
         knobs = self.knobs
-        first, second = (round_up(dim, _PANEL_COLUMNS) * ELEMENT_BYTES for dim in self.dims)
+        row_bytes = sum(round_up(dim, _PANEL_COLUMNS) for dim in self.dims) * ELEMENT_BYTES
         d_scores = work.sums_dq * _SCORE_STAGES * work.step * knobs.tile * ELEMENT_BYTES
-        queries = work.step if work.by_keys else knobs.query_step
-        stats = queries * stats_bytes(self.variant.has("bias"))
+        stats = knobs.query_step * stats_bytes(self.variant.has("bias"))
         small = _CONTROL_BYTES + knobs.stages * stats
         small += knobs.stages * masking.staged_mask_bytes(self.variant, knobs.tile, work.step)
         block = (work.step, knobs.tile) if work.by_keys else (knobs.tile, work.step)
         return (
-            knobs.tile * (first + second * work.gives_first)
-            + knobs.stages * work.step * (first + second)
+            (knobs.tile + knobs.stages * work.step) * row_bytes
             + knobs.stages * masking.staged_bias_bytes(self.variant, *block)
             + knobs.tile // _WARP_ROWS * staging_bytes
             + d_scores
