@@ -25,7 +25,7 @@ _LIMITS = {
 
 def _spelling(parameter: Any) -> str:
     if parameter.param_type_name == "argument":
-        return str(parameter.metavar) + "..." * (parameter.nargs == -1)
+        return f"{parameter.metavar}{'...' if parameter.nargs == -1 else ''}"
     return " ".join(filter(None, (*parameter.opts, parameter.metavar)))
 
 

@@ -1,6 +1,7 @@
 """What a study can say: its keys, and the knobs of each kernel family."""
 
 import itertools
+from collections import Counter
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -13,12 +14,20 @@ from attntune.workloads import masks, schema
 from attntune.workloads.study import load_study
 from tools.markdown import attributes, code, docstring, table
 
+_ALL_KEYS = [*schema.STUDY_KEYS.values(), *schema.WORKLOAD_KEYS.values()]
+_USES = Counter(key.parse for key in _ALL_KEYS)
+_SHARED_TYPES = {k.type_name: k.parse for k in _ALL_KEYS if k.parse and _USES[k.parse] > 1}
+
 
 def _keys(keys: Mapping[str, schema.Key]) -> str:
-    return table(
-        ("Key", "Type", "Default", "Meaning"),
-        ((code(name), key.type_name, key.default, key.description) for name, key in keys.items()),
-    )
+    """A type that only one key has is described in that key's row."""
+
+    def row(name: str, key: schema.Key) -> tuple[str, ...]:
+        in_place = key.parse and key.type_name not in _SHARED_TYPES
+        takes = docstring(key.parse) if in_place else key.type_name
+        return (code(name), takes, key.default, key.description)
+
+    return table(("Key", "Type", "Default", "Meaning"), itertools.starmap(row, keys.items()))
 
 
 def _first_comment(study: Path) -> str:
@@ -29,8 +38,6 @@ def _first_comment(study: Path) -> str:
 
 
 def keys_page() -> Iterator[str]:
-    all_keys = [*schema.STUDY_KEYS.values(), *schema.WORKLOAD_KEYS.values()]
-    parsers = {key.type_name: key.parse for key in all_keys if key.parse}
     yield "# Study keys"
     yield docstring(schema, level=2)
     yield "## Keys of a study"
@@ -42,7 +49,9 @@ def keys_page() -> Iterator[str]:
     yield _keys({n: k for n, k in schema.WORKLOAD_KEYS.items() if n not in schema.PROBLEM_KEYS})
     yield "## Types"
     yield "Words may be in upper or lower case."
-    yield table(("Type", "Takes"), ((name, docstring(parsers[name])) for name in sorted(parsers)))
+    yield table(
+        ("Type", "Takes"), ((name, docstring(parse)) for name, parse in _SHARED_TYPES.items())
+    )
     yield "## Mask patterns"
     yield docstring(masks)
     yield table(

@@ -1,7 +1,9 @@
-"""Writes the pages of docs/reference/. Run it as `python -m tools.write_reference`."""
+"""Writes docs/reference/ and the table's schema. Run it as `python -m tools.write_reference`."""
 
+import json
 from pathlib import Path
 
+from attntune.dispatch.schema import json_schema
 from tools import api, commands, formats, studies
 
 FOLDER = Path(__file__).resolve().parents[1] / "docs" / "reference"
@@ -22,3 +24,5 @@ def text_of(name: str) -> str:
 if __name__ == "__main__":
     for name in PAGES:
         (FOLDER / name).write_text(text_of(name), encoding="utf-8")
+    schema = json.dumps(json_schema(), indent=2) + "\n"
+    (FOLDER.parent / "dispatch.schema.json").write_text(schema, encoding="utf-8")

@@ -6,7 +6,9 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from attntune import flash_attn as flash_attn
     from attntune import flash_attn_interface as flash_attn_interface
-    from attntune.api import attention, attention_probs, merge_states, paged_attention
+    from attntune.api.dense import attention
+    from attntune.api.lse import attention_probs, merge_states
+    from attntune.api.paged import paged_attention
     from attntune.backends.backend import Backend
     from attntune.backends.cuda_kernel import CudaKernel
     from attntune.block_mask import BlockMask
@@ -42,11 +44,11 @@ _HOMES = {
     "BlockMask": "attntune.block_mask",
     "CudaKernel": "attntune.backends.cuda_kernel",
     "DispatchTable": "attntune.dispatch.table",
-    "attention": "attntune.api",
-    "attention_probs": "attntune.api",
+    "attention": "attntune.api.dense",
+    "attention_probs": "attntune.api.lse",
     "load_results": "attntune.store.frames",
-    "merge_states": "attntune.api",
-    "paged_attention": "attntune.api",
+    "merge_states": "attntune.api.lse",
+    "paged_attention": "attntune.api.paged",
     "register_backend": "attntune.dispatch.table",
     "register_sdpa": "attntune.integrations.sdpa",
     "register_transformers": "attntune.integrations.transformers",

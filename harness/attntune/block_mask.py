@@ -13,10 +13,18 @@ from attntune.runtime.views import broadcast_shape, require_broadcastable
 
 
 class BlockMask:
-    """Which keys each query sees, for `attention(mask=...)`. Make one with a class method.
+    """A mask that is packed once, for many calls of `attention(mask=...)`.
 
-    It serves every tile size, forward and backward. Attention skips its empty blocks, and reads
-    bits only for those that it keeps in part.
+    Attention never reads its empty blocks, and does no masking in those that it keeps whole. One
+    mask serves every tile size, forward and backward, and can be passed to a compiled function. It
+    is built on the current stream, and is limited to 2^28 cells of 64 x 64 pairs.
+
+    Example:
+        document = torch.arange(16384, device="cuda") // 1500
+        mask = attntune.BlockMask.from_rule(
+            lambda b, h, i, j: document[i] == document[j], 1, 1, 16384, 16384
+        )
+        out = attntune.attention(q, k, v, mask=mask, causal=True)
 
     Attributes:
         shape: `(batch, heads, q_len, kv_len)`. An axis of size 1 is broadcast.
@@ -30,10 +38,14 @@ class BlockMask:
 
     @classmethod
     def from_dense(cls, keep: Any) -> "BlockMask":
-        """Packs a boolean tensor on its GPU and current stream, with no wait by the host.
+        """Packs a boolean tensor.
+
+        The host does not wait, so this can be captured in a CUDA graph, and compiled. The mask
+        takes a quarter of a byte for each pair. Axes that `expand` has made take no memory.
 
         Args:
-            keep: true where a query sees a key. It broadcasts to `[batch, heads, q_len, kv_len]`.
+            keep: Booleans on the GPU, from any library and with any strides, that are true where a
+                query sees a key. They broadcast to `[batch, heads, q_len, kv_len]`.
         """
         if is_from("torch", "Tensor", keep):
             import attntune.integrations.pytorch.block_masks as block_masks
@@ -60,11 +72,15 @@ class BlockMask:
     ) -> "BlockMask":
         """Evaluates a rule with PyTorch, some rows at a time, so the whole matrix is never held.
 
+        The host waits for the result. The mask takes 4 bytes for each cell of 64 x 64 pairs, and 1
+        KiB for each cell that is kept in part. Equal cells near each other are stored once.
+
         Args:
             rule: `rule(b, h, i, j)` says whether query `i` sees key `j`, as FlexAttention's
                 `mask_mod` does.
-            batch, heads: 1 or None where the rule does not depend on them.
-            device: the GPU for the mask, and for the rule's arguments.
+            batch, heads: The sizes of those axes, or 1 or `None` where the rule ignores them.
+            q_len, kv_len: The numbers of queries and keys.
+            device: The GPU for the mask, and for the rule's arguments.
         """
         try:
             import attntune.integrations.pytorch.block_masks as block_masks

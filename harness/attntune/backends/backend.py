@@ -20,15 +20,22 @@ KnobValues = dict[str, tuple[KnobValue, ...]]
 class Backend(ABC):
     """Something that computes attention. Subclass it to tune a kernel of your own.
 
-    In the methods, `knobs` has an attribute for each knob, and `arch` is a name such as "sm_90".
+    `attntune new-kernel` writes a working example. In the methods, `knobs` has an attribute for
+    each knob, and `arch` is a name such as `"sm_90"`. `problem` has `dtype`, `batch`, `seqlen`,
+    `kv_len`, `heads`, `kv_heads`, `head_dim`, `value_dim`, `softmax_scale`, `causal`, `window`,
+    `softcap` and `page_size`, with the meanings of `attention()`. Where lengths are on the GPU,
+    `seqlen` and `kv_len` are only bounds on them.
 
     Attributes:
-        name: what studies, runs and tables call it.
-        features: those that it supports, such as "causal". It gets no problem with any other.
-        knobs: each knob's values, in order. They are whole numbers, booleans or strings.
-        cuda_source: a `.cu` file beside the backend's own. `build` then returns a `CudaKernel`.
-        backward: whether it computes the gradients, in place of the output.
-        any_strides: whether its function takes q, k and v that are not contiguous. Their last
+        name: What studies, runs and tables call it. A file may define several backends.
+        features: The features that it supports, such as `"causal"`. It gets no problem with any
+            other.
+        knobs: Each knob's values, in order. They are whole numbers, booleans or strings, with at
+            most 200,000 combinations.
+        cuda_source: A `.cu` file beside the backend's own file. `build` then returns a
+            `CudaKernel`.
+        backward: Whether it computes the gradients instead of the output.
+        any_strides: Whether its function takes q, k and v that are not contiguous. Their last
             stride is still 1, and their rows are aligned to 16 bytes.
     """
 
@@ -40,19 +47,38 @@ class Backend(ABC):
     any_strides = False
 
     def why_refused(self, problem: Problem, arch: str) -> str | None:
-        """Why it cannot take a problem whose features it supports, or None if it can."""
+        """Returns why it cannot take a problem whose features it supports, or `None` if it can."""
         return None
 
     def why_infeasible(self, knobs: Any, problem: Problem, arch: str) -> str | None:
-        """Why these knobs cannot work on the problem, or None if they may."""
+        """Returns why these knobs cannot work on the problem, or `None` if they may."""
         return None
 
     @abstractmethod
     def build(self, knobs: Any, problem: Problem, arch: str) -> Any:
-        """A `CudaKernel`, or a function that launches on PyTorch's current stream.
+        """Returns a `CudaKernel`, or a function of PyTorch's tensors that launches the kernel.
 
-        The function takes `q`, `k`, `v` and the tensors of the problem's features by name. It
-        writes to `out`, and to `lse`, if it has such parameters. Otherwise it returns the output.
+        The function takes its tensors by name, shaped as `attention()` takes them. If it has a
+        parameter `out`, it writes there, which lets the check catch a stray store. If it has `lse`,
+        it always writes the LSE too. Otherwise it returns `out` or `(out, lse)`. A backward
+        function also takes `out`, `lse` and `d_out`, and writes or returns `dq`, `dk` and `dv`.
+
+        Besides `q`, `k` and `v`, features add these tensors:
+
+        - `alibi` and `sinks` add `alibi_slopes` and `sinks`, as float32 `[heads]`.
+        - `ragged` adds `cu_seqlens_q`, and `cu_seqlens_k` unless there is a cache.
+        - `cached` adds `kv_lens`, and `page_size` adds `page_table`.
+        - `draft_mask` adds `draft_mask`. Such problems are raced, but their calls stay with
+          attntune's kernels.
+
+        A backend gets no seed and no scales of 8-bit tensors. So it cannot pass the check with
+        dropout, an int8 cache or an e4m3 output. It cannot take a mask or a bias either.
+
+        The function is timed in a CUDA graph, so it must launch on PyTorch's current stream and
+        never wait for the GPU. It may compile in `build` or at its first call, for up to 5 minutes.
+        To compile ahead, processes that see no GPU call `build`, and then the function on tensors
+        without memory. That helps Triton, and any compiler that works without a GPU and has a cache
+        on disk.
         """
 
     # The rest is how attntune asks. A user's backend overrides none of it.

@@ -14,7 +14,7 @@ def spell(value: object) -> str:
 
 @dataclass(frozen=True)
 class Config:
-    """A point in a family's space, in the form that is stored and passed around."""
+    """The name of a backend as `family`, and a value for each of its `knobs`."""
 
     family: str
     knobs: dict[str, KnobValue]
@@ -29,6 +29,7 @@ class Config:
 def knob(*values: KnobValue, opt_in: bool = False) -> Any:
     """Declares a field of a family's knobs with the values that it can take, in order.
 
+    The `Attributes` of the class's docstring describe it, or else those of the families package.
     With `opt_in`, the search keeps to the first unless a study lists the others.
     """
     return dataclasses.field(

@@ -42,15 +42,20 @@ _KIND_NAMES = {0: "pointer", -4: "float", -8: "double", 1: "bool", 2: "short", 4
 class CudaKernel:
     """How to compile and launch a backend's `cuda_source`, for one config and one problem.
 
+    NVRTC compiles the source as C++20. It may include its own headers, and those under `kernels/`,
+    which may change between releases. CUDA's headers need a toolkit or the `nvidia-cuda-runtime`
+    wheel. The compile fails if the kernel's parameters differ from `arguments`. A config that
+    spills registers is still timed.
+
     Attributes:
-        grid, threads: the blocks, and the threads of each: a number, or up to three.
-        arguments: one for each of the kernel's parameters. A name, such as "q" or "workspace",
-            stands for that contiguous tensor's address. An int is passed as `int` and a float as
-            `float`. For other types, pass one of ctypes, such as `c_int64(n)`.
-        defines: macros to compile with. `ARCH`, such as 90, is always defined.
-        smem_bytes: the dynamic shared memory of a block.
-        workspace_bytes: the size of "workspace", whose contents start undefined.
-        entry: the name of the `extern "C"` kernel; by default that of the file.
+        grid, threads: The blocks, and the threads of each block. Each is a number, or up to three.
+        arguments: One for each of the kernel's parameters. A name, such as `"q"` or `"workspace"`,
+            stands for that contiguous tensor's address. An `int`, `float` or `bool` is passed as
+            the C type of that name. For other types, pass a ctypes value such as `c_int64(n)`.
+        defines: The macros to compile with. `ARCH`, such as 90, is always defined.
+        smem_bytes: The dynamic shared memory of a block.
+        workspace_bytes: The size of `"workspace"`, whose contents start undefined.
+        entry: The name of the `extern "C"` kernel. The default is the name of the file.
     """
 
     grid: int | tuple[int, ...]

@@ -30,6 +30,7 @@ app = typer.Typer(
     add_completion=False,
     no_args_is_help=True,
     pretty_exceptions_enable=False,
+    rich_markup_mode="markdown",
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 for command in (
@@ -61,7 +62,29 @@ def _root(
         bool, typer.Option("--version", callback=_print_version, help="Print the version.")
     ] = False,
 ) -> None:
-    """Finds the fastest attention kernel for your GPU and your shapes."""
+    """Finds the fastest attention kernel for your GPU and your shapes.
+
+    Progress and notes go to stderr, so stdout has only the result. With `--json`, it has only JSON.
+
+    ## Exit status
+
+    - **0:** Done, though a problem that is too big for the GPU's memory may have been skipped.
+    - **1:** There is a regression, a refusal under `lookup --strict`, or a `bench` over
+      `max_error`. Or a problem was left without a correct kernel within its cap, or no problem was
+      done.
+    - **2:** The input is bad, or a file could not be written.
+    - **3:** There is no usable GPU or nothing to replay, or the last card of some kind was lost.
+    - **130:** The command was interrupted.
+
+    ## Environment variables
+
+    - `ATTNTUNE_TABLE` is the table or exported folder that `attention()` uses. Commands take
+      `--table` instead.
+    - `ATTNTUNE_RECORD` is a study file in which to record a program's calls.
+    - `ATTNTUNE_CACHE` is the compile cache, `~/.cache/attntune` by default. Any number of processes
+      can share it, and it is safe to delete. Beyond 1 GiB, the least recently used kernels are
+      removed.
+    """
 
 
 class _Warnings(logging.Handler):

@@ -55,10 +55,15 @@ def bench(
     ] = None,
     against: Annotated[
         Path | None,
-        typer.Option(metavar="KERNELS_DIR", help="Race other kernel sources at the same configs."),
+        typer.Option(
+            metavar="KERNELS_DIR", help="Race another copy of `kernels/` at the same configs."
+        ),
     ] = None,
     only: Annotated[
-        str | None, typer.Option(metavar="PATTERN", help="Just the problems named so; * matches.")
+        str | None,
+        typer.Option(
+            metavar="PATTERN", help="Time only the problems of this name. `*` is a wildcard."
+        ),
     ] = None,
     count: Annotated[
         int | None,
@@ -67,20 +72,108 @@ def bench(
             metavar="N",
             min=1,
             max=MAX_PROBLEMS,
-            help="Draw N problems round the study's, and list the worst.",
+            help="Draw N problems like the study's, and list the worst.",
         ),
     ] = None,
     seed: Annotated[
-        int | None, typer.Option(metavar="N", min=0, help="For --random; a fresh one by default.")
+        int | None,
+        typer.Option(
+            metavar="N", min=0, help="The seed for `--random`. The default is a fresh one."
+        ),
     ] = None,
     without: WithoutOption = None,
     regime: RegimeOption = None,
-    device: Annotated[int | None, typer.Option(metavar="N", help="Which GPU.")] = None,
+    device: Annotated[int | None, typer.Option(metavar="N", help="The GPU's number.")] = None,
     table: TableOption = None,
     results: ResultsOption = paths.DEFAULT_RESULTS,
     as_json: JsonOption = False,
 ) -> None:
-    """Time the table's choices through the public calls, beside the installed peers."""
+    """Time the table's choices through the public calls, beside other libraries. Needs a GPU.
+
+    It stores the run. A *peer* is another attention library. A peer that is missing, refuses a
+    problem or disagrees with the reference is listed with the reason. Decodes, caches and windows
+    also get their *memory floor*, which is the time of a kernel that only reads as many bytes. The
+    output ends with the time of an average call by the study's weights, and the share of it that
+    goes to your own table's entries for the same model.
+
+    A problem in 8 bits or with a `max_error` adds everyone's errors. A choice that is over its cap
+    is still timed and stored, and the command exits with 1. A choice that gives a wrong result is
+    removed from the results folder's table.
+
+    ### Peers
+
+    All peers need PyTorch. Each races with the fastest of its configs. A config's name lists the
+    knobs that differ from their first value, as in `fa3-paged-splits32`.
+
+    - `cudnn` and `fa2` are PyTorch's own kernels. `folded` passes a decode's grouped heads as
+      tokens.
+    - `fa3` needs `flash_attn_interface`, or the third-party `fa3-fwd` build, which has only the
+      bf16 forward pass without pages or windows. Its knobs are the call (plain, `cache` or
+      `paged`), a decode's `splits`, and `packed` or `unpacked` heads.
+    - `fa4` needs `flash-attn-4`, which compiles each variant. Its knobs are a decode's `splits`,
+      and `unpacked` heads.
+    - `vllm_fa3` needs `vllm`, and runs only over pages. Its knob is `splits`.
+    - `flashinfer` needs `flashinfer-python`. Its knob is its kernel: `fa2`, `decode`, or `fa3`,
+      which takes minutes to compile.
+    - `xqa` needs `flashinfer-python` too, and runs only decodes over pages.
+    - `flashmla` needs `vllm`, and runs only latent attention over 16-bit pages of 64 keys.
+    - `flex` is FlexAttention, compiled in the default mode, with a mask's pattern as its `mask_mod`
+      and a bias in its `score_mod`.
+    - `sdpa_efficient` is PyTorch's memory-efficient kernel. It and `cudnn` get a pattern, `causal`
+      and a bias as one additive mask.
+
+    Over pages, PyTorch's kernels and `fa3` get a contiguous copy of the cache, except for
+    `fa3-paged`. That copy is not timed. Neither is a peer's planning, nor `vllm_fa3`'s rounding of
+    the queries for an FP8 cache.
+
+    ### Profiling one config
+
+    `--config` changes knobs of the table's choice, or of the default if they do not fit that
+    choice. `family=prefill_mma` changes the family. The config runs alone in this process, so a
+    profiler sees it. The run is not stored.
+
+    ```sh
+    ncu -k prefill_wgmma -c 1 --clock-control none attntune bench models \\
+        --only flux-b1-s4608 --config query_tile=128,key_tile=128,stages=2
+    ```
+
+    ### Testing an edit of the kernels
+
+    ```sh
+    git worktree add ../before HEAD    # then edit kernels/
+    attntune bench grid --against ../before
+    ```
+
+    The installed kernels are *faster* or *slower* if they differ from the other copy by more than
+    1% and by more than twice the noise. Otherwise it is a *tie*. Both copies must pass the check,
+    and take the same parameters and defines. The run is stored with the kind `against`, and never
+    changes the table or a nightly run's baselines.
+
+    ### Random problems
+
+    `--random` looks for slow cases between the sizes that were tuned. It lists the ten worst
+    against the peers and against the floor, with the geometric mean and the worst case of both. The
+    run is stored under the name `STUDY-seedN`.
+
+    ```sh
+    attntune bench layouts --random 200                          # prints its seed
+    attntune bench layouts --random 200 --seed 7 --only '042-*'  # one, with the full check and race
+    ```
+
+    Each of the study's problems gives its heads, types and features to a share of the draws, by its
+    `weight`. Sizes are log-uniform, up to the study's largest `batch`, `seqlen` and `kv_len`. A
+    problem over 1.5 TFLOP or 3 GiB is drawn again.
+
+    - Over a cache, the draws are decodes, drafts of up to 64 tokens, up to four prefills or chunks,
+      or such prefills among decodes. Their contexts are equal, spread, or one long among short
+      ones. Half of the steps with equal queries come with `cu_seqlens_q`.
+    - Without a cache, the draws stay dense or ragged, and square if the problem is.
+
+    Here the floor is a model: the larger of the memory time and the time of the FLOPs at the tensor
+    cores' peak, for the clock of that race. The peak is known for the H100, H200, H800 and GH200.
+    To keep the run short, a race has 5 to 9 rounds. A large forward problem is compared with the
+    reference in at least one head for each block of 32 rows, and must be finite in the other heads.
+    """
     loaded = load_checked_study(study).in_regime(regime)
     if count:
         seed = random.randrange(_FRESH_SEEDS) if seed is None else seed

@@ -27,11 +27,18 @@ def check(
     compile_for: Annotated[
         str | None,
         typer.Option(
-            "--compile", metavar="ARCH", help="Also compile first configs, as for sm_90 or H100."
+            "--compile",
+            metavar="ARCH",
+            help="Also compile for this architecture or GPU, such as `sm_80` or `A100`.",
         ),
     ] = None,
 ) -> None:
-    """Validate a study, and list its problems, knobs and legal configs. Needs no GPU."""
+    """Validate a study, and list its problems, caps, knobs and legal configs. Needs no GPU.
+
+    It answers for this machine's GPU, or for sm_90 if there is none. `--compile` answers for the
+    given architecture, and also compiles each problem's default config, or the first config that
+    the study allows.
+    """
     loaded = load_checked_study(study)
     arch = local_arch() if compile_for is None else _parse_arch(compile_for)
     loaded = loaded.for_gpu(GpuKind.of_arch(arch))

@@ -18,7 +18,7 @@ from attntune.store.folder import now
 from attntune.store.naming import find_run
 from attntune.store.records import ProblemResult
 
-_RUN_HELP = "A run's folder, a part of its id, latest or previous."
+_RUN_HELP = "A run's folder, a unique part of its id, `latest` or `previous`."
 
 
 def compare(
@@ -26,13 +26,29 @@ def compare(
     after: Annotated[str, typer.Argument(metavar="AFTER", help=_RUN_HELP)],
     out: Annotated[
         Path | None,
-        typer.Option("--out", metavar="DIR", help="Also write summary.md and report.html there."),
+        typer.Option(
+            "--out", metavar="DIR", help="Also write `summary.md` and `report.html` to this folder."
+        ),
     ] = None,
     as_json: JsonOption = False,
     force: ForceOption = False,
     results: ExistingResultsOption = paths.DEFAULT_RESULTS,
 ) -> None:
-    """Show what got slower or less correct between two runs, and what changed."""
+    """Show what got slower or less correct between two runs, and what changed. Needs no GPU.
+
+    Each shape that both runs have gets a verdict, as in a nightly run, with `BEFORE` as the
+    baseline. It prints Markdown, and exits with 1 on a regression. Runs of different regimes are
+    refused. Only nightly runs time a control kernel, so between other runs a slower machine counts
+    as a regression.
+
+    ```sh
+    attntune compare previous latest
+    ```
+
+    `latest` and `previous` count the finished tunes and nightly runs. `previous` is in the regime
+    of `latest` and, if possible, on its GPU. An id that the results folder lacks is looked for
+    among the shipped runs.
+    """
     folders = [find_run(name, results) for name in (before, after)]
     old, new = (folder.read() for folder in folders)
     judged = judge_pair(old, new, {(t.problem, t.config): t for t in folders[1].failures()})

@@ -43,12 +43,22 @@ _SETTINGS = {
 def dashboard(
     port: Annotated[
         int | None,
-        typer.Option(metavar="N", min=1, max=65535, help="Else the first free one from 8501."),
+        typer.Option(
+            metavar="N",
+            min=1,
+            max=65535,
+            help="The port. The default is the first free one from 8501.",
+        ),
     ] = None,
     table: TableOption = None,
     results: ExistingResultsOption = paths.DEFAULT_RESULTS,
 ) -> None:
-    """See what is fast, why, and what changed, in a browser. Needs no GPU."""
+    """Show what is fast, why, and what changed, in a browser. Needs no GPU.
+
+    It prints its address, and Ctrl-C stops it. The server listens only on 127.0.0.1, and makes no
+    outside request. To see it from another machine, forward the port with
+    `ssh -L 8501:127.0.0.1:8501 HOST`.
+    """
     table_file = _file_of(table) if table else ""
     free_port = _free_port(port)
     os.environ[RESULTS_VARIABLE] = str(results.absolute())

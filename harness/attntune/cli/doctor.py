@@ -30,7 +30,10 @@ _OK, _MISSING, _BROKEN = "ok", "missing", "problem"
 
 
 def doctor(results: ResultsOption = paths.DEFAULT_RESULTS) -> None:
-    """Report on the driver, NVRTC, GPUs, peers and cache, and say what to do about any gap."""
+    """Report on the driver, GPUs, NVRTC, peers, cache and tables, and say how to fill any gap.
+
+    It compiles one kernel, and exits with 3 if tuning on a GPU would not work.
+    """
     gpus, compiler = list(_gpus()), _compiler()
     version = ("attntune", _OK, f"{attntune.__version__} on Python {platform.python_version()}")
     peers = [(name, *_library_state(library)) for name, library in LIBRARIES.items()]

@@ -27,30 +27,66 @@ _FORMATS = ("json", "cpp", *_TRIAL_WRITERS)
 
 
 def export(
-    out: Annotated[Path, typer.Option("--out", metavar="PATH", help="Where to write it.")],
+    out: Annotated[
+        Path,
+        typer.Option(
+            "--out", metavar="PATH", help="The file to write, or for `cpp` and `t4` the folder."
+        ),
+    ],
     form: Annotated[
-        str | None, typer.Option("--format", metavar="|".join(_FORMATS), help="By default json.")
+        str | None,
+        typer.Option(
+            "--format", metavar="|".join(_FORMATS), help="What to write. The default is `json`."
+        ),
     ] = None,
     gpu: Annotated[
-        list[str] | None, typer.Option(metavar="NAME", help="Only this GPU; can be repeated.")
+        list[str] | None,
+        typer.Option(metavar="NAME", help="Export only this GPU. Can be repeated."),
     ] = None,
     study: Annotated[
         list[str] | None,
-        typer.Option("--study", metavar="STUDY", help="Only this study; can be repeated."),
+        typer.Option(
+            "--study",
+            metavar="STUDY",
+            help="Export only this study: a file, a shipped study, or the name of its runs. "
+            "Can be repeated.",
+        ),
     ] = None,
     max_kernels: Annotated[
         int | None,
-        typer.Option(metavar="N", min=1, help="Keep the N configs a GPU that lose least."),
+        typer.Option(metavar="N", min=1, help="Keep only N configs for each GPU."),
     ] = None,
     as_of: Annotated[
         str | None,
-        typer.Option("--as-of", metavar="RUN", help="The table as it was when this run ended."),
+        typer.Option(
+            "--as-of", metavar="RUN", help="Export the table as it was when this run ended."
+        ),
     ] = None,
     table: TableOption = None,
     force: ForceOption = False,
     results: ExistingResultsOption = paths.DEFAULT_RESULTS,
 ) -> None:
-    """Write the table for deployment (json, cpp), or the trials for other tools. Needs no GPU."""
+    """Write the table for deployment, or the trials for other tools. Needs no GPU.
+
+    - `json` writes the table, and its schema beside it. Python runs it, and compiles with NVRTC.
+    - `cpp` writes a folder with the table, its cubins and a C++ launcher. Python or C++ runs it
+      with only the driver. Each cubin takes about a second to compile on one core, and `quick` has
+      over a hundred.
+    - `csv`, `t4` and `optuna` write the trials.
+
+    A table export takes your own entries and not the shipped ones, and warns of any that are
+    replayed or stale.
+
+    `--as-of` rebuilds the table from the runs that had ended by then, without the configs that have
+    failed since. So deleting one of those runs or copying one in changes the result, and pruning
+    with `nightly --keep` does not.
+
+    `--max-kernels` keeps the configs with the least total time by the study's weights, and prints
+    the loss. An entry gets only a config that passed its check on that entry's problem, is known to
+    be within its `max_error`, and has failed nowhere. An entry without such a config is left out
+    with a warning, but an N that is too small for a `max_error` is refused. A config is still a
+    cubin for each head dim that it serves, and forward and backward problems share no config.
+    """
     if form is None and out.suffix.lower() not in ("", ".json"):
         raise InputError(
             f"Without --format, {out} would hold the table as JSON. Choose from "

@@ -40,16 +40,24 @@ def lookup(
     table: TableOption = None,
     gpu: Annotated[
         str | None,
-        typer.Option(metavar="NAME", help="Such as H100; else this machine's, else the table's."),
+        typer.Option(
+            metavar="NAME",
+            help="Answer for this GPU, such as `H100`. The default is this machine's, or else "
+            "the table's first.",
+        ),
     ] = None,
     strict: Annotated[
         bool,
-        typer.Option("--strict", help="Exit 1 where a call would compile, fall back or be stale."),
+        typer.Option("--strict", help="Exit with 1 if a strict table would refuse any problem."),
     ] = False,
     results: ExistingResultsOption = paths.DEFAULT_RESULTS,
     as_json: JsonOption = False,
 ) -> None:
-    """Show which kernel each problem gets, and why. Needs no GPU."""
+    """Show which kernel each problem gets, and why. Needs no GPU.
+
+    It also shows the regime in which each config was tuned. It compiles nothing, so it cannot see
+    that a config would spill registers and be passed over in a call.
+    """
     loaded = load_checked_study(study)
     opened = open_table(table, results)
     kind = local_gpu() or gpus_in(opened)[0] if gpu is None else _gpu_named(gpu, opened)

@@ -19,7 +19,9 @@ def new_kernel(
     name: Annotated[
         Path, typer.Argument(metavar="NAME", help="The folder, and the kernel's name.")
     ],
-    language: Annotated[str, typer.Option(metavar="cuda|triton")] = "cuda",
+    language: Annotated[
+        str, typer.Option(metavar="cuda|triton", help="The language of the kernel.")
+    ] = "cuda",
 ) -> None:
     """Write a small, working kernel and its study into a new folder, for you to edit and tune."""
     if (language := language.lower()) not in _LANGUAGES:

@@ -24,25 +24,45 @@ from attntune.workloads.values import duration_s
 
 def nightly(
     studies: Annotated[
-        list[str], typer.Argument(metavar="STUDY", help="TOML files, or shipped names.")
+        list[str],
+        typer.Argument(metavar="STUDY", help="TOML files, or the names of shipped studies."),
     ],
     budget: Annotated[
         str | None,
-        typer.Option(metavar="TIME", help="For everything, such as 2h; else the studies' sum."),
+        typer.Option(
+            metavar="TIME",
+            help="The time for the whole command, such as `2h`. The default is the sum of the "
+            "studies' budgets.",
+        ),
     ] = None,
-    device: Annotated[str, typer.Option(metavar="auto|N|all", help="It never replays.")] = "auto",
+    device: Annotated[
+        str,
+        typer.Option(
+            metavar="auto|N|all", help="One GPU by its number, or all GPUs. It never replays."
+        ),
+    ] = "auto",
     scheduler: SchedulerOption = None,
     accept: Annotated[
         bool, typer.Option("--accept", help="Make the regressed figures the new baseline.")
     ] = False,
     keep: Annotated[
         int | None,
-        typer.Option(metavar="N", min=1, help="Prune the trials of all but the newest N nights."),
+        typer.Option(
+            metavar="N",
+            min=1,
+            help="Delete the trial logs of all but the newest N nightly runs of each kind of GPU.",
+        ),
     ] = None,
     force: ForceOption = False,
     results: ResultsOption = paths.DEFAULT_RESULTS,
 ) -> None:
-    """Re-time the table, search on from earlier nights, and report regressions. For a timer."""
+    """Re-time the table, continue earlier searches, and report regressions. Needs a GPU.
+
+    It is meant for a timer or CI. It prints a Markdown summary, writes `summary.md` and
+    `report.html` to the results folder, and exits with 1 on a regression. All of the studies go
+    into one run for each kind of GPU, so they must share a regime. After Ctrl-C or SIGTERM, the
+    next run uses the finished trials.
+    """
     began = time.monotonic()
     from attntune.analysis.regressions import Judged
     from attntune.analysis.report import report_html

@@ -34,23 +34,30 @@ def _existing_results_folder(results: Path) -> Path:
 
 
 StudyArgument = Annotated[
-    str, typer.Argument(metavar="STUDY", help="A TOML file, or a shipped study such as quick.")
+    str, typer.Argument(metavar="STUDY", help="A TOML file, or the name of a shipped study.")
 ]
 _results_option = functools.partial(
-    typer.Option, "--results", metavar="DIR", help="Where runs and dispatch.json are kept."
+    typer.Option,
+    "--results",
+    metavar="DIR",
+    help="The folder that holds the runs and `dispatch.json`.",
 )
 ResultsOption = Annotated[Path, _results_option(callback=_results_folder)]
 ExistingResultsOption = Annotated[Path, _results_option(callback=_existing_results_folder)]
 WithoutOption = Annotated[
     list[str] | None,
     typer.Option(
-        metavar="PATTERN", help="Leave out a peer, such as fa4 or flashinfer-fa3; * matches."
+        metavar="PATTERN",
+        help="Leave out the peers whose names match or start so, such as `fa4`. `*` is a "
+        "wildcard. Can be repeated.",
     ),
 ]
 TableOption = Annotated[
     Path | None,
     typer.Option(
-        "--table", metavar="FILE", help="A table or an exported folder, in place of the results'."
+        "--table",
+        metavar="FILE",
+        help="Use this table or exported folder instead of the results folder's table.",
     ),
 ]
 SchedulerOption = Annotated[
@@ -60,13 +67,14 @@ SchedulerOption = Annotated[
 RegimeOption = Annotated[
     str | None,
     typer.Option(
-        metavar="burst|sustained", help="Rest the GPU between samples, or never; else the study's."
+        metavar="burst|sustained",
+        help="Rest the GPU between samples, or keep it busy. The default is the study's.",
     ),
 ]
 ForceOption = Annotated[
     bool, typer.Option("--force", help="Overwrite files that are not attntune's, or were edited.")
 ]
-JsonOption = Annotated[bool, typer.Option("--json", help="Print JSON in place of a table.")]
+JsonOption = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
 
 
 def local_gpu() -> GpuKind | None:

@@ -15,12 +15,12 @@ from attntune.store.folder import now
 
 def report(
     out: Annotated[
-        Path, typer.Option("--out", metavar="FILE.html", help="Where to write it.")
+        Path, typer.Option("--out", metavar="FILE.html", help="The file to write.")
     ] = Path("report.html"),
     force: ForceOption = False,
     results: ExistingResultsOption = paths.DEFAULT_RESULTS,
 ) -> None:
-    """Write the verdict, every suite and what changed as one offline HTML file."""
+    """Write the results and what changed as one offline HTML file. Needs no GPU."""
     if out.exists() and not out.is_file():
         raise InputError(f"{out} is not a file. Give --out a name such as report.html.")
     if out.suffix.lower() not in ("", ".html", ".htm"):

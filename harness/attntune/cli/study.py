@@ -18,41 +18,73 @@ _MAX_BATCH, _MAX_CHUNK = 4096, 1 << 20
 def study(
     model: Annotated[
         Path,
-        typer.Option(metavar="FILE", help="A Hugging Face config.json, or the folder with it."),
+        typer.Option(
+            metavar="FILE",
+            help="A `config.json` of Transformers or diffusers, or the folder that holds it.",
+        ),
     ],
     trace: Annotated[
         Path | None,
-        typer.Option(metavar="FILE", help="CSV or JSON Lines of prompt and output lengths."),
+        typer.Option(
+            metavar="FILE",
+            help="The prompt and output lengths of requests, as CSV, JSON Lines or JSON.",
+        ),
     ] = None,
     purpose: Annotated[
         str | None,
         typer.Option(
             "--for",
             metavar="serving|training|inference",
-            help="Serving for a decoder by default, and else inference.",
+            help="The kind of study. The default is serving for a decoder, and inference for "
+            "other models.",
         ),
     ] = None,
     tp: Annotated[
-        int, typer.Option(metavar="N", min=1, help="Split the heads over this many GPUs.")
+        int,
+        typer.Option(
+            metavar="N",
+            min=1,
+            help="Tune one GPU's heads, under tensor parallelism over this many GPUs.",
+        ),
     ] = 1,
     page_size: Annotated[
-        str | None, typer.Option(metavar="N", help="The KV cache's; 16 by default.")
+        str | None, typer.Option(metavar="N", help="The KV cache's page size. The default is 16.")
     ] = None,
     kv_dtype: Annotated[
-        str | None, typer.Option(metavar="TYPE", help="Such as fp8; else the config's.")
+        str | None,
+        typer.Option(
+            metavar="TYPE", help="The KV cache's type, such as `fp8`. The default is the config's."
+        ),
     ] = None,
     max_batch: Annotated[
-        str | None, typer.Option(metavar="N", help="Requests served at once; 256 by default.")
+        str | None,
+        typer.Option(
+            metavar="N",
+            help="The most requests that are served at once, up to 4,096. The default is 256.",
+        ),
     ] = None,
     chunk: Annotated[
         str | None,
-        typer.Option(metavar="N", help="Tokens in a step: 8k in serving, 16k in training."),
+        typer.Option(
+            metavar="N",
+            help="The tokens of a step, up to 1M. The default is 8k in serving, and 16k in "
+            "training.",
+        ),
     ] = None,
     size: Annotated[
-        str | None, typer.Option(metavar="HxW[xFRAMES]", help="Of an image or video, in pixels.")
+        str | None,
+        typer.Option(metavar="HxW[xFRAMES]", help="The size of an image or a video, in pixels."),
     ] = None,
 ) -> None:
-    """Print a study for a model's attention layers and your traffic. Needs no GPU."""
+    """Print a study for a model's attention layers and your traffic. Needs no GPU.
+
+    ```sh
+    attntune study --model config.json --trace requests.csv --tp 4 > mine.toml
+    ```
+
+    Nothing is downloaded. What it assumed or left out is at the top of the study, and on stderr. An
+    option that would do nothing for the model or the kind of study is refused.
+    """
     from attntune.workloads.model_study import Options, draft_study
     from attntune.workloads.models.layer import MediaSize
     from attntune.workloads.models.reader import read_model

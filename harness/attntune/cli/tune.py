@@ -39,11 +39,19 @@ _MOST_NAMED = 4  # problems in one sentence
 def tune(
     study: StudyArgument = "quick",
     budget: Annotated[
-        str | None, typer.Option(metavar="TIME", help="Such as 90s or 10m; else the study's.")
+        str | None,
+        typer.Option(
+            metavar="TIME",
+            help="The time to spend, such as `90s` or `10m`. The default is the study's.",
+        ),
     ] = None,
     device: Annotated[
         str,
-        typer.Option(metavar="auto|N|all|replay", help="auto replays if there is no NVIDIA GPU."),
+        typer.Option(
+            metavar="auto|N|all|replay",
+            help="One GPU by its number, all GPUs, or a recording. `auto` picks a GPU, and "
+            "replays if there is none.",
+        ),
     ] = "auto",
     regime: RegimeOption = None,
     scheduler: SchedulerOption = None,
@@ -51,12 +59,57 @@ def tune(
         bool, typer.Option("--resume", help="Continue the study's unfinished run.")
     ] = False,
     exhaustive: Annotated[
-        bool, typer.Option("--exhaustive", help="Time every legal config, and so make a recording.")
+        bool, typer.Option("--exhaustive", help="Time every legal config, with no budget.")
     ] = False,
     without: WithoutOption = None,
     results: ResultsOption = paths.DEFAULT_RESULTS,
 ) -> None:
-    """Search for each problem's fastest correct kernel, and update the dispatch table."""
+    """Search for each problem's fastest correct kernel, and update the dispatch table.
+
+    It stores the run, and prints each problem's winner with its time, its noise and its gain over
+    the untuned default. A problem in 8 bits or with a `max_error` adds the errors and the caps. The
+    output ends with the *weighted time*, which is the time of an average call by the study's
+    weights. That is given for the new table, the old table and each problem's fastest peer, all
+    from the same races.
+
+    ### The budget
+
+    The budget covers compiling, screening and confirming, and the run ends early if it has tried
+    every config. Confirming takes about 2 s a problem, or 10 s in the sustained regime. It is never
+    skipped, so a very short budget is overrun. Up to 32 problems are tuned at a time, and those
+    that the budget never reaches are reported as failed.
+
+    The installed libraries race too, and may take an entry. They get a quarter of the budget. After
+    that, each tries only one config, and the run takes longer by the excess. With a library that
+    compiles, that can be minutes the first time.
+
+    The output says whether more budget is likely to pay. It is unlikely to gain 1% once a problem
+    has had as many trials as its knobs have values, and the later half of them has not improved the
+    best time by 1%.
+
+    ### Resuming
+
+    `--resume` continues the study's newest run after Ctrl-C, a kill, a lost GPU or a failure to
+    write the table. It keeps the finished trials, and uses what is left of the budget unless
+    `--budget` sets a new total. Any number of cards of the same kind can continue the run. If no
+    run is unfinished, a new one starts.
+
+    It refuses if the regime, the kind of GPU, the driver, NVRTC, the kernel sources, the problems
+    or the knobs have changed. Under another `max_error`, it keeps the trials and chooses the
+    winners again. Winners reach the table only when a run completes, but failed configs leave the
+    table at once.
+
+    ### Replay
+
+    With `--device replay`, or on a machine without NVIDIA hardware, the search runs against a
+    *recording*, which is a run made with `--exhaustive`. It takes the newest one in the results
+    folder that has the study's regime and all of its problems. Otherwise it takes the shipped one,
+    which covers only `quick` in the burst regime.
+
+    Every time shown was measured when recording, and each trial costs the budget what it cost then.
+    The winners are compiled with the local NVRTC. A GPU with a broken driver is an error, and never
+    leads to a replay.
+    """
     from attntune.cli.progress import LiveProgress
     from attntune.search.options import Options
     from attntune.search.tuner import tune_on

@@ -1,6 +1,63 @@
-"""Lookup: the exact problem, else whichever nearby or standard config fits the problem best.
+"""Lookup chooses the config for a call. `attntune lookup` shows its choices and their reasons.
 
-cpp/attntune/lookup.hpp makes the same choices, and a test holds the two together.
+A problem gets its own entry for this kind of GPU, from your table or else from the shipped one.
+Without such an entry, these configs compete:
+
+- Those of the 16 nearest entries, up to a distance of 4. An entry must have the same op, head dims,
+  types of 8-bit data and `accumulate`, and the same features except sinks, a draft mask and FP8
+  queries. It must be ragged or cached only if the problem is, though dense and ragged decodes count
+  as alike. If this kind of GPU has no such entry, they are *borrowed* from another kind with the
+  same architecture.
+- The family's few *standard* configs, which need no tuning. The best of those is the problem's
+  *default*.
+- The standard configs of a serving family, if a KV head has more than 16 query rows. They win where
+  the keys should be split.
+
+Each config gets a rough estimate of its time, which counts the waves of tiles over the SMs, masked
+and padded work, and splits. A unit of distance adds 2%, being untuned adds 3%, and the lowest
+estimate wins. The host knows only the longest length in a cache, so a batch is judged with both
+even and skewed lengths. The estimate is fitted to an H100, and is never shown.
+
+An entry that was measured with other kernel sources is *stale*, and is still used. Knobs that were
+added since take their defaults, and removed ones are dropped. An entry that cannot run is passed
+over with a warning.
+
+Distance:
+    | A doubling of | Counts in a prefill or a backward pass | Counts in a decode |
+    |---|---|---|
+    | `seqlen` | 1/2, up to 4k | 1 |
+    | the keys that a query sees, up to 32k | 1/2 | 1/4 |
+    | query rows x heads, or in a decode batch x KV heads | 1/2, up to 1M | 1/2, up to 1k |
+    | the ratio of heads to KV heads | 1/4 | 1/4 |
+
+    Another dtype adds 1/4, and so does another page size. So does any difference in sinks, a draft
+    mask or FP8 queries. Nothing is added past the limits, so very large problems get the largest
+    entries.
+
+Lengths that change on every call:
+    Sizes are first rounded up to a *size class*, and a whole class gets one choice. A dense length
+    rounds to a multiple of 16, or of 64 above 2,048. A ragged batch's total and its number of
+    sequences round to one of four steps in each doubling.
+
+    For given heads, types and features, only about eight kernels compete, so that the first call
+    can compile them all. They are those tuned for these heads, those of your own table if it has at
+    most eight, a default of each family, and then those that gain most over typical sizes. A kernel
+    may spill registers with another type, page size or NVRTC than it was tuned with. It then leaves
+    the list, unless its entry has a `max_error`. `attntune lookup` and the dashboard compile
+    nothing, so they do not see that.
+
+Special cases:
+    - A cache with room for more than 64k keys is taken to hold any length from 1k up, as under a
+      CUDA graph. All configs are then judged on four lengths, being untuned adds nothing, and a
+      decode that leaves many SMs idle counts as slower.
+    - A ragged prefill over pages is a server's step, whose mix of lengths no estimate can see. If
+      your own table has an entry for the same heads within a distance of 3/4, the nearest such
+      entry serves it, and nothing competes.
+    - If the nearest entry of your own table has a `max_error`, the problem gets that entry's
+      config, even if the shipped table has an entry for the problem itself. An entry whose config
+      is not legal for the problem does not count as nearest. If the config has failed, the nearest
+      other entry with a cap as tight serves. Without one, the call raises until you tune the study
+      again.
 """
 
 import math
@@ -20,6 +77,7 @@ from attntune.gpu.device import GpuKind
 from attntune.gpu.sources import shipped_tree
 from attntune.problem import Problem, size_class
 
+# cpp/attntune/lookup.hpp makes the same choices, and a test holds the two together.
 NEIGHBOURS = 16
 # Handicaps add to the estimates' logarithms. A unit of distance counts as about 2% of time, and
 # being untuned as 3%.

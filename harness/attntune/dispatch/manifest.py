@@ -49,17 +49,33 @@ class GpuKernels(_Part):
 
 
 class ManifestHeader(_Part):
-    """The fields that every release can read, whatever has become of the launch plans."""
+    """The fields that every release can read, whatever has become of the launch plans.
+
+    Attributes:
+        schema_version: The version of this format.
+        attntune: The version of attntune that wrote the folder.
+        sha256: The checksum of every other file, by its name.
+        own_sha256: The checksum of all the other fields.
+    """
 
     model_config = ConfigDict(extra="allow")
 
     schema_version: Literal[1, 2] = 2
     attntune: str
-    sha256: dict[FileName, str]  # of every other file
-    own_sha256: str = ""  # of all the other fields
+    sha256: dict[FileName, str]
+    own_sha256: str = ""
 
 
 class Manifest(ManifestHeader):
+    """What `manifest.json` holds.
+
+    Attributes:
+        nvrtc: The version of NVRTC that compiled the cubins.
+        params_layout: Identifies the layout of the kernels' argument, which the cubins depend on.
+        source_hashes: A hash of each family's kernel sources.
+        gpus: For each kind of GPU, its cubins, their launch plans, and the calls that each serves.
+    """
+
     model_config = ConfigDict(extra="forbid")
 
     nvrtc: str

@@ -33,93 +33,112 @@ class _Part(BaseModel):
 class Evidence(_Part):
     """Why this config was chosen, and under which software."""
 
-    run: str = Field(description="The run folder that confirmed it.")
-    study: str
+    run: str = Field(description="The id of the run that confirmed it.")
+    study: str = Field(description="The name of that run's study.")
     measured_at: AwareDatetime = Field(description="When the run ended.")
     replayed: bool = Field(description="True if it comes from a recording and not from a GPU.")
-    time_us: float = Field(gt=0, description="Median of the confirming samples, in its regime.")
-    noise: float = Field(ge=0, description="Standard error of time_us, as a fraction of it.")
-    default_time_us: float | None = Field(description="The untuned default in the same race.")
-    relative_error: float = Field(description="Of the worst block of rows, against the reference.")
+    time_us: float = Field(gt=0, description="The median of the confirming samples.")
+    noise: float = Field(ge=0, description="The standard error of time_us, as a fraction of it.")
+    default_time_us: float | None = Field(
+        description="The untuned default's time in the same race."
+    )
+    relative_error: float = Field(description="The error of the worst block of rows.")
     candidates: int = Field(description="How many configs were tried for this problem.")
-    source_hash: str = Field(description="Of the family's kernel sources.")
-    nvrtc: str
-    driver: str | None
+    source_hash: str = Field(description="A hash of the family's kernel sources.")
+    nvrtc: str = Field(description="The version of NVRTC.")
+    driver: str | None = Field(description="The version of the driver.")
     screened: bool = Field(
         default=False,
         description="True if --max-kernels chose it on a screening time, which is rougher.",
     )
     regime: Regime = Field(
-        default="burst", description="Of its times. Those of different regimes do not compare."
+        default="burst", description="The regime of its times. Compare times only within one."
     )
 
 
 class Preferred(_Part):
     """A user's backend or a library that takes the calls of one problem from the entry's config."""
 
-    problem: StoredProblem = Field(description="As it was checked, with its scale and lengths.")
-    config: Config
+    problem: StoredProblem = Field(description="The exact problem that it was checked on.")
+    config: Config = Field(description="The backend and its knobs.")
     serves: tuple[str, ...] = Field(description="The results that it gives, such as out and lse.")
-    run: str
-    time_us: float = Field(gt=0, description="In the regime of the entry's evidence.")
-    relative_error: float
-    version: str = Field(description="The library's, or the hash of the user's sources.")
+    run: str = Field(description="The id of the run that confirmed it.")
+    time_us: float = Field(gt=0, description="Its time, in the regime of the entry's evidence.")
+    relative_error: float = Field(description="The error of its worst block of rows.")
+    version: str = Field(description="The library's version, or the hash of the user's sources.")
 
 
 class Entry(_Part):
-    problem: StoredProblem
-    config: Config
-    evidence: Evidence
+    """The tuned config for one problem."""
+
+    problem: StoredProblem = Field(description="The entry's key.")
+    config: Config = Field(description="The best config of attntune's own kernels.")
+    evidence: Evidence = Field(description="The measurements behind that config.")
     max_error: float | None = Field(
         default=None, gt=0, description="The study's cap. It holds for the sizes nearest to this."
     )
     preferred: tuple[Preferred, ...] | None = Field(
-        default=None, description="Fastest first. A call runs the first that can take it."
+        default=None,
+        description="Faster backends, fastest first. A call runs the first that takes it.",
     )
 
 
 class Failure(_Part):
     """A config that lookup does not offer on this kind of GPU until it passes on this problem."""
 
-    problem: StoredProblem
-    config: Config
-    outcome: Literal["wrong", "crashed", "timed_out"]
-    run: str = Field(description="The run folder in which it first failed.")
+    problem: StoredProblem = Field(description="The problem that it failed on.")
+    config: Config = Field(description="The config that failed.")
+    outcome: Literal["wrong", "crashed", "timed_out"] = Field(description="How it failed.")
+    run: str = Field(description="The id of the run in which it first failed.")
     measured_at: AwareDatetime = Field(description="When that run ended.")
 
 
 class UnmetCap(_Part):
     """The max_error of an entry that was removed because its config failed."""
 
-    problem: StoredProblem
-    max_error: float = Field(gt=0)
+    problem: StoredProblem = Field(description="The entry's key.")
+    max_error: float = Field(gt=0, description="The cap, which still holds for the nearest sizes.")
 
 
 class GpuEntries(_Part):
-    gpu: GpuKind
-    entries: list[Entry]
-    failures: list[Failure] = []
-    unmet_caps: list[UnmetCap] = []
+    """The part of a table for one kind of GPU."""
+
+    gpu: GpuKind = Field(description="The kind of GPU.")
+    entries: list[Entry] = Field(description="An entry for each tuned key.")
+    failures: list[Failure] = Field(
+        default=[], description="The configs that lookup does not offer."
+    )
+    unmet_caps: list[UnmetCap] = Field(
+        default=[], description="The caps that have lost their entries."
+    )
 
 
 class Provenance(_Part):
     """How an exported table was made. Each entry names its own run."""
 
-    attntune: str
+    attntune: str = Field(description="The version of attntune that exported it.")
     as_of: str | None = Field(default=None, description="The run at whose end the table was taken.")
-    studies: list[str] = Field(description="Of its entries.")
-    max_kernels: int | None = None
-    loss: float | None = Field(default=None, description="By weight, from max_kernels; a fraction.")
+    studies: list[str] = Field(description="The studies of its entries.")
+    max_kernels: int | None = Field(default=None, description="The value of --max-kernels.")
+    loss: float | None = Field(
+        default=None, description="The time that --max-kernels cost, as a fraction, by weight."
+    )
 
 
 class TableFile(_Part):
     """An attntune dispatch table: the best confirmed config for each kind of GPU and problem."""
 
     # Version 2 only adds fields, so a version 1 table is read as one that has none of them.
-    schema_version: Annotated[Literal[1, 2], AfterValidator(lambda _: SCHEMA_VERSION)] = 2
-    schema_file: str | None = Field(default=None, alias="$schema")
-    provenance: Provenance | None = None
-    gpus: list[GpuEntries] = []
+    schema_version: Annotated[Literal[1, 2], AfterValidator(lambda _: SCHEMA_VERSION)] = Field(
+        default=2, description="The version of this format."
+    )
+    schema_file: str | None = Field(
+        default=None, alias="$schema", description="The JSON Schema's file, for editors."
+    )
+    provenance: Provenance | None = Field(
+        default=None, description="How it was made, if it was exported."
+    )
+    gpus: list[GpuEntries] = Field(default=[], description="A part for each kind of GPU.")
 
     @property
     def entries(self) -> list[Entry]:

@@ -43,7 +43,16 @@ def _gives_way(entry: Entry, beneath: Entry | None) -> bool:
 
 
 class DispatchTable:
-    """Tuned configs for `attention(table=...)`."""
+    """The tuned configs that `attention(table=...)` chooses from. Get one with `load`.
+
+    Example:
+        table = attntune.DispatchTable.load("deploy/", strict=True)
+        table.warm_up()  # before the first request, or any graph capture
+        out = attntune.attention(q, k, v, causal=True, table=table)
+
+    Attributes:
+        path: The file or folder that it was read from.
+    """
 
     def __init__(
         self,
@@ -96,10 +105,17 @@ class DispatchTable:
 
     @classmethod
     def load(cls, path: str | os.PathLike[str], *, strict: bool = False) -> "DispatchTable":
-        """Reads a `dispatch.json`, a results folder, or a folder from `export --format cpp`.
+        """Reads a table once. Later changes to its file do not reach the result.
 
-        It lies over the shipped table, unless it is `strict`. A call then raises where it would
-        have compiled, fallen back to a default, or used a stale or another GPU's entry.
+        Args:
+            path: A `dispatch.json`, a results folder, or a folder from `export --format cpp`.
+            strict: Makes a call raise `ValueError` where it would compile, fall back to a default,
+                pass over an entry that cannot run, or use an entry that is stale or another GPU's.
+                A strict table stands alone. Any other adds to the shipped table, and its own
+                entries come first.
+
+        Raises:
+            `ValueError` if the table is missing, damaged, or from a newer release.
         """
         given = Path(path)
         file = paths.table_in(given) if given.is_dir() else given
@@ -114,7 +130,14 @@ class DispatchTable:
         return cls(file, read_table_file(file), below, strict=strict)
 
     def warm_up(self, device: int | None = None) -> None:
-        """Loads the table's kernels on a GPU, by default the current one, compiling any it must."""
+        """Loads the table's kernels on a GPU, so that no call has to.
+
+        An exported folder has its cubins. For a JSON table, this compiles every config that lookup
+        could give to any size of a tuned problem.
+
+        Args:
+            device: The GPU's number. The default is the current GPU.
+        """
         gpu = open_device(current_ordinal() if device is None else device)
         registry.require_supported(gpu.kind)
         warn_of_other_gpus(self, gpu.kind)
@@ -276,7 +299,10 @@ def preferred_for(table: DispatchTable, problem: Problem, gpu: GpuKind) -> list[
 def register_backend(source: str | os.PathLike[str]) -> None:
     """Runs a backend's `.py` file, so that calls can use the table's entries that name it.
 
-    A backend that an installed package offers needs no such call.
+    A table never runs a file by itself, so call this before the first `attention()`. If a backend
+    is not registered, or has been edited since it was tuned, attntune's own kernel runs and the log
+    warns. A backend that an installed package offers, in the entry point group `attntune.backends`,
+    needs no such call.
     """
     registry.register(origin_of(os.fspath(source), Path.cwd()))
     for table in list(live_tables.values()):

@@ -1,4 +1,43 @@
-"""How a run changes the table: its winners become entries, and its failed configs are withdrawn."""
+"""The table holds the newest confirmed winner for each kind of GPU and each problem.
+
+An entry's *key* is its problem as the host sees it in a call:
+
+- Lengths that are only hints, such as a cache's, are rounded up to a power of two. So 3,000 and
+  4,000 cached keys share one entry.
+- A ragged batch is known by its number of sequences, its total of `tokens` and its longest lengths.
+  A ragged decode whose sequences all have as many queries has the key of the dense one.
+- The scale, the size of the softcap, the share of dropout and a mask's pattern are not part of the
+  key.
+- Up to 16 queries a sequence make a decode, unless the problem is backward, has dropout or is in 8
+  bits.
+
+Problems of one run that share a key get the winner with the most weight behind it. If any of them
+has a `max_error`, only those with the tightest cap count. If those have no winner, the entry stays
+as it was.
+
+The newest winner takes the entry in either regime, and lookup ignores the regime, because a call
+cannot know how long its load will last. A run says how many entries of the other regime it has
+replaced. To keep a table for each regime, give each its own `--results`.
+
+A replayed entry is marked. It never replaces a measured entry, and never hides a faster shipped one
+that is within its `max_error`. A disturbed nightly run that keeps the table's config leaves the
+entry as it was.
+
+Failed configs:
+    A config goes into the table's `failures` for a kind of GPU if it is `wrong`, `crashed` or
+    `timed_out` in a tune or a nightly run, or `wrong` in a bench. An interrupted run counts. A
+    replay and `bench --against` do not.
+
+    - Every entry with that config is removed, unless the same run or a later one passed the config
+      on the entry's own problem. Such an entry then serves only its own key.
+    - Lookup does not offer the config on that kind of GPU: not as a neighbour, not from the shipped
+      table, and not as a default. If all of a family's standard configs have failed, the next
+      family's are the defaults. If nothing is left, the call raises `ValueError`.
+    - The config is offered again once it has passed on each problem that it failed on. Tuning such
+      a problem tries up to four of its failed configs first.
+    - Exports carry the failures. `history.json` has a copy, so the next update restores them to a
+      table that lacks them.
+"""
 
 import contextlib
 import logging

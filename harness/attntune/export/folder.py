@@ -1,4 +1,26 @@
-"""`--format cpp`: a folder with the table, its cubins and the C++ launcher. It needs no GPU."""
+"""`attntune export --format cpp` writes a folder that runs with only the NVIDIA driver.
+
+```
+deploy/
+  dispatch.json          the table
+  dispatch.schema.json   its JSON Schema
+  manifest.json          the kernels, how to launch them, and a checksum of every file
+  cubins/                the compiled kernels
+  attntune/              the C++17 launcher, as headers; include attntune/attntune.hpp
+  example.cpp            a program that uses the launcher
+```
+
+The folder has each entry's cubin. It also has *fallbacks*, which are the standard configs for each
+tuned type, head dim and set of features, as dense, ragged and paged prefill and as decode. Its page
+sizes are those that were tuned, or else 16. Lookup chooses among these kernels alone. With
+`--max-kernels`, there is only one fallback for each kind of call. Kernels for 8-bit products,
+dropout and the backward pass run only from Python.
+
+A folder is checked as a whole when it is loaded, and is refused if a file is missing or changed. If
+an upgrade of attntune has outdated its cubins, its table is still used, with a warning, and the
+kernels are compiled. A strict table raises instead. To renew the cubins, run
+`attntune export --format cpp --table deploy/dispatch.json --out deploy/`.
+"""
 
 import hashlib
 import json

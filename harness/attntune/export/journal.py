@@ -1,4 +1,19 @@
-"""Trials as an Optuna journal, which optuna-dashboard opens."""
+"""The Optuna export is a `JournalStorage` file, which optuna-dashboard opens.
+
+It has a study for each run and problem, named `[replayed ][sustained ]RUN PROBLEM`.
+
+- A trial's parameters are `family`, and `FAMILY.KNOB` over the range of values that were tried.
+- Its value is the screening time in microseconds, so Optuna's best trial need not be the winner.
+- Its state is `COMPLETE`, or `FAIL` if it failed in either stage.
+- Its user attributes are `replayed`, and the other trial columns from `stage` on. A finalist also
+  has `confirmed_time_us`, `confirmed_noise` and `confirmed_outcome`.
+- A study's user attributes are the columns of the run and the problem, and `finalists`, which is
+  the whole confirming race.
+
+A timed finalist is not a trial of its own, so the journal counts fewer trials than the other
+formats. Every trial is dated at its run's start, so use `at_s` instead of the timeline. Optuna
+loads a whole journal into memory, so narrow a large export with `--gpu` or `--study`.
+"""
 
 import json
 import math

@@ -1,8 +1,13 @@
-"""Writing a command's output files, under the one rule that protects users' files.
+"""A command replaces an output file only if attntune wrote it and nobody has changed it since.
 
-A file is replaced only if attntune wrote it and nobody has changed it since. To tell, each output
-folder has a hidden list of the checksums of what was written there. The list is only appended to,
-and before any file is replaced, so neither a kill nor a second writer can leave it behind.
+That holds for `export`, `report`, `compare --out` and `nightly`. Otherwise the command names the
+file and replaces nothing, unless you pass `--force`. A replaced file keeps its mode, and a link
+stays a link. Files of your own in an exported folder stay.
+
+To tell, attntune lists the checksums of its outputs in `.attntune-checksums`, in their folder.
+Commit or copy that file with them. An exported C++ folder needs only its manifest. A file that has
+no checksum but starts like an output of attntune may have been edited, so it is copied to
+`NAME.1.bak` and then replaced.
 """
 
 import hashlib
@@ -20,6 +25,7 @@ from urllib.parse import quote
 from attntune.errors import InputError
 from attntune.files import move_into_place, new_draft
 
+# It is only appended to, before any file is replaced, so no kill or second writer can outdate it.
 CHECKSUMS_FILE = ".attntune-checksums"
 # How each output starts: report, summary, table, schema, CSV, 0.1.0's Optuna journal and T4.
 _OUR_FORMATS = re.compile(

@@ -1,4 +1,14 @@
-"""Trials as CSV, for Excel and LibreOffice."""
+"""The CSV file has a row for each trial. It is UTF-8 with a BOM, commas and decimal points.
+
+Besides the trial columns, it has `family` and a column for each knob, which is empty where a family
+has no such knob. It also has `PEER_us` and `PEER_error` for each peer. Those come from the newest
+chosen run that raced peers on the same problem, GPU and regime, and `bench_run` names that run.
+
+Text that starts with `=`, `+`, `-`, `@`, a tab or a line break gets a leading `'`, so that it is
+not run as a formula. Text is cut at 32,000 characters, to fit a cell. A sheet holds 1,048,576 rows,
+and the command says if there are more. Where Excel expects semicolons, or a name looks like a
+number or a date, import the file with Data > From Text/CSV.
+"""
 
 import csv
 from collections.abc import Iterator, Sequence

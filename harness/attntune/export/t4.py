@@ -1,6 +1,19 @@
-"""Trials in the auto-tuning community's T4 results format.
+"""[T4](https://github.com/odgaard/TuningSchema) is the auto-tuning community's results format.
 
-A T4 file is one search space whose times can be compared, so each run, problem and stage has one.
+The files follow its schema 1.0.0, as Kernel Tuner 1.5 ships it. A file holds one search space whose
+times can be compared, so each run, problem and stage has its own, named
+`RUN_PROBLEM_HASH[_replayed]_STAGE.json`. A config can pass screening and still fail in the
+confirming file. Exporting again removes the earlier export's files, and no others.
+
+- `metadata` has the stage, and the columns of the run and the problem.
+- `configuration` has `family` and the knobs, with `null` where a family has no such knob.
+- `times.runtimes` has the samples, in milliseconds. Compile and search times are not recorded.
+- `measurements` has the objective `time`, which is the median in milliseconds. It also has `noise`,
+  `tflops`, `relative_error`, `registers` and `smem_bytes`.
+- `invalidity` is `correct`, `compile`, `constraints` (rejected), `correctness` (wrong), `runtime`
+  (crashed) or `timeout`.
+- `correctness` is 1 if the outcome is `ok`, and else 0.
+- Each result also has `replayed`, and the other trial columns from `stage` on.
 """
 
 import hashlib

@@ -1,4 +1,14 @@
-"""Keeping a results folder's table up to date. Each run is applied to it once."""
+"""Each run is applied to its results folder's table once.
+
+When a tune or a nightly run ends, it locks the table, and applies the runs that `history.json` does
+not list yet. Those are its own run, and any that were copied in. The entries of other problems and
+other GPUs stay, even if their runs have been deleted, and so does a rollback.
+
+- A `run.json` that is cut short, or has an impossible figure such as a time of 0, is skipped with a
+  warning until you restore it.
+- Without `dispatch.json`, the next update rebuilds the table from all runs.
+- Without `history.json`, the next update reads all runs once, and orders them by their dates.
+"""
 
 import contextlib
 import logging

@@ -1,4 +1,22 @@
-"""Gathers trials by run and problem, for the CSV, T4 and Optuna exports."""
+"""`attntune export` writes the trials of the runs for other tools, in one of three formats.
+
+```sh
+attntune export --format csv --out trials.csv   # for Excel or LibreOffice
+attntune export --format t4 --out t4            # a folder of JSON files
+attntune export --format optuna --out trials.log
+pip install optuna-dashboard && optuna-dashboard trials.log
+```
+
+`--gpu` and `--study` choose the runs. Trials wait in a temporary file beside the export, so they
+need not fit in memory. Exporting again replaces the earlier export unless that has been changed,
+for example by a note made in optuna-dashboard.
+
+- Bench runs have no trials.
+- A replay has confirming times only where its recording has them.
+- A pruned nightly run gives its digest, if it has one. That has screening times and failures, all
+  labelled `screening`, without samples or `at_s`.
+- A damaged log gives a warning, and the export lacks the rest of that run.
+"""
 
 import logging
 import tempfile

@@ -14,7 +14,7 @@ from attntune.gpu.driver import api, checked
 
 @dataclass(frozen=True)
 class GpuKind:
-    """Cards of one kind share their tuning results."""
+    """A `name`, a `compute_capability` and an `sm_count`. Cards of one kind share their results."""
 
     name: str
     compute_capability: str

@@ -17,6 +17,8 @@ _THROTTLE_BITS = {
 
 @dataclass(frozen=True)
 class Clock:
+    """The GPU's clock as `sm_mhz`, any `throttle_reasons`, and the number of `other_processes`."""
+
     sm_mhz: int
     throttle_reasons: tuple[str, ...]
     other_processes: int | None = None

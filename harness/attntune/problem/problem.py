@@ -22,7 +22,13 @@ from attntune.problem.variant import Variant
 
 @dataclass(frozen=True, kw_only=True)
 class Problem:
-    """Where lengths differ within the batch, `seqlen` and `kv_len` are the longest."""
+    """What is computed. Its fields are the keys of a study's workload, and three more.
+
+    `tokens` is the total of a ragged batch's queries. `cached` says whether the keys are in a
+    cache. `kept_pairs` counts the query-key pairs that a mask keeps. Where lengths differ within
+    the batch, `seqlen` and `kv_len` are the longest. Files leave out the fields that are null or
+    false.
+    """
 
     op: Op = "prefill"
     dtype: TensorDtype

@@ -28,18 +28,24 @@ def tune(
     device: str | int = "auto",
     without: str | Iterable[str] = (),
 ) -> Results:
-    """Tunes a study, stores the run, and updates `dispatch.json` in the results folder.
+    """Does what `attntune tune` does: tunes a study, stores the run, and updates the table.
+
+    Notes, such as that it is replaying a recording, go to the `attntune` logger.
+
+    Example:
+        results = attntune.tune("my-study.toml", budget="5m", without=["fa4"])
 
     Args:
-        study: a TOML file, or the name of a shipped study.
-        budget: seconds, or text such as `"10m"`; the study's own by default.
-        device: a GPU's number, `"all"`, `"replay"`, or `"auto"`, which replays if there is no
-            NVIDIA GPU.
-        without: the libraries not to race, such as `"fa4"`; `*` matches.
+        study: A TOML file, or the name of a shipped study.
+        results: The folder that holds the runs and `dispatch.json`.
+        budget: Seconds, or text such as `"10m"`. The default is the study's own.
+        device: A GPU's number, `"all"`, `"replay"`, or `"auto"`, which replays a recording if there
+            is no NVIDIA GPU.
+        without: The libraries not to race, such as `"fa4"`. `*` is a wildcard.
 
     Returns:
-        This run, as `load_results` gives it. A problem left without a kernel does not raise: see
-        the `status` and `reason` of `winners`.
+        This run, as `load_results` gives it. A problem that is left without a kernel does not
+        raise: see the columns `status` and `reason` of `winners`.
     """
     options = Options(
         Path(results),

@@ -1,4 +1,25 @@
-"""A run folder on disk. One process writes it, and readers never block that one."""
+"""A results folder holds a folder for each run, and the table that is made from the runs.
+
+```
+results/
+  dispatch.json         the dispatch table
+  history.json          the order of the runs, and the failed configs
+  summary.md            the newest nightly run's verdicts
+  report.html           the newest nightly run's report
+  .attntune-checksums   tells whether those two have been edited
+  runs/20261225T103615Z-grid-96e535/
+    run.json            the summary, which is replaced atomically
+    trials.jsonl        a line for each screened config
+    finalists.jsonl     a line for each candidate of a confirming race
+    summary.md          a nightly run's verdicts
+    table.pending       an empty file, while a complete run has not reached the table
+    tried.jsonl.gz      replaces both logs in a pruned run: the trials without their samples
+```
+
+Run folders have unique names, so results from several machines merge by copying. The next `tune`
+then brings the table up to date with all of them. One process writes a run, and readers never block
+it. You may gzip the `.jsonl` files of a finished run.
+"""
 
 import gzip
 import itertools

@@ -34,12 +34,29 @@ class Results(NamedTuple):
 
 
 def load_results(path: str | os.PathLike[str] = paths.DEFAULT_RESULTS) -> Results:
-    """Reads a results folder, or one run folder.
+    """Reads a results folder, or one run folder, into three pandas DataFrames.
+
+    A damaged run or line is left out, with a warning to the `attntune` logger.
+
+    Example:
+        runs, trials, winners = attntune.load_results("results")
 
     Returns:
-        `runs`, a row per run; `trials`, a row per screened candidate, with a column per knob; and
-        `winners`, a row per problem of each run, with its confirmed time and any peers' times
-        and errors.
+        A named tuple of the DataFrames below. Each has the columns `run`, `study`, `kind`, `gpu`,
+        `replayed` and `regime`. Group by `regime` before you compare times.
+
+    - `runs` has a row for each run, with its status, dates, budget, driver, NVRTC, source hashes
+      and bandwidth.
+    - `trials` has a row for each screened config. It has the problem's fields, a column for each
+      knob, `outcome`, `detail`, `time_us`, `noise`, `tflops`, `relative_error`, `max_error` and
+      `over_cap`.
+    - `winners` has a row for each problem of each run. It has those figures for the confirmed
+      config, `status`, `reason`, the `gain` over the default, and why the search stopped. Each peer
+      that raced adds columns such as `fa3_us` and `fa3_error`, and `bench --against` adds
+      `against_time_us`.
+
+    The error of a backward problem is that of its worst gradient. With dropout, peers have no
+    error, because each drops other weights.
     """
     if not Path(path).is_dir():
         raise InputError(f"There is no results folder at {path}. `attntune tune` writes one.")

@@ -1,8 +1,11 @@
-"""history.json: the order of a results folder's runs, and which of them the table has taken in.
+"""`history.json` gives the order of the runs, and says which of them the table has taken in.
 
-Dates alone cannot give the order, since one run with a wrong clock would outrank all later ones.
-So a run gets its place when it first appears, and keeps it. The file is apart from dispatch.json,
-so that it outlasts a rollback, which copies an earlier table over that one.
+Dates alone cannot give the order, since one run with a wrong clock would outrank all later ones. So
+a run gets its place when it first appears, and keeps it. A run that has just ended is the newest,
+whatever the clock says. A run that is copied in is placed by its date, ignoring dates that lie in
+the future. Baselines, `--resume`, `--as-of` and the dashboard all use this order. The file is
+separate from `dispatch.json` so that it outlasts a rollback, which copies an earlier table over
+that one.
 """
 
 import logging

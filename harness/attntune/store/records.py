@@ -1,4 +1,7 @@
-"""What a run folder holds. docs/results.md describes the format."""
+"""`run.json` holds one `Run`, and each line of `trials.jsonl` and `finalists.jsonl` a `Trial`.
+
+A field that is null may be left out. Times are in microseconds unless their name says otherwise.
+"""
 
 from dataclasses import replace
 from typing import Annotated, Literal
@@ -38,23 +41,47 @@ class Record(BaseModel):
 
 
 class Timing(Record):
-    time_us: Positive  # the median of the samples, each of which is per call
-    noise: NotNegative  # the median's standard error, as a fraction of it
+    """The time of one call, in one race or screening.
+
+    Attributes:
+        time_us: The median of the samples.
+        noise: The standard error of the median, as a fraction of it.
+        samples_us: Each sample's time for one call.
+    """
+
+    time_us: Positive
+    noise: NotNegative
     samples_us: tuple[float, ...]
 
 
 class Measurement(Record):
-    """The outcome of one config on one problem. Only an `ok` one has a timing."""
+    """The outcome of one config on one problem.
+
+    Attributes:
+        config: The config that was tried.
+        outcome: `ok` is right and timed, though it may be over the study's `max_error`.
+            `compile_error` means that the compiler failed. `rejected` was never run, because it
+            spills registers or ptxas serialized its wgmma. `wrong` failed the check, wrote into a
+            guard zone, or gave other bits on a deterministic problem's second run. `crashed` is a
+            trap, an illegal address or the worker's death. `timed_out` gave no answer in 5 s plus
+            many times what a working kernel takes.
+        detail: The message of the compiler, the check or the driver.
+        timing: Its time. Only an `ok` outcome has one.
+        relative_error: The error of its worst block of rows, against the reference.
+        registers: The registers of a thread.
+        smem_bytes: The shared memory of a block.
+        disturbed: In a nightly run, any throttling or other process that disturbed the timing.
+        serves: For a user's backend or a library, the results that it gives, such as `out`.
+    """
 
     config: Config
     outcome: Outcome
-    detail: str | None = None  # the compiler's, checker's or driver's message
+    detail: str | None = None
     timing: Timing | None = None
     relative_error: NotNegative | None = None
     registers: int | None = None
     smem_bytes: int | None = None
-    disturbed: str | None = None  # by another process or by throttling; set only by nightlies
-    # Of a user's backend or a library: the results, such as out and lse, that calls may ask of it.
+    disturbed: str | None = None
     serves: tuple[str, ...] | None = None
 
     @property
@@ -72,10 +99,15 @@ class Measurement(Record):
 
 
 class Trial(Measurement):
-    """A line of trials.jsonl (screening) or of finalists.jsonl (confirming)."""
+    """A line of a log. It has the fields of a `Measurement`, and these.
+
+    Attributes:
+        problem: The problem's name.
+        at_s: The seconds of the budget that were spent when it ended.
+    """
 
     problem: str
-    at_s: float  # how much of the budget was spent when it ended
+    at_s: float
 
     @staticmethod
     def of(measurement: Measurement, problem: str, at_s: float) -> "Trial":
@@ -86,14 +118,27 @@ class Trial(Measurement):
 
 
 class PeerResult(Record):
+    """How another attention library did on a problem.
+
+    Attributes:
+        name: The library's name.
+        version: The library's version.
+        config: Its fastest config.
+        way: The short name of that config, such as `fa3-paged`.
+        untimed_ways: The reason for each config that was not timed, by its short name.
+        timing: The time of its fastest config.
+        relative_error: Its error, on the same inputs as attntune's.
+        reason: Why it was not timed.
+    """
+
     name: str
     version: str | None = None
-    config: Config | None = None  # its fastest
-    way: str | None = None  # that config in a word, such as fa3-paged
-    untimed_ways: dict[str, str] = {}  # and why
+    config: Config | None = None
+    way: str | None = None
+    untimed_ways: dict[str, str] = {}
     timing: Timing | None = None
-    relative_error: float | None = None  # on the same exams as ours
-    reason: str | None = None  # why it was not timed
+    relative_error: float | None = None
+    reason: str | None = None
 
     def columns(self) -> dict[str, float | None]:
         """As `load_results` and the CSV name them."""
@@ -103,8 +148,17 @@ class PeerResult(Record):
 
 
 class Environment(Record):
+    """The hardware and the software of a run.
+
+    Attributes:
+        gpu: The kind of GPU.
+        card: A hash of the GPU's UUID.
+        driver, nvrtc, attntune: The version of this software.
+        source_hashes: A hash of each family's kernel sources.
+    """
+
     gpu: GpuKind
-    card: str  # a hash of the GPU's UUID
+    card: str
     driver: str | None = None
     nvrtc: str
     source_hashes: dict[str, str]
@@ -116,7 +170,14 @@ class Environment(Record):
 
 
 class Control(Record):
-    """The machine's own speed, measured with fixed kernels that are never tuned."""
+    """The machine's own speed, measured with fixed kernels that are never tuned.
+
+    Attributes:
+        source_hash: A hash of those kernels' sources.
+        time_us: The time of the control kernel, after the winner's race.
+        bandwidth_gbs: The card's read bandwidth.
+        clock: The card's clock, and any other processes on it.
+    """
 
     source_hash: str
     time_us: Positive
@@ -125,24 +186,42 @@ class Control(Record):
 
 
 class Baseline(Record):
-    """The earlier result that a nightly run compares a problem with."""
+    """The earlier result that a nightly run compares a problem with.
+
+    Attributes:
+        run: The id of the run that set it.
+        winner, control: What that run measured.
+        environment: The environment of the last run that was as fast.
+    """
 
     run: str
     winner: Measurement
     control: Control | None = None
-    environment: Environment  # of the last run that was as fast
+    environment: Environment
 
 
 class Watch(Record):
-    """A nightly run's verdict on a problem, and the baseline for the next one."""
+    """A nightly run's verdict on a problem, and the baseline for the next one.
+
+    Attributes:
+        verdict: How it compares with its baseline. `slower` and `less_correct` are regressions.
+        detail: The verdict in words.
+        causes: What changed between the last good run and the first bad one.
+        since: The id of the run that first showed the regression.
+        baseline_us: The time that this run was compared with.
+        machine_change: The change in the control's time, as a fraction. Positive is slower.
+        baseline: The baseline for the next nightly run.
+        checked_at: When the problem was last re-timed.
+        searched_at: When it was last searched.
+    """
 
     verdict: Verdict
     detail: str | None = None
     causes: tuple[str, ...] = ()
-    since: str | None = None  # the run that first showed the regression
-    baseline_us: Positive | None = None  # the time that this night was compared with
-    machine_change: float | None = None  # in the control's time, as a fraction; positive is slower
-    baseline: Baseline | None = None  # for the next night
+    since: str | None = None
+    baseline_us: Positive | None = None
+    machine_change: float | None = None
+    baseline: Baseline | None = None
     checked_at: AwareDatetime | None = None
     searched_at: AwareDatetime | None = None
 
@@ -152,38 +231,71 @@ class Watch(Record):
 
 
 class SearchEnd(Record):
-    """Why a problem's search stopped, and whether a longer one is likely to pay."""
+    """Why a problem's search stopped, and whether a longer one is likely to pay.
+
+    Attributes:
+        stopped_by: `exhausted` if every legal config was tried, and else `budget`.
+        legal_configs: The size of the problem's space.
+        last_gain_at: The number of the last trial that improved the best time by over 1%, counting
+            from 1. It is 0 if none passed the check.
+        more_may_pay: Whether more budget may still gain 1%.
+    """
 
     stopped_by: Literal["budget", "exhausted"]
     legal_configs: int
-    last_gain_at: int  # the last trial that improved the best time by over 1%, counting from 1
+    last_gain_at: int
     more_may_pay: bool
 
 
 class ProblemResult(Record):
+    """What a run found for one problem.
+
+    Attributes:
+        name, weight, max_error: As in the study.
+        problem: What is computed.
+        status: How far it got. A problem that is too big for the GPU's memory is `skipped`.
+        reason: Why it was skipped or failed. In a bench run, why lookup chose its config.
+        space: The values that each knob of each family could take.
+        candidates: The number of configs that were tried.
+        search: Why the search stopped.
+        winner: The config that won the confirming race. In a bench run, the table's choice.
+        default: The untuned default, in the same race.
+        fallback: The best of attntune's own configs, if the winner is a user's backend.
+        library: The peer that beat the winner, and that calls will run.
+        self_gap: The relative gap between two copies of one kernel in the confirming race.
+        clock: The GPU's clock during that race.
+        peers: The other libraries.
+        floor: In a bench run, the time of a kernel that only reads as many bytes.
+        against: With `bench --against`, the winner's config built from the other sources.
+        card: The card of its race, in a run that may have several.
+        incumbent: The table's earlier choice, in the winner's race. A bench run has it only if it
+            gave a wrong result.
+        retimed: In a nightly run, the baseline's config in the winner's race.
+        control: In a nightly run, the machine's own speed.
+        watch: In a nightly run, the verdict.
+    """
+
     name: str
     weight: Positive
     problem: StoredProblem
-    max_error: Positive | None = None  # the study's cap on `relative_error`
+    max_error: Positive | None = None
     status: Literal["pending", "done", "skipped", "failed"] = "pending"
     reason: str | None = None
     space: KnobLists = {}
     candidates: int = 0
     search: SearchEnd | None = None
-    winner: Measurement | None = None  # in a bench run, the table's choice
+    winner: Measurement | None = None
     default: Measurement | None = None
-    fallback: Measurement | None = None  # the best of our own configs, if the winner is a user's
-    library: Measurement | None = None  # the peer that beat the winner, and that calls will run
-    self_gap: float | None = None  # between two copies of one kernel in the confirming race
+    fallback: Measurement | None = None
+    library: Measurement | None = None
+    self_gap: float | None = None
     clock: Clock | None = None
     peers: tuple[PeerResult, ...] = ()
-    floor: Timing | None = None  # of a kernel that only reads as many bytes as the problem moves
-    against: Measurement | None = None  # the same config from other kernel sources
-    card: str | None = None  # of its race, in a run that may have several
-    # The table's earlier choice, in the winner's race. A bench run has it only if it is wrong.
+    floor: Timing | None = None
+    against: Measurement | None = None
+    card: str | None = None
     incumbent: Measurement | None = None
-    # The rest are set by nightly runs. The first two come from the winner's race.
-    retimed: Measurement | None = None  # the baseline's config
+    retimed: Measurement | None = None
     control: Control | None = None
     watch: Watch | None = None
 
@@ -199,18 +311,45 @@ class ProblemResult(Record):
 
 
 class OtherSources(Record):
-    """The kernel sources that `bench --against` raced ours with."""
+    """The kernel sources that `bench --against` raced the installed ones with.
+
+    Attributes:
+        path: Their folder.
+        source_hashes: A hash of each family's sources.
+    """
 
     path: str
     source_hashes: dict[str, str]
 
 
 class Run(Record):
-    """run.json."""
+    """The summary of one `tune`, `bench` or `nightly` on one kind of GPU.
+
+    Attributes:
+        schema_version: The version of this format.
+        id: The name of the run's folder.
+        kind: The command. A nightly run is a `tune`, and `against` is from `bench --against`.
+        study: The study's name.
+        status: How far it got. A run that was killed stays `running`.
+        started_at: When it started.
+        finished_at: When it ended.
+        budget_s: The seconds that it was given.
+        elapsed_s: The seconds that it took.
+        exhaustive: Whether it timed every legal config, and so is a recording.
+        legal_configs: The number of legal configs, over all of its problems.
+        nightly: Whether it is a nightly run.
+        cards: The number of cards that shared the work.
+        replay_of: For a replay, the id of the recording that all of its times come from.
+        regime: The regime of all of its trials and races. It is `burst` if absent.
+        bandwidth_gbs: The speed of a kernel that only reads, measured in this run.
+        environment: The hardware and the software.
+        against: The other kernel sources of an `against` run.
+        problems: The result of each problem.
+    """
 
     schema_version: Literal[1] = 1
     id: str
-    kind: Literal["tune", "bench", "against"]  # an `against` run never changes the table
+    kind: Literal["tune", "bench", "against"]
     study: str
     status: Literal["running", "interrupted", "complete"] = "running"
     started_at: AwareDatetime
@@ -218,12 +357,12 @@ class Run(Record):
     budget_s: float | None = None
     elapsed_s: float = 0.0
     exhaustive: bool = False
-    legal_configs: int | None = None  # of all its problems together
+    legal_configs: int | None = None
     nightly: bool = False
-    cards: int = 1  # how many of this kind shared the work
-    replay_of: str | None = None  # the recording that all its timings come from
+    cards: int = 1
+    replay_of: str | None = None
     regime: Regime = "burst"
-    bandwidth_gbs: NotNegative | None = None  # of a kernel that only reads, measured in this run
+    bandwidth_gbs: NotNegative | None = None
     environment: Environment
     against: OtherSources | None = None
     problems: tuple[ProblemResult, ...]

@@ -36,7 +36,7 @@ class Key:
     parse: Callable[[object], Any] | None  # None where another layer reads the value
     default: str
     description: str
-    holds: str | None = None  # the name of its type, if that is not the name of `parse`
+    holds: str | None = None  # the name of its type, where it has no `parse`
 
     @property
     def type_name(self) -> str:
@@ -46,7 +46,7 @@ class Key:
 STUDY_KEYS = {
     "schema_version": Key(values.count, "`1`", "The version of this format."),
     "name": Key(values.name, "the file's name", "The name of the study's runs."),
-    "budget": Key(values.duration_s, '`"10m"`', "How long `tune` may take.", "duration"),
+    "budget": Key(values.duration_s, '`"10m"`', "How long `tune` may take."),
     "regime": Key(
         values.regime,
         '`"burst"`',
@@ -62,7 +62,8 @@ STUDY_KEYS = {
         "check's inputs. It never loosens the check. A config over the cap keeps its time in the "
         "trials, but cannot win, and the winner replaces an entry that is over the cap even if it "
         "is slower. If no config is within the cap, the problem fails and the table keeps what it "
-        "had. The entry keeps the cap, until a study without one replaces that entry.",
+        "had. The entry keeps the cap, until a study without one replaces that entry. That run "
+        "says so if the new error is over the old cap.",
     ),
     "workload": Key(None, REQUIRED, "The `[[workload]]` tables.", "list of tables"),
     "backends": Key(
@@ -87,7 +88,7 @@ def _feature_keys() -> dict[str, Key]:
     keys = {}
     for name, feature in FEATURES.items():
         if feature.value == "mask":
-            keys[name] = Key(masks.spelled, "none", feature.description, "mask")
+            keys[name] = Key(masks.spelled, "none", feature.description)
         elif feature.value:
             default = "`false`" if feature.value == "switch" else "none"
             parse = getattr(values, feature.value)

@@ -29,6 +29,14 @@ _VARIABLE_LENGTH_REGISTERS, _STAGING_REGISTERS, _MASK_REGISTERS = 8, 24, 8
 
 @dataclass(frozen=True, kw_only=True)
 class Knobs:
+    """The portable backward pass, which divides the work as `backward_wgmma` does.
+
+    Attributes:
+        stages: The number of buffers for the steps.
+        dq: How dQ is computed. Each tile adds its share to fp32 sums by atomics, or dQ has a `pass`
+            of its own. A deterministic problem needs `pass`.
+    """
+
     tile: int = knob(64, 128)
     query_step: int = knob(16, 32, 48, 64, 96, 128)
     key_step: int = knob(16, 32, 64, 128)

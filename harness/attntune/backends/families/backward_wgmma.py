@@ -36,6 +36,19 @@ _WGMMA_SPARE_REGISTERS = 30
 
 @dataclass(frozen=True, kw_only=True)
 class Knobs:
+    """The backward pass on Hopper.
+
+    A thread block holds a tile of keys, steps through the queries, and computes dK and dV.
+    `128x64 st2 KVsmem dq-bulk L2/16 pp` is short for the tile x query step, the stages, the key
+    source, `dq` with any key step, the L2 group and ping-pong.
+
+    Attributes:
+        stages: The number of buffers for the steps.
+        dq: How dQ is computed. Each tile adds its share to fp32 sums by TMA (`bulk`) or by atomics,
+            or dQ has a `pass` of its own. The fused values also start and finish the sums in the
+            same kernel, and take no mask. A deterministic problem needs a fused value or `pass`.
+    """
+
     tile: int = knob(128, 192)
     query_step: int = knob(32, 48, 64, 80, 96, 128)
     key_step: int = knob(32, 64, 96, 128)

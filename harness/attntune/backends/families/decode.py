@@ -20,6 +20,26 @@ _MAX_WARPS_PER_SM, _BOOKKEEPING_BYTES = 16, 64
 
 @dataclass(frozen=True, kw_only=True)
 class Knobs:
+    """Up to 16 queries a sequence, over keys that are split across the GPU.
+
+    `decode 8x16 w4 c2 Qreg split8/2` is short for the query rows x key tile, the warps, the
+    cluster, the query source, and the split warps / split rounds.
+
+    Attributes:
+        key_tile: The keys that a warp has in flight.
+        cluster: The blocks that merge their results through shared memory. More than 1 needs Hopper
+            or newer. The last cluster to finish merges the clusters' results.
+        query_rows: The rows that a block takes, counting tokens times the heads of a group. Further
+            rows read the keys again.
+        keys_first: Loads a step's values only once its keys have arrived. That suits a warp with a
+            single step.
+        split_warps: How many warps each SM should get from splitting the keys.
+        split_rounds: The fewest steps that a split gives each warp.
+        dependent_launch: Lets the launch overlap the end of the previous kernel, from Hopper on.
+            The timer launches back to back, which flatters this, so `true` is searched only if the
+            study lists it.
+    """
+
     warps: int = knob(2, 4, 8)
     key_tile: int = knob(16, 32, 64)
     cluster: int = knob(1, 2, 4, 8)
@@ -28,7 +48,6 @@ class Knobs:
     keys_first: bool = knob(False, True)
     split_warps: int = knob(2, 4, 6, 8, 12, 16, 32)
     split_rounds: int = knob(1, 2, 4)
-    # The timer launches a kernel back to back, so overlapping launches would flatter it.
     dependent_launch: bool = knob(False, True, opt_in=True)
 
 

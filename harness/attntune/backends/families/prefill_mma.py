@@ -41,6 +41,17 @@ _STANDARD_SHAPES = (
 
 @dataclass(frozen=True, kw_only=True)
 class Knobs:
+    """The portable forward pass, which takes every 16-bit problem with head dims up to 256.
+
+    `mma 128x64 w4 st2 Qreg L2/16` is short for the query tile x key tile, the warps, the stages,
+    the query source and the L2 group. `eager` means that lazy rescale is off.
+
+    Attributes:
+        query_tile: The query rows of a thread block, a multiple of 16 for each warp.
+        fp16_accumulate: Sums a block of keys in fp16. It needs `accumulate = "fp16"`, Turing or
+            newer, and no lazy rescale.
+    """
+
     query_tile: int = knob(64, 128, 192, 256)
     key_tile: int = knob(16, 32, 48, 64, 96, 128)
     warps: int = knob(4, 8)

@@ -13,6 +13,8 @@ from attntune.problem import Variant
 
 @dataclass(frozen=True, kw_only=True)
 class Knobs(prefill_mma.Knobs):
+    """`prefill_mma` for e4m3 tensors and `quantize`. FP8 needs Ada or newer."""
+
     key_tile: int = knob(32, 64, 96, 128)
     lazy_rescale: bool = knob(True)  # the short way from raw scores to weights depends on it
     fp16_accumulate: bool = knob(False)

@@ -63,6 +63,17 @@ _OTHER_SHAPES = (
 
 @dataclass(frozen=True, kw_only=True)
 class Knobs:
+    """The forward pass on Hopper, for dense, ragged and paged prefill.
+
+    `128x96 st3/1 Qreg pp dynamic/16` is short for the query tile x key tile, the stages / query
+    stages, the query source, ping-pong, and the tile order / L2 group.
+
+    Attributes:
+        query_tile: The query rows of a thread block, 64 for each consumer warpgroup.
+        query_stages: The number of buffers for Q.
+        tile_order: Whether blocks take tiles at a fixed stride, or from an atomic counter.
+    """
+
     query_tile: int = knob(64, 128, 192, 256)
     key_tile: int = knob(64, 80, 96, 112, 128, 144, 160, 176, 192)
     stages: int = knob(2, 3, 4)

@@ -26,9 +26,21 @@ _STANDARD_SHAPES = (
 
 @dataclass(frozen=True, kw_only=True)
 class Knobs(prefill_wgmma.Knobs):
+    """`prefill_wgmma` for e4m3 tensors and `quantize`.
+
+    Attributes:
+        flush_keys: The most keys that the tensor cores sum by themselves. Fewer give less error,
+            and take longer.
+        convert_weights: Whether the weights are rounded to e4m3 by the conversion instruction.
+            Otherwise integer arithmetic does it, which suits small head dims.
+        rough_eighths: How many of every eight exponentials are approximated by a parabola in fp16,
+            which is good to 1%. It applies to rows of up to 16k keys. 3 adds about a fiftieth to
+            the error.
+    """
+
     key_tile: int = knob(64, 96, 128, 160, 192, 224, 256)
     ping_pong: bool = knob(False)  # the softmax is the limit here, and taking turns would idle it
-    # The most keys that the tensor cores sum alone. See kernels/attention/output_flush.cuh.
+    # See kernels/attention/output_flush.cuh.
     flush_keys: int = knob(256, 1024, 4096)
     # See kernels/attention/e4m3_weights.cuh.
     convert_weights: bool = knob(False, True)

@@ -20,6 +20,16 @@ _DIM_FS = 680  # fitted to an H100: what a pair of a row and a key takes of an S
 
 @dataclass(frozen=True, kw_only=True)
 class Knobs:
+    """The portable counterpart of `serving_wgmma`, and of `wide_wgmma`.
+
+    Attributes:
+        query_tile: The rows of a thread block, counted through a group's heads and then the tokens.
+            Head dims over 256 take 32 or 64, and the others 64 or 128.
+        key_tile: The keys of each step of the main loop. 16 is only for head dims over 256.
+        query_source: Whether Q is read from shared memory at each step, or kept in registers. Head
+            dims over 256 need `smem`.
+    """
+
     query_tile: int = knob(32, 64, 128)
     key_tile: int = knob(16, 32, 64, 96, 128)
     query_source: str = knob("smem", "registers")

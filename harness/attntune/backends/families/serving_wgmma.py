@@ -29,6 +29,16 @@ _TMA_NS, _COPIES_NS, _WIDENING_NS = 50, 200, 350  # what loading a block adds to
 
 @dataclass(frozen=True, kw_only=True)
 class Knobs:
+    """A server's whole step on Hopper: any mix of lengths in one launch, split on the GPU.
+
+    It is searched for problems with a cache, or with few queries over many keys.
+    `serving 128x128 st2 Qreg tma/16` is short for the query tile x key tile, the stages, the query
+    source, and the loads / L2 group.
+
+    Attributes:
+        query_tile: The rows of a thread block, counted through a group's heads and then the tokens.
+    """
+
     query_tile: int = knob(128, 192)
     key_tile: int = knob(64, 80, 96, 112, 128)
     stages: int = knob(2, 3, 4)

@@ -30,6 +30,15 @@ _PIECE_NS, _WIDENING_NS = 4000, 500
 
 @dataclass(frozen=True, kw_only=True)
 class Knobs:
+    """Latent attention and head dims of 384 and 512 on Hopper, in tiles of 64 rows and 64 keys.
+
+    Attributes:
+        stages: The number of buffers, each for a block of K or of V.
+        query_register_dims: The columns of Q that stay in registers. 320 needs `loads = "tma"`, and
+            no draft mask.
+        ping_pong: Delays a block's product with V until the next block's softmax.
+    """
+
     stages: int = knob(2, 3, 4)
     query_register_dims: int = knob(*_REGISTER_SPLITS)
     ping_pong: bool = knob(False, True)

@@ -20,8 +20,25 @@ def scaled_dot_product_attention(
 ) -> Any:
     """PyTorch's function of this name, with its arguments, layout and meaning.
 
-    The tensors are `[batch, heads, tokens, dim]`, and `is_causal` starts top left. A call that the
-    kernels do not take goes to PyTorch's own, and the log says so once.
+    The tensors are `[batch, heads, tokens, dim]`, or any shapes that broadcast, and `is_causal`
+    aligns the first query with the first key. `attn_mask` is boolean or additive. The table is the
+    one that `ATTNTUNE_TABLE` names.
+
+    Calls that go to PyTorch:
+        These calls run on PyTorch's own attention, and the `attntune` logger says so once for each
+        reason:
+
+        - Those that no kernel takes: float32, most head dims over 256, and bf16 or training before
+          Ampere.
+        - Those with a mask and either `is_causal` or at most 16 queries.
+        - Those on CPU tensors, nested tensors, or a subclass such as `DTensor`.
+        - Those under an `sdpa_kernel()` that leaves out `FLASH_ATTENTION`. Use `MATH` for a second
+          derivative.
+        - Those under `torch.func`, forward-mode autograd, `torch.export`, or a dispatch mode such
+          as `FlopCounterMode` or selective checkpointing.
+        - Those with gradients or dropout on tensors that do not have four axes.
+        - Under `torch.compile`, those whose sizes depend on values, and those with dropout under an
+          `activation_memory_budget` below 1.
     """
     import torch
 
@@ -44,8 +61,13 @@ def _direct() -> Any:
 def register_sdpa() -> "Registration":
     """Sends the process's calls of PyTorch's `scaled_dot_product_attention` to the kernels.
 
+    That covers all threads, TorchScript, and code that imported the function earlier. The calls are
+    treated as those of `attntune.scaled_dot_product_attention` are. A compiled function keeps the
+    attention that it was compiled with, so register first.
+
     Returns:
-        A handle, whose `remove()` undoes that. It is also a context manager.
+        A handle whose `remove()` undoes the registration. It is also a context manager. A
+        checkpoint runs its forward pass again, so keep its backward pass inside the `with` block.
     """
     from attntune.integrations.sdpa.registration import Registration
 

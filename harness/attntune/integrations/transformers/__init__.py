@@ -11,7 +11,17 @@ _NAME = "attntune"
 
 
 def register_transformers() -> None:
-    """Makes `attn_implementation="attntune"` known to Transformers. It may be called again."""
+    """Makes `attn_implementation="attntune"` known to Hugging Face Transformers.
+
+    Load the model in 16 bits, or run it under autocast. A layer that the kernels cannot compute is
+    left to Transformers' own attention, and its log says so once. Calling this again is harmless.
+
+    Example:
+        attntune.register_transformers()
+        model = AutoModelForCausalLM.from_pretrained(
+            name, attn_implementation="attntune", dtype="bfloat16"
+        )
+    """
     if not (find_spec("torch") and find_spec("transformers")):
         raise ModuleNotFoundError(
             "register_transformers() needs PyTorch and Transformers. Install them with "
