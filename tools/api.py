@@ -8,6 +8,7 @@ from typing import Any
 
 import attntune
 from attntune.problem import FEATURES
+from attntune.workloads.schema import PROBLEM_KEYS
 from tools.markdown import code, docstring, table
 
 # In the order of the page, each with its public methods.
@@ -52,9 +53,13 @@ def _member(owner: Any, name: str, prefix: str) -> Iterator[str]:
 
 def _features() -> Iterator[str]:
     yield "### Features"
-    yield "These are the names that a backend can list in `features`."
+    keyed = [n for n in FEATURES if n in PROBLEM_KEYS and n != "mask" and "bias" not in n]
+    yield "A backend can list these features. Each is on where the study key of that name sets it:"
+    yield textwrap.fill(f"{code(*keyed)}.", 100)
+    yield "It can list these too, which follow from other keys:"
     yield table(
-        ("Feature", "The problem has"), ((code(name), f.title) for name, f in FEATURES.items())
+        ("Feature", "The problem has"),
+        ((code(name), f.title) for name, f in FEATURES.items() if name not in PROBLEM_KEYS),
     )
 
 

@@ -48,7 +48,7 @@ def keys_page() -> Iterator[str]:
     yield "These keys hold for all of the workload's problems."
     yield _keys({n: k for n, k in schema.WORKLOAD_KEYS.items() if n not in schema.PROBLEM_KEYS})
     yield "## Types"
-    yield "Words may be in upper or lower case."
+    yield "Values such as `bf16` may be in upper or lower case."
     yield table(
         ("Type", "Takes"), ((name, docstring(parse)) for name, parse in _SHARED_TYPES.items())
     )
