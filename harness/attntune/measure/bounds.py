@@ -1,4 +1,4 @@
-"""What "right" means. docs/measuring.md gives the reasons."""
+"""What "right" means. docs/concepts.md gives the reasons."""
 
 import math
 from collections.abc import Iterable, Sequence

@@ -1,1 +1,1 @@
-"""A model's config.json as kinds of attention layer. docs/models.md lists what is understood."""
+"""A model's config.json as kinds of attention layer. docs/reference/models.md lists them."""
