@@ -183,6 +183,34 @@ def test_a_checkpoints_first_pass_goes_where_its_second_will(registered, calls):
     calls.assert_left("not four-dimensional")
 
 
+def reentrant(*tensors):
+    def dropping(*tensors):
+        return bound_before(*tensors, dropout_p=0.5)
+
+    return torch.utils.checkpoint.checkpoint(dropping, *tensors, use_reentrant=True)
+
+
+def test_a_block_that_ends_between_a_checkpoints_two_passes_raises(calls):
+    with pytest.raises(ValueError, match="before the backward pass"), attntune.register_sdpa():
+        first, _second = reentrant(*qkv(grad=True)), reentrant(*qkv(grad=True))
+        first.sum().backward()
+    calls.ops()
+    bound_before(*qkv())
+    assert not calls.ours
+
+
+def test_a_block_with_no_pass_outstanding_ends_quietly(calls):
+    with attntune.register_sdpa():
+        reentrant(*qkv(grad=True)).sum().backward()
+        for mode in (torch.no_grad, torch.inference_mode):
+            with mode():
+                bound_before(*qkv(), dropout_p=0.5)
+    assert calls.ops() == FORWARD + BOTH + 2 * FORWARD
+    with pytest.raises(KeyError), attntune.register_sdpa():
+        reentrant(*qkv(grad=True))
+        raise KeyError
+
+
 def test_deterministic_algorithms(sdpa, calls):
     tensors = qkv(grad=True)
     results_of(sdpa, tensors)

@@ -15,8 +15,9 @@ from typing import Any, Self
 import torch
 from torch._C._dynamo import eval_frame
 
+from attntune.errors import InputError
 from attntune.integrations import support
-from attntune.integrations.sdpa import routing
+from attntune.integrations.sdpa import checkpoints, routing
 
 _OPERATOR = torch.ops.aten.scaled_dot_product_attention.default
 _lock = threading.Lock()
@@ -41,11 +42,19 @@ class Registration:
                 _OPERATOR._dispatch_cache.clear()
                 config = torch.compiler.config
                 config.cache_key_tag = config.cache_key_tag.partition(_TAG_START)[0]
+                if checkpoints.take_pending():
+                    raise InputError(
+                        "attntune was removed before the backward pass of a checkpoint with "
+                        "dropout, whose gradients would now be wrong. Call backward() while "
+                        "register_sdpa() is still in effect."
+                    )
 
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, *_: object) -> None:
+    def __exit__(self, error_type: object, *_: object) -> None:
+        if error_type:  # the block's own error is the one to report
+            checkpoints.take_pending()
         self.remove()
 
 
@@ -75,6 +84,8 @@ def _kernel(key: str, device: str) -> Callable[..., Any]:
             return pytorchs(keys, *arguments, **options)
         if out.__class__ is not torch.Tensor:
             _tag_compiled_graphs()
+        elif len(arguments) > 4 and arguments[4]:  # dropout_p
+            checkpoints.count_dropout_call()
         return out
 
     # Dynamo would try to compile these frames when it has left their caller to run eagerly. This is
