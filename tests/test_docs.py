@@ -1,9 +1,13 @@
-"""The manual's links."""
+"""The manual's links, commands and studies."""
 
 import re
 from pathlib import Path
 
 import pytest
+import typer.main
+
+from attntune.cli.app import app
+from attntune.workloads.study import load_study
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
@@ -33,3 +37,25 @@ def test_every_link_resolves(page):
 
 def test_the_readme_leads_to_every_page():
     assert {page.resolve() for page in PAGES[1:]} <= {file for file, _ in links(PAGES[0])}
+
+
+def found(pattern):
+    texts = (page.read_text(encoding="utf-8") for page in PAGES)
+    return [match for text in texts for match in re.findall(pattern, text, re.M)]
+
+
+def test_every_example_names_a_real_command_and_its_options():
+    commands = typer.main.get_command(app).commands
+    examples = found(r"(?:^    |`)attntune ([a-z-]+)([^`#&\n]*)")
+    assert len(examples) > 40
+    for name, arguments in examples:
+        options = {option for parameter in commands[name].params for option in parameter.opts}
+        assert set(re.findall(r"--[a-z-]+", arguments)) <= options, (name, arguments)
+
+
+def test_every_example_study_loads(tmp_path):
+    studies = [text for text in found(r"^```toml\n([^`]*)") if "[[workload]]" in text]
+    assert len(studies) > 4
+    for text in studies:
+        (tmp_path / "study.toml").write_text(text, encoding="utf-8")
+        assert load_study(tmp_path / "study.toml").cases
