@@ -53,15 +53,18 @@ TRAP = "#if KEY_TILE == 160\nif (params.heads == 16) __trap();\n#endif\n"
 
 def planted_tree(folder):
     root = shutil.copytree(paths.KERNELS, folder / "kernels")
-    source = (root / "prefill_wgmma.cu").read_text()
     faults = "".join(f"#if KEY_TILE == {tile}\n{code}\n#endif\n" for tile, code in PLANTED.items())
-    for anchor, code in (
-        ("DEVICE void store_tile() {\n", faults),
-        ("load_values(const Params& params, Storage& smem) {\n", TRAP),
+    for file, anchor, code in (
+        ("prefill_wgmma.cu", "DEVICE void store_tile() {\n", faults),
+        (
+            "prefill/hopper_producers.cuh",
+            "load_values(const Params& params, Storage& smem) {\n",
+            TRAP,
+        ),
     ):
+        source = (root / file).read_text()
         assert anchor in source
-        source = source.replace(anchor, anchor + code)
-    (root / "prefill_wgmma.cu").write_text(source)
+        (root / file).write_text(source.replace(anchor, anchor + code))
     return KernelTree(root)
 
 
