@@ -1,4 +1,4 @@
-"""Rewrites the marked blocks of docs/performance.md and the README from results/reference."""
+"""Rewrites the marked blocks of the README and the pages of timings from results/reference."""
 
 import argparse
 import re
@@ -26,7 +26,7 @@ from attntune.store.catalog import Catalog
 from attntune.store.records import Measurement, PeerResult, ProblemResult, Run
 
 ROOT = Path(__file__).resolve().parents[1]
-PAGES = ("docs/performance.md", "README.md")
+PAGES = ("README.md", "docs/performance.md", "docs/reference/timings.md")
 # In the order in which they are shown. Any other study follows, under its name alone.
 STUDIES = {
     "grid": "head dims 64 to 256, 1k to 16k tokens",
@@ -265,16 +265,14 @@ def self_gaps(runs: Sequence[Run]) -> str:
 
 
 def rewritten(page: str, reference: Path) -> str:
-    """A study without a `bench STUDY` block of its own goes into `other benches`."""
     benches, mma = read_benches(reference), reference / "mma"
     shipped = read_runs(reference)[1]
     runs = shipped + read_runs(mma)[1]
     marked = [match[2] for match in _BLOCK.finditer(page)]
     if len(marked) != page.count("<!-- generated: "):
         raise InputError("A generated block has no end. Close it with <!-- end -->.")
-    homes = grouped(benches, lambda bench: f"bench {bench.run.study}")
-    homes["other benches"] = [b for b in benches if f"bench {b.run.study}" not in marked]
-    blocks = {name: "\n\n".join(map(section, group)) for name, group in homes.items()} | {
+    blocks = {
+        "cases": "\n\n".join(map(section, benches)),
         "hardware": hardware(runs),
         "staleness": staleness(shipped),
         "headline": headline(benches),
@@ -283,10 +281,7 @@ def rewritten(page: str, reference: Path) -> str:
         "self gaps": self_gaps(runs),
     }
     if unknown := [name for name in marked if name not in blocks]:
-        raise InputError(
-            f"{reference} has nothing for the block {unknown[0]!r}. Record that run, or remove "
-            f"the block. There are: {', '.join(blocks)}."
-        )
+        raise InputError(f"There is no block {unknown[0]!r}. There are: {', '.join(blocks)}.")
 
     def filled(match: re.Match[str]) -> str:
         text = blocks[match[2]]

@@ -48,10 +48,8 @@ def test_the_mma_runs_are_of_that_family_alone():
     ("page", "blocks"),
     [
         ("README.md", ["headline"]),
-        (
-            "docs/performance.md",
-            ["hardware", "staleness", "summary", "other benches", "prefill_mma", "self gaps"],
-        ),
+        ("docs/performance.md", ["summary", "staleness"]),
+        ("docs/reference/timings.md", ["hardware", "cases", "prefill_mma", "self gaps"]),
     ],
 )
 def test_the_docs_are_what_the_shipped_runs_give(page, blocks):
@@ -77,8 +75,8 @@ def test_new_studies_gpus_and_regimes_appear_with_their_losses_and_errors(tmp_pa
     bench(3, "grid", folders.benched(folders.SHORT, 8, "short", fa3=24), failed, gpu=H200)
     bench(4, "int8", rounded.model_copy(update={"peers": peers}))
 
-    text = rewritten(page_of("hardware", "summary", "bench grid", "other benches"), tmp_path)
-    assert (text.count("Prose."), "old" in text, text.count("\n### ")) == (4, False, 4)
+    text = rewritten(page_of("hardware", "summary", "cases"), tmp_path)
+    assert (text.count("Prose."), "old" in text, text.count("\n### ")) == (3, False, 4)
     for line in (
         "| NVIDIA H200 | 132 | 580.0 | 13.0.88 | 1 |",
         "| `grid` | H100 80GB | burst | FA3 | 2.00 | 2.00 | 1 | 0 |",
@@ -88,8 +86,7 @@ def test_new_studies_gpus_and_regimes_appear_with_their_losses_and_errors(tmp_pa
         f"| {failed.name} | failed | n/a | n/a | n/a | n/a |",
     ):
         assert line in text.splitlines()
-    others = text.partition("other benches")[2]
-    assert "| 10.0 (0.2%) |" in others and "| 15.0 (3%) | 1.50 |" in others
+    assert "| 10.0 (0.2%) |" in text and "| 15.0 (3%) | 1.50 |" in text
     assert rewritten(text, tmp_path) == text
 
 
@@ -108,14 +105,14 @@ def test_a_race_is_named_if_its_regime_does_not_explain_its_throttling(tmp_path,
     raced = folders.benched(folders.SHORT, 10, "short", fa3=20)
     capped = raced.model_copy(update={"clock": Clock(1400, ("power cap",))})
     folders.write(tmp_path, [capped], kind="bench", study="grid", regime=regime)
-    words = " ".join(rewritten(page_of("bench grid"), tmp_path).split())
+    words = " ".join(rewritten(page_of("cases"), tmp_path).split())
     assert ("throttled in short (power cap, at 1,400 MHz)" in words) == told
 
 
 @pytest.mark.parametrize(
     ("page", "words"),
     [
-        (page_of("bench grid"), "nothing for the block 'bench grid'"),
+        (page_of("grid"), "no block 'grid'"),
         ("<!-- generated: summary -->\nProse.\n" + page_of("hardware"), "has no end"),
     ],
 )

@@ -1,4 +1,5 @@
-// Joins results for the same row over different keys.
+// Joins results for the same row over different keys. Each keeps its reference score and its sum
+// apart, since an LSE would lose the sum to rounding under huge logits.
 #pragma once
 #include "attention/row_total.cuh"
 

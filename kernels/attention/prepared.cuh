@@ -11,6 +11,8 @@
 //   constant column, whose product is kRawZero.
 // - One in 8 bits, over the other channels. Each is scaled to the same size in Q as in K, and each
 //   kMixedChannels of them go through a Hadamard transform, which evens out their sizes.
+//
+// On a real model, 6 outlier channels in place of 14 leave no margin under the stated error bounds.
 #pragma once
 #include "attention/lse.cuh"
 #include "attention/schedule.cuh"

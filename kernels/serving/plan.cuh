@@ -4,7 +4,8 @@
 // A sequence's query rows go through the heads of a group first, and then through its tokens. A
 // tile is kTileRows of them on one KV head, and a piece is a tile with a share of its keys. Splits
 // fill the GPU, but each costs a partial result. So each warp estimates the launch's time for
-// another length of piece, and the best estimate wins.
+// another length of piece, and the best estimate wins. That takes some microseconds, so lookup
+// gives even prefills and small decodes to other families.
 //
 // All lanes of a warp must call in here together.
 #pragma once

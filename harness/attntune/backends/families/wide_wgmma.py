@@ -21,6 +21,8 @@ _SMALLEST_BOX = 8  # a box of fewer rows would start inside a swizzle pattern
 _MOST_STAGED_BLOCKS = 2
 # (producer, scorer) registers, by the query dims that the scorer holds in them.
 _REGISTER_SPLITS = {192: (56, 136), 256: (56, 136), 320: (40, 152)}
+# ptxas needs 154 beside 128 accumulators. The rest hold 320 columns of Q at most, and the other
+# columns take the shared memory that a third latent slot would need.
 _ADDER_REGISTERS = 160
 # For estimates, from the H100's specification and serving_wgmma's fit: the tensor cores'
 # picoseconds for a block and a dim, and the most that one SM reads.
