@@ -28,7 +28,7 @@ def test_what_was_not_timed_is_said():
         run([raced(SMALL, 9, 10, 20, 15), raced(LARGE, 1, 910, 920), failed])
     )
     assert "over the 2 of 3 problems that were timed" in first
-    assert "the problems that have 9.0% of that time take 1.500 times as long" in last
+    assert "1 of 2 problems that can be compared (9.0% of that time) would take 1.500 times" in last
 
 
 def test_a_bench_run_gives_the_share_of_its_time_on_the_models_own_entries():

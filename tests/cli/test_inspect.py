@@ -43,6 +43,12 @@ def test_check_says_when_pins_shut_a_family_out(capsys, tmp_path):
     assert (status, "no legal config of prefill_wgmma" in notes) == (0, True)
 
 
+def test_check_counts_one_problem_in_the_singular(capsys, tmp_path):
+    study = tmp_path / "one.toml"
+    study.write_text('[[workload]]\ndtype = "bf16"\nheads = 2\nhead_dim = 64\nseqlen = 128\n')
+    assert invoke(capsys, "check", study)[1].startswith("one: 1 problem, ")
+
+
 def test_check_compiles(capsys, tmp_path, nvrtc):
     study = samples.write_study(tmp_path, WORKLOAD)
     status, _, notes = invoke(capsys, "check", study, "--compile", "sm_90a")

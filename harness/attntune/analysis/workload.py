@@ -47,8 +47,10 @@ def sentences(run: Run, table: DispatchTable | None = None) -> Iterator[str]:
             if len(raced) == len(done):
                 yield f"With {name} it takes {mean_us * theirs_us / own_us:,.1f} us, {ratio}."
             else:
-                share = f"{own_us / total_us:.1%} of that time"
-                yield f"With {name}, the problems that have {share} take {ratio}."
+                yield (
+                    f"With {name}, the {len(raced)} of {len(done)} problems that can be compared "
+                    f"({own_us / total_us:.1%} of that time) would take {ratio}."
+                )
     if table and table.path != paths.table_in(paths.REFERENCE):
         matches = {result.name: _own_match(result, run, table) for result in done}
         exact, nearest = (

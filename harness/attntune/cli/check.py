@@ -85,7 +85,7 @@ def _as_json(study: Study, spaces: list[tuple[Case, Space]]) -> dict[str, Any]:
 
 def _show_study(study: Study, arch: str, spaces: list[tuple[Case, Space]]) -> None:
     limits = f"budget {study.budget_s:g} s, {study.regime} regime"
-    show(f"{study.name}: {len(study.cases):,} problems, {limits}")
+    show(f"{study.name}: {labels.counted(len(study.cases), 'problem')}, {limits}")
     headers = ["Problem", "Shape", ">Weight", ">GFLOP", f">Legal on {arch}"]
     rows = [
         [c.name, c.problem.label, f"{c.weight:g}", f"{c.problem.flops / 1e9:,.1f}", f"{n:,}"]

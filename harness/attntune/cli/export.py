@@ -8,6 +8,7 @@ import typer
 
 import attntune
 from attntune import paths
+from attntune.analysis.labels import counted
 from attntune.backends import registry
 from attntune.cli.options import ExistingResultsOption, ForceOption, TableOption, writing_to
 from attntune.cli.output import percent, say, show
@@ -192,7 +193,7 @@ def _write_table(table: TableFile, source: Path, form: str, out: Path, force: bo
         with Outputs(out.parent, force) as outputs:
             for name, text in deployed_files(table, out.name).items():
                 outputs.write(name, text.encode())
-        show(f"Table: {out} ({len(entries):,} entries)")
+        show(f"Table: {out} ({counted(len(entries), 'entry', 'entries')})")
         return
     from attntune.export.folder import write_folder
     from attntune.export.headers import needs_python
@@ -205,4 +206,4 @@ def _write_table(table: TableFile, source: Path, form: str, out: Path, force: bo
     say("Compiling the cubins. Each that is not in the cache takes a core about a second.")
     all_fallbacks = not (table.provenance and table.provenance.max_kernels)
     cubins = write_folder(table, source, out, all_fallbacks=all_fallbacks, force=force)
-    show(f"Folder: {out} ({len(entries):,} entries, {cubins} cubins)")
+    show(f"Folder: {out} ({counted(len(entries), 'entry', 'entries')}, {cubins} cubins)")

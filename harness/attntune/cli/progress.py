@@ -6,6 +6,7 @@ import time
 import rich.progress
 from rich.console import Console
 
+from attntune.analysis.labels import counted
 from attntune.cli.output import say
 from attntune.search.options import Progress
 from attntune.store.records import Run, Trial
@@ -45,9 +46,8 @@ class LiveProgress(Progress):
         limit = f"budget {run.budget_s:g} s" if run.budget_s else "exhaustive"
         limit += f", {run.regime} regime"
         limit += f", on {run.cards} x {run.environment.gpu.name}" if run.cards > 1 else ""
-        say(
-            f"Tuning {run.study}: {len(run.problems)} problems, {candidates:,} candidates, {limit}."
-        )
+        sizes = f"{counted(len(run.problems), 'problem')}, {counted(candidates, 'candidate')}"
+        say(f"Tuning {run.study}: {sizes}, {limit}.")
         if earlier:
             say(f"Resuming {run.id} after {len(earlier):,} trials.")
         for trial in earlier:
