@@ -8,6 +8,7 @@ from types import SimpleNamespace
 import pytest
 
 from attntune import paths
+from attntune.backends import registry
 from attntune.backends.space import load_checked_study
 from attntune.dispatch.schema import read_table_file
 from attntune.errors import NoGpuError
@@ -54,6 +55,31 @@ def test_a_night_on_two_kinds_of_gpu_gives_one_table(cluster, capsys, tmp_path):
     parts = read_table_file(paths.table_in(tmp_path)).gpus
     key_tiles = {part.gpu: [e.config.knobs["key_tile"] for e in part.entries] for part in parts}
     assert key_tiles == {samples.H100: [96], samples.H200: [64]}
+
+
+MINE = """
+import attntune
+
+
+class Kernel(attntune.Backend):
+    name = "mine"
+    knobs = {"key_tile": (64, 96, 128), "l2_group_mb": (0, 16)}
+
+    def build(self, knobs, problem, arch):
+        return lambda q, k, v: q
+"""
+
+
+def test_the_workers_tune_a_backend_that_the_study_names(cluster, capsys, tmp_path, monkeypatch):
+    monkeypatch.setattr(registry, "_users", {})
+    (tmp_path / "mine.py").write_text(MINE)
+    header = 'backends = ["./mine.py"]\nfamilies = ["mine"]\n'
+    study = samples.write_study(tmp_path, header + nights.workload([24]))
+    arguments = (study, "--scheduler", cluster.address, "--results", tmp_path)
+    assert invoke(capsys, "tune", *arguments)[0] == 0
+    winners = {run.environment.gpu: run.problems[0].winner.config for _, run in read_runs(tmp_path)}
+    found = {gpu: (config.family, config.knobs["key_tile"]) for gpu, config in winners.items()}
+    assert found == {samples.H100: ("mine", 96), samples.H200: ("mine", 64)}
 
 
 def test_one_run_has_the_fleet_at_a_time(cluster, monkeypatch):
