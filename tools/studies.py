@@ -72,7 +72,6 @@ def _family(family: Family[Any]) -> Iterator[str]:
     meanings = attributes(*family.knobs_type.__mro__, families)
     yield f"## {family.name}"
     yield docstring(family.knobs_type, with_attributes=False)
-    yield f"It runs on {', '.join(family.archs)}."
     yield table(
         ("Knob", "Values", "Meaning"),
         (
@@ -85,5 +84,6 @@ def _family(family: Family[Any]) -> Iterator[str]:
 def knobs_page() -> Iterator[str]:
     yield "# Knobs"
     yield docstring(families, level=2, with_attributes=False)
+    yield "The [support table](gpus.md) says which GPUs each family runs on."
     for family in registry.FAMILIES.values():
         yield from _family(family)
