@@ -34,6 +34,11 @@ inline i64 overlapped(i64 a, i64 b) {
   return longer + shorter * (16 * shorter / longer) / 64;
 }
 
+inline i64 with_streaming(i64 busy_ns, i64 sm_bytes, i64 memory_ns) {
+  const i64 streaming_ns = sm_bytes / kSmStreamedBytesPerNs;
+  return busy_ns + streaming_ns * std::min<i64>(64 * memory_ns / busy_ns, 64) / 64;
+}
+
 inline i64 tile_count(const TileRule& rule, const Problem& key) {
   const i64 packed = rule.pack_heads ? key.group() : 1;
   if (!key.ragged()) {
@@ -52,7 +57,7 @@ inline bool rereads_keys(const TileRule& rule, const Problem& key, i64 keys, i64
   return 2 * heads > sm_count && heads * (keys + key.seqlen) * row_bytes > kL2KeptBytes;
 }
 
-inline i64 estimate_ns(const TileRule& rule, const Problem& key, i64 keys, i64 sm_count) {
+inline i64 tiles_ns(const TileRule& rule, const Problem& key, i64 keys, i64 sm_count) {
   using std::max, std::min;
   auto tile_ns = [&](i64 seen) {
     return ceil_div(max<i64>(seen, 1), rule.key_tile) * rule.block_ns + rule.tile_ns;
@@ -87,43 +92,63 @@ inline i64 estimate_ns(const TileRule& rule, const Problem& key, i64 keys, i64 s
   const i64 row_bytes = 2 * (key.head_dim + key.value_dim);
   i64 memory_ns =
       reading_ns((rows * key.heads + key.batch * key.kv_heads * keys) * row_bytes, sm_count);
-  const i64 streaming_ns = tiles * average_keys / sm_count * row_bytes / kSmStreamedBytesPerNs;
-  busiest_ns += streaming_ns * min<i64>(64 * memory_ns / busiest_ns, 64) / 64;
+  busiest_ns = with_streaming(busiest_ns, tiles * average_keys / sm_count * row_bytes, memory_ns);
   if (3 * memory_ns > 4 * busiest_ns && rereads_keys(rule, key, keys, row_bytes, sm_count)) {
     const i64 later_tiles = tiles - key.batch * key.heads;
     memory_ns += reading_ns(later_tiles * (keys - 2 * unseen) * row_bytes, sm_count);
   }
-  return kTileLaunchNs + overlapped(busiest_ns, memory_ns);
+  const i64 first_block_ns = rule.key_tile * row_bytes / kLoneSmBytesPerNs;
+  return kTileLaunchNs + first_block_ns + overlapped(busiest_ns, memory_ns);
 }
 
-inline i64 estimate_ns(const SplitRule& rule, const Problem& key, i64 keys, i64 sm_count) {
+inline i64 splits_ns(const SplitRule& rule, const Problem& key, i64 keys, i64 longest,
+                     i64 sm_count) {
+  using std::max, std::min;
   const Grid grid = rule.grid(key, sm_count);
   const i64 warps = rule.team_warps / rule.cluster, rounds = ceil_div(keys, rule.round_keys);
-  const i64 splits = std::min(grid.splits, ceil_div(rounds, rule.split_rounds));
-  const i64 blocks = grid.tasks * splits * rule.cluster;
-  const i64 usable = rule.usable_sms(sm_count);
-  const i64 at_once = usable * rule.blocks_per_sm, waves = ceil_div(blocks, at_once);
-  const i64 sharing = ceil_div(std::min(ceil_div(blocks, usable), rule.blocks_per_sm) * warps, 4);
+  const i64 most_rounds = ceil_div(longest, rule.round_keys);
+  const i64 splits = min(grid.splits, ceil_div(rounds, rule.split_rounds));
+  i64 most_splits = min(grid.splits, ceil_div(most_rounds, rule.split_rounds));
+  i64 teams = grid.tasks * splits, steps = ceil_div(rounds, splits);
+  i64 most_steps = ceil_div(most_rounds, most_splits);
+  if (keys < longest && grid.split_budget > 1) {
+    const i64 quota = ceil_div(key.batch * (rounds + 1), grid.split_budget);
+    if (quota < most_steps) {
+      teams = grid.split_budget * grid.parts;
+      most_splits = ceil_div(most_rounds, quota);
+      steps = most_steps = quota;
+    }
+  }
+
+  const i64 blocks = teams * rule.cluster, usable = rule.usable_sms(sm_count);
+  const i64 resident = max(rule.blocks_per_sm, kLeastResidentWarps / warps);
+  const i64 earlier_waves = (blocks - 1) / (usable * resident);
+  const i64 last_blocks = blocks - earlier_waves * usable * resident;
+  const i64 sharing = ceil_div(min(ceil_div(blocks, usable), resident) * warps, 4);
 
   const i64 dims = key.head_dim + key.value_dim, bytes = key.kv_dtype == key.dtype ? 2 : 1;
   const i64 step_ns = rule.round_keys / rule.team_warps * dims / kElementsPerNs;
-  const i64 walking_ns = ceil_div(rounds, splits) * (kTripNs + step_ns);
-  i64 total = kSplitLaunchNs + waves * kWaveNs + sharing * step_ns;
-  if (splits > 1) {
-    const i64 rows = ceil_div(std::min(rule.query_rows, key.seqlen * key.group()), rule.cluster);
-    total +=
-        kMergeNs + ceil_div(rows * key.value_dim, 128 * warps) * ceil_div(splits, 4) * kMergePassNs;
+  i64 total = (earlier_waves + 1) * kWaveNs + sharing * step_ns;
+  if (most_splits > 1) {
+    const i64 rows = ceil_div(min(rule.query_rows, key.seqlen * key.group()), rule.cluster);
+    const i64 passes = ceil_div(rows * key.value_dim, 128 * warps) * ceil_div(most_splits, 4);
+    total += kMergeNs + passes * kMergePassNs;
   }
-  i64 memory_ns = reading_ns(grid.tasks * keys * dims * bytes, sm_count);
+
+  const i64 size_bytes = grid.tasks * keys * dims * bytes;
+  const i64 walking_ns = steps * (kTripNs + step_ns);
+  i64 memory_ns = reading_ns(size_bytes, sm_count);
   if (may_have_any_length(key) && 8 * grid.blocks < kReadingEighths * sm_count) {
     memory_ns = memory_ns * kReadingEighths * sm_count / (8 * grid.blocks);
   }
-  const i64 last_ns = waves > 1 ? memory_ns / blocks * (blocks - (waves - 1) * at_once) : memory_ns;
-  return total + overlapped((waves - 1) * walking_ns, memory_ns - last_ns) +
-         overlapped(walking_ns, last_ns);
+  const i64 last_ns = earlier_waves ? memory_ns / blocks * last_blocks : memory_ns;
+  const i64 busiest_ns = ceil_div(last_blocks, usable) * (size_bytes / blocks) / kLoneSmBytesPerNs;
+  total += overlapped(earlier_waves * walking_ns, memory_ns - last_ns);
+  total += overlapped(max(walking_ns, busiest_ns), last_ns);
+  return kSplitLaunchNs + max(total, kWaveNs + most_steps * (kTripNs + step_ns));
 }
 
-inline i64 estimate_ns(const QueueRule& rule, const Problem& key, i64 keys, i64 sm_count) {
+inline i64 queue_ns(const QueueRule& rule, const Problem& key, i64 keys, i64 sm_count) {
   using std::max, std::min;
   const i64 tokens = key.ragged() ? key.tokens : key.batch * key.seqlen;
   const bool is_mixed = key.cached && 4 * tokens < key.batch * key.seqlen;
@@ -154,7 +179,14 @@ inline i64 estimate_ns(const QueueRule& rule, const Problem& key, i64 keys, i64 
   const i64 split_ns = max(load_ns + load_ns / 12, rule.block_ns) + extras_ns + kQueueMergeNs;
   const i64 dims = key.head_dim + key.value_dim, bytes = key.kv_dtype == key.dtype ? 2 : 1;
   const i64 size_bytes = (2 * tokens * key.heads + key.batch * key.kv_heads * keys * bytes) * dims;
-  return kQueueLaunchNs + overlapped(min(whole_ns, split_ns), reading_ns(size_bytes, sm_count));
+  const i64 memory_ns = reading_ns(size_bytes, sm_count);
+  i64 busy_ns = min(whole_ns, split_ns);
+  if (!key.cached) {
+    const i64 streamed_bytes =
+        tiles * (keys - unseen) / sm_count * rule.block_bytes / rule.key_tile;
+    busy_ns = with_streaming(busy_ns, streamed_bytes, memory_ns);
+  }
+  return kQueueLaunchNs + overlapped(busy_ns, memory_ns);
 }
 
 inline i64 shorter_keys(const Problem& key, i64 longest) {
@@ -164,12 +196,15 @@ inline i64 shorter_keys(const Problem& key, i64 longest) {
 }
 
 inline i64 estimate_ns(const Rule& rule, const Problem& key, i64 keys, i64 longest, i64 sm_count) {
-  const i64 all_ns =
-      std::visit([&](const auto& own) { return estimate_ns(own, key, keys, sm_count); }, rule);
-  const TileRule* tiles = std::get_if<TileRule>(&rule);
-  if (!tiles || (longest <= 2 * key.seqlen && longest == keys)) return all_ns;
+  if (auto* queue = std::get_if<QueueRule>(&rule)) return queue_ns(*queue, key, keys, sm_count);
+  if (auto* split = std::get_if<SplitRule>(&rule)) {
+    return splits_ns(*split, key, keys, longest, sm_count);
+  }
+  const TileRule& tiles = std::get<TileRule>(rule);
+  const i64 all_ns = tiles_ns(tiles, key, keys, sm_count);
+  if (longest <= 2 * key.seqlen && longest == keys) return all_ns;
   const i64 alone_ns =
-      kTileLaunchNs + longest / tiles->key_tile * std::max(tiles->block_ns, kLoneBlockNs);
+      kTileLaunchNs + longest / tiles.key_tile * std::max(tiles.block_ns, kLoneBlockNs);
   return std::max(all_ns, alone_ns) + (longest > keys ? std::min(all_ns, alone_ns) / 4 : 0);
 }
 

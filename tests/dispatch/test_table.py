@@ -88,6 +88,23 @@ def test_the_short_list_has_a_tall_packed_tile_for_few_queries_over_many_keys():
     assert knobs["query_tile"] > 64
 
 
+def test_a_dense_prefill_that_nearly_fills_the_gpu_is_not_split():
+    shape = problem(batch=2, seqlen=195, kv_len=6902, heads=24, head_dim=256, causal=True)
+    assert choose(table([]), shape, H200).config.family == "prefill_wgmma"
+
+
+def test_a_short_decode_needs_no_merge_through_memory():
+    sizes = {"batch": 2, "seqlen": 1, "kv_len": 794, "heads": 8, "kv_heads": 1, "head_dim": 64}
+    knobs = choose(shipped_table(), problem(op="decode", **PAGED | sizes), H200).config.knobs
+    assert knobs["cluster"] * knobs["warps"] * knobs["key_tile"] >= 794
+
+
+def test_a_long_decode_avoids_clusters_that_need_a_second_wave():
+    sizes = {"batch": 2, "seqlen": 1, "kv_len": 20951, "heads": 12, "kv_heads": 12, "head_dim": 256}
+    knobs = choose(table([]), problem(op="decode", **PAGED | sizes), H200).config.knobs
+    assert knobs["cluster"] <= 2
+
+
 def test_a_farther_entry_wins_where_the_nearest_would_start_one_more_wave():
     def shape(heads):
         return problem(heads=heads, seqlen=768, kv_len=1536, head_dim=128)

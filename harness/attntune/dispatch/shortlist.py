@@ -21,6 +21,9 @@ from attntune.problem import MAX_DECODE_TOKENS, Problem, Sizes
 KERNELS = 8  # which compile side by side in under 3 s on 8 cores
 _LEAST_FOR_OTHER_SIZES = 3
 _MOST_QUERY_ROWS = 32  # a variant's, which stands for any more too
+# What a further kernel must gain to be worth a compile, in 1 / OCTAVE over all typical sizes. The
+# decode family has many that differ little, so one of those must gain 0.3% to 0.7% on average.
+_LEAST_GAIN, _LEAST_DECODE_GAIN_BY_ROWS = 5, {8: 120, 16: 120, _MOST_QUERY_ROWS: 260}
 _SHIPPED = paths.table_in(paths.REFERENCE)
 
 
@@ -97,9 +100,15 @@ def shortlisted(candidates: Candidates, problem: Problem, gpu: GpuKind) -> Candi
             chosen[kernels[0]] = None
     for kernel in chosen:
         least_losses = list(map(min, least_losses, losses[kernel]))
+
+    def loss_with(kernel: KernelSpec) -> int:
+        is_decode = kernel.file == registry.FAMILIES["decode"].file
+        price = _LEAST_DECODE_GAIN_BY_ROWS[variant.query_rows] if is_decode else _LEAST_GAIN
+        return sum(map(min, least_losses, losses[kernel])) + price
+
     for _ in range(max(KERNELS - len(chosen), _LEAST_FOR_OTHER_SIZES)):
-        best = min(losses, key=lambda each: sum(map(min, least_losses, losses[each])), default=None)
-        if best is None or sum(map(min, least_losses, losses[best])) == sum(least_losses):
+        best = min(losses, key=loss_with, default=None)
+        if best is None or loss_with(best) > sum(least_losses):
             break
         chosen[best] = None
         least_losses = list(map(min, least_losses, losses[best]))

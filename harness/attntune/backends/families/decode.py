@@ -162,12 +162,14 @@ class Decode(Family[Knobs]):
         # Large clusters are slow once they no longer all fit at once, so they split less.
         short = replace(knobs, cluster=8, split_warps=6)
         in_one_step = replace(short, key_tile=2 * knobs.key_tile)
+        if knobs.query_rows == _OCTET_ROWS and not variant.kv_dtype:  # measured as the faster
+            in_one_step = replace(in_one_step, query_source="smem", keys_first=True)
         plain = not variant.features
         others = (
             replace(knobs, cluster=2),
             replace(knobs, cluster=4, split_warps=6),
             in_one_step if plain and not self.why_illegal(in_one_step, variant) else short,
-            replace(knobs, warps=8, cluster=8, split_warps=4),
+            replace(short, warps=8),
             replace(knobs, key_tile=_SLICE_KEYS, cluster=4, split_warps=6),
             replace(knobs, key_tile=_SLICE_KEYS, cluster=8, split_warps=4),
         )

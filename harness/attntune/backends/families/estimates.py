@@ -1,6 +1,6 @@
 """A rough time for a launch, to rank configs by how they fill the GPU. It is never shown.
 
-The constants are fitted to an H100. Only whole numbers are used, so that
+The constants are fitted to an H100 and an H200. Only whole numbers are used, so that
 cpp/attntune/estimate.hpp comes to the same answers on any compiler.
 """
 
@@ -10,13 +10,15 @@ from attntune.problem import Problem
 OCTAVE = 1024  # the unit of log2()
 MOST_KEYS = 1 << 20  # longer sequences rank configs alike, and would overflow 64 bits
 
-SM_BYTES_PER_US = 24_400
+SM_BYTES_PER_US = 24_400  # an SM's share of the memory's rate
+LONE_SM_BYTES_PER_NS = 53  # the most that it reads while others leave the memory to it
 TILE_LAUNCH_NS, SM_STREAMED_BYTES_PER_NS = 4_200, 314
 L2_KEPT_BYTES = 24 << 20  # an SM finds only about half of the L2 near it
 LONE_BLOCK_NS = 520  # however few its keys, as each waits for the memory
-SPLIT_LAUNCH_NS, WAVE_NS, TRIP_NS, MERGE_NS, MERGE_PASS_NS = 730, 1_440, 560, 950, 100
-ELEMENTS_PER_NS = 11
-QUEUE_LAUNCH_NS, QUEUE_MERGE_NS, MERGE_NS_PER_SPLIT, RESULT_BYTES_PER_NS = 4_700, 4_500, 60, 20
+SPLIT_LAUNCH_NS, WAVE_NS, TRIP_NS, MERGE_NS, MERGE_PASS_NS = 490, 1_700, 880, 1_850, 130
+ELEMENTS_PER_NS = 12
+LEAST_RESIDENT_WARPS = 8  # as a thread has at most 255 registers
+QUEUE_LAUNCH_NS, QUEUE_MERGE_NS, MERGE_NS_PER_SPLIT, RESULT_BYTES_PER_NS = 6_500, 4_500, 60, 20
 
 # A cache with room for more keys than this is seldom full, and its config must suit any length.
 LONGEST_LIKELY_KEYS, SHORTEST_LIKELY_KEYS = 1 << 16, 1 << 10
@@ -75,7 +77,7 @@ def _estimate_ns(rule: Rule, key: Problem, keys: int, longest: int, sm_count: in
         return max(all_ns, alone_ns) + (min(all_ns, alone_ns) // 4 if longest > keys else 0)
     if isinstance(rule, QueueRule):
         return _queue_ns(rule, key, keys, sm_count)
-    return _splits_ns(rule, key, keys, sm_count)
+    return _splits_ns(rule, key, keys, longest, sm_count)
 
 
 def _reading_ns(size_bytes: int, sm_count: int) -> int:
@@ -86,6 +88,12 @@ def _overlapped(a: int, b: int) -> int:
     """Two limits at once: the longer, and up to a quarter more as they draw level."""
     longer, shorter = max(a, b, 1), min(a, b)
     return longer + shorter * (16 * shorter // longer) // 64
+
+
+def _with_streaming(busy_ns: int, sm_bytes: int, reading_ns: int) -> int:
+    """Each tile streams its keys through the L2, which tells once the memory is busy as well."""
+    streaming_ns = sm_bytes // SM_STREAMED_BYTES_PER_NS
+    return busy_ns + streaming_ns * min(64 * reading_ns // busy_ns, 64) // 64
 
 
 def _tile_count(rule: TileRule, key: Problem) -> int:
@@ -127,18 +135,18 @@ def _tiles_ns(rule: TileRule, key: Problem, keys: int, sm_count: int) -> int:
         least_ns = max(longest_ns + alone_ns, 0 if key.ragged else turns * last_ns)
         busiest_ns = min(busiest_ns, max(evened_ns, least_ns))
 
-    # Each tile streams its keys through the L2, which tells once the memory is busy as well.
     row_bytes = 2 * (key.head_dim + key.value_dim)
     reading_ns = _reading_ns(
         (rows * key.heads + key.batch * key.kv_heads * keys) * row_bytes, sm_count
     )
-    streaming_ns = tiles * average_keys // sm_count * row_bytes // SM_STREAMED_BYTES_PER_NS
-    busiest_ns += streaming_ns * min(64 * reading_ns // busiest_ns, 64) // 64
+    streamed_bytes = tiles * average_keys // sm_count * row_bytes
+    busiest_ns = _with_streaming(busiest_ns, streamed_bytes, reading_ns)
     # A second reading tells only where the memory is clearly the limit.
     if 3 * reading_ns > 4 * busiest_ns and _rereads_keys(rule, key, keys, row_bytes, sm_count):
         later_tiles = tiles - key.batch * key.heads
         reading_ns += _reading_ns(later_tiles * (keys - 2 * unseen) * row_bytes, sm_count)
-    return TILE_LAUNCH_NS + _overlapped(busiest_ns, reading_ns)
+    first_block_ns = rule.key_tile * row_bytes // LONE_SM_BYTES_PER_NS  # nothing hides its load
+    return TILE_LAUNCH_NS + first_block_ns + _overlapped(busiest_ns, reading_ns)
 
 
 def _rereads_keys(rule: TileRule, key: Problem, keys: int, row_bytes: int, sm_count: int) -> bool:
@@ -156,31 +164,45 @@ def _rereads_keys(rule: TileRule, key: Problem, keys: int, row_bytes: int, sm_co
     return 2 * heads > sm_count and heads * (keys + key.seqlen) * row_bytes > L2_KEPT_BYTES
 
 
-def _splits_ns(rule: SplitRule, key: Problem, keys: int, sm_count: int) -> int:
+def _splits_ns(rule: SplitRule, key: Problem, keys: int, longest: int, sm_count: int) -> int:
+    """The sequences have `keys` on average. The longest one decides whether a merge is needed."""
     grid = rule.grid(key, sm_count)
     params, warps = grid.params, rule.team_warps // rule.cluster
-    rounds = ceil_div(keys, rule.round_keys)
+    rounds, most_rounds = ceil_div(keys, rule.round_keys), ceil_div(longest, rule.round_keys)
     splits = min(params["splits"], ceil_div(rounds, rule.split_rounds))
-    blocks = params["tasks"] * splits * rule.cluster
-    usable = rule.usable_sms(sm_count)
-    waves = ceil_div(blocks, at_once := usable * rule.blocks_per_sm)
-    sharing = ceil_div(min(ceil_div(blocks, usable), rule.blocks_per_sm) * warps, 4)
+    most_splits = min(params["splits"], ceil_div(most_rounds, rule.split_rounds))
+    teams, steps = params["tasks"] * splits, ceil_div(rounds, splits)
+    most_steps, budget = ceil_div(most_rounds, most_splits), params["split_budget"]
+    if keys < longest and budget > 1:  # the teams may take equal stretches of an uneven batch
+        quota = ceil_div(key.batch * (rounds + 1), budget)
+        if quota < most_steps:
+            teams, most_splits = budget * params["parts"], ceil_div(most_rounds, quota)
+            steps = most_steps = quota
+
+    blocks, usable = teams * rule.cluster, rule.usable_sms(sm_count)
+    resident = max(rule.blocks_per_sm, LEAST_RESIDENT_WARPS // warps)
+    earlier_waves = (blocks - 1) // (usable * resident)
+    last_blocks = blocks - earlier_waves * usable * resident
+    sharing = ceil_div(min(ceil_div(blocks, usable), resident) * warps, 4)
 
     dims = key.head_dim + key.value_dim
     step_ns = rule.round_keys // rule.team_warps * dims // ELEMENTS_PER_NS
-    walking_ns = ceil_div(rounds, splits) * (TRIP_NS + step_ns)
-    reading_ns = _reading_ns(params["tasks"] * keys * dims * key.kv_element_bytes, sm_count)
+    total = (earlier_waves + 1) * WAVE_NS + sharing * step_ns
+    if most_splits > 1:
+        rows = ceil_div(min(rule.query_rows, key.seqlen * key.group), rule.cluster)
+        passes = ceil_div(rows * key.value_dim, 128 * warps) * ceil_div(most_splits, 4)
+        total += MERGE_NS + passes * MERGE_PASS_NS
+
+    size_bytes = params["tasks"] * keys * dims * key.kv_element_bytes
+    walking_ns, reading_ns = steps * (TRIP_NS + step_ns), _reading_ns(size_bytes, sm_count)
     if may_have_any_length(key) and 8 * grid.blocks < READING_EIGHTHS * sm_count:
         reading_ns = reading_ns * READING_EIGHTHS * sm_count // (8 * grid.blocks)
-    total = SPLIT_LAUNCH_NS + waves * WAVE_NS + sharing * step_ns
-    if splits > 1:
-        rows = ceil_div(min(rule.query_rows, key.seqlen * key.group), rule.cluster)
-        passes = ceil_div(rows * key.value_dim, 128 * warps) * ceil_div(splits, 4)
-        total += MERGE_NS + passes * MERGE_PASS_NS
-    # A last wave of few blocks cannot keep the memory busy, and takes its whole walk all the same.
-    last_ns = reading_ns // blocks * (blocks - (waves - 1) * at_once) if waves > 1 else reading_ns
-    earlier_ns = _overlapped((waves - 1) * walking_ns, reading_ns - last_ns)
-    return total + earlier_ns + _overlapped(walking_ns, last_ns)
+    # A last wave of few blocks cannot keep the memory busy, and lasts as long as its busiest SM.
+    last_ns = reading_ns // blocks * last_blocks if earlier_waves else reading_ns
+    busiest_ns = ceil_div(last_blocks, usable) * (size_bytes // blocks) // LONE_SM_BYTES_PER_NS
+    total += _overlapped(earlier_waves * walking_ns, reading_ns - last_ns)
+    total += _overlapped(max(walking_ns, busiest_ns), last_ns)
+    return SPLIT_LAUNCH_NS + max(total, WAVE_NS + most_steps * (TRIP_NS + step_ns))
 
 
 def _queue_ns(rule: QueueRule, key: Problem, keys: int, sm_count: int) -> int:
@@ -216,4 +238,9 @@ def _queue_ns(rule: QueueRule, key: Problem, keys: int, sm_count: int) -> int:
     size_bytes = (
         2 * tokens * key.heads + key.batch * key.kv_heads * keys * key.kv_element_bytes
     ) * dims
-    return QUEUE_LAUNCH_NS + _overlapped(min(whole_ns, split_ns), _reading_ns(size_bytes, sm_count))
+    reading_ns = _reading_ns(size_bytes, sm_count)
+    busy_ns = min(whole_ns, split_ns)
+    if not key.cached:  # over a cache, a close call should go to the rule that suits any lengths
+        streamed_bytes = tiles * (keys - unseen) // sm_count * rule.block_bytes // rule.key_tile
+        busy_ns = _with_streaming(busy_ns, streamed_bytes, reading_ns)
+    return QUEUE_LAUNCH_NS + _overlapped(busy_ns, reading_ns)

@@ -170,7 +170,7 @@ class _Layout:
         dims = dims * bytes_of(self.operands.scores) // 2
         key_ps = self.consumers * (dims * _DIM_PS + _SOFTMAX_PS[self.consumers])
         fixed_ns = 78 if self.consumers == 1 else 52
-        return round(knobs.key_tile * key_ps / (975 if knobs.pack_heads else 1000)) + fixed_ns
+        return round(knobs.key_tile * key_ps / (990 if knobs.pack_heads else 1000)) + fixed_ns
 
     @cached_property
     def smem_limit_bytes(self) -> int:
