@@ -32,9 +32,9 @@ def log2(number: int) -> int:
     whole = max(number, 1).bit_length() - 1
     mantissa, result = max(number, 1) << 30 >> whole, whole
     for _ in range(OCTAVE.bit_length() - 1):
-        mantissa = mantissa * mantissa >> 30
-        carry = mantissa >> 31
-        mantissa, result = mantissa >> carry, 2 * result + carry
+        mantissa, result = mantissa * mantissa >> 30, 2 * result
+        if mantissa >> 31:
+            mantissa, result = mantissa >> 1, result + 1
     return result
 
 
@@ -49,10 +49,10 @@ def log_estimate(rule: Rule, key: Problem, sm_count: int) -> int:
     The host knows only the longest of a cache's lengths. So a batch is judged both as if all were
     that long, and as if the others were much shorter.
     """
-    any_length = may_have_any_length(key)
+    any_length, keys_seen = may_have_any_length(key), key.keys_seen
     steps, total = 4 if any_length else 2 if key.cached and key.batch > 1 else 1, 0
     for step in range(steps):
-        length = max(SHORTEST_LIKELY_KEYS << 2 * step, key.seqlen) if any_length else key.keys_seen
+        length = max(SHORTEST_LIKELY_KEYS << 2 * step, key.seqlen) if any_length else keys_seen
         longest = min(max(length, 1), MOST_KEYS)
         keys = _shorter_keys(key, longest) if step % 2 else longest
         total += log2(_estimate_ns(rule, key, keys, longest, sm_count))
@@ -195,7 +195,7 @@ def _splits_ns(rule: SplitRule, key: Problem, keys: int, longest: int, sm_count:
 
     size_bytes = params["tasks"] * keys * dims * key.kv_element_bytes
     walking_ns, reading_ns = steps * (TRIP_NS + step_ns), _reading_ns(size_bytes, sm_count)
-    if may_have_any_length(key) and 8 * grid.blocks < READING_EIGHTHS * sm_count:
+    if 8 * grid.blocks < READING_EIGHTHS * sm_count and may_have_any_length(key):
         reading_ns = reading_ns * READING_EIGHTHS * sm_count // (8 * grid.blocks)
     # A last wave of few blocks cannot keep the memory busy, and lasts as long as its busiest SM.
     last_ns = reading_ns // blocks * last_blocks if earlier_waves else reading_ns
