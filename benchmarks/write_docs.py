@@ -219,7 +219,7 @@ def section(bench: Bench) -> str:
         f"From {', '.join(f'`{run.id}`' for run in bench.runs)},",
         f"beside {', '.join(name for _, name in peers) or 'no peer'}.",
         f"Lookup took {labels.counted(borrowed, 'config')} from another GPU." if borrowed else None,
-        "In brackets is each one's [relative error](reference/rules.md#the-check)."
+        "In brackets is each one's [relative error](rules.md#the-check)."
         if any(result.trades_accuracy for result in results)
         else None,
         labels.load(results) if sustained else None,

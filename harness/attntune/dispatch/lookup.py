@@ -16,7 +16,7 @@ Without such an entry, these configs compete:
 Each config gets a rough estimate of its time, which counts the waves of tiles over the SMs, masked
 and padded work, and splits. A unit of distance adds 2%, being untuned adds 3%, and the lowest
 estimate wins. The host knows only the longest length in a cache, so a batch is judged with both
-even and skewed lengths. The estimate is fitted to an H100, and is never shown.
+even and skewed lengths. The estimate is fitted to an H100 and an H200, and is never shown.
 
 An entry that was measured with other kernel sources is *stale*, and is still used. Knobs that were
 added since take their defaults, and removed ones are dropped. An entry that cannot run is passed
