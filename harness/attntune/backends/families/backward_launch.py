@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 
+from attntune.backends.families.hopper import GROUP_ROWS, PANEL_COLUMNS, WARP_ROWS
 from attntune.backends.families.launch import WORDS, Launch, Launcher, for_every_sequence
 from attntune.backends.families.passes import SMALL_THREADS, Layout, Pass, small_smem_bytes
 from attntune.gpu.kernel import Kernel
@@ -13,7 +14,6 @@ from attntune.problem import Problem
 GRADIENTS = ("dq", "dk", "dv")
 _TENSORS = ("q", "k", "v", "out", "d_out", *GRADIENTS)
 _SIDES = {True: ("k", "v"), False: ("q", "d_out")}
-_GROUP_ROWS, _WARP_ROWS, _PANEL_COLUMNS = 64, 16, 64
 _SUMMING_BLOCKS_PER_SM = 8
 
 
@@ -23,13 +23,13 @@ def _tensor_maps(passes: Sequence[Pass]) -> dict[str, tuple[str, Box]]:
     for each in passes:
         side = "keys" if each.by_keys else "queries"
         for role, keys, rows in (
-            ("resident", each.by_keys, _GROUP_ROWS),
+            ("resident", each.by_keys, GROUP_ROWS),
             ("streamed", not each.by_keys, each.step),
         ):
             for index, name in enumerate(_SIDES[keys]):
-                maps[f"{side}_{role}{index}"] = (name, Box(rows, _PANEL_COLUMNS))
+                maps[f"{side}_{role}{index}"] = (name, Box(rows, PANEL_COLUMNS))
         for name in ("dk", "dv") if each.by_keys else ("dq",):
-            maps[f"{name}_map"] = (name, Box(_WARP_ROWS, _PANEL_COLUMNS))
+            maps[f"{name}_map"] = (name, Box(WARP_ROWS, PANEL_COLUMNS))
     return maps
 
 

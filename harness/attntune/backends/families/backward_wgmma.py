@@ -14,15 +14,21 @@ from attntune.backends.families.backward import (
     Work,
 )
 from attntune.backends.families.grids import round_up
+from attntune.backends.families.hopper import (
+    GROUP_ROWS,
+    GROUP_THREADS,
+    PANEL_COLUMNS,
+    WARP_ROWS,
+    why_product_too_wide,
+)
 from attntune.backends.families.params import LaunchPlan
 from attntune.backends.families.passes import stats_bytes
 from attntune.backends.families.wgmma_shapes import HEADER, wgmma_header
-from attntune.gpu.archs import ARCHS, REGISTERS_PER_SM
+from attntune.gpu.archs import ARCHS
 from attntune.gpu.sources import KernelSpec
 from attntune.problem import ELEMENT_BYTES, Variant
 
-_GROUP_ROWS, _GROUP_THREADS, _WARP_ROWS, _PANEL_COLUMNS = 64, 128, 16, 64
-_PANEL_BYTES = _WARP_ROWS * _PANEL_COLUMNS * ELEMENT_BYTES
+_PANEL_BYTES = WARP_ROWS * PANEL_COLUMNS * ELEMENT_BYTES
 _CONTROL_BYTES, _SCORE_STAGES = 512, 2
 _SMEM_LIMIT_BYTES = ARCHS["sm_90"].smem_per_block()
 # (producer, consumer) registers by the tile. They must add up to no more than the block was
@@ -31,7 +37,6 @@ _REGISTER_SPLIT = {128: (24, 240), 192: (32, 160)}
 _MASK_REGISTER_SPLIT = _REGISTER_SPLIT | {128: (40, 232)}  # for a mask's or a bias's producers
 # Registers beside the matrices: the fewest that ever suffice, and enough that ptxas has room.
 _FEWEST_SPARE_REGISTERS, _AMPLE_SPARE_REGISTERS = 28, 32
-_WGMMA_SPARE_REGISTERS = 30
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -63,7 +68,7 @@ class Knobs:
 class _Layout(PassLayout[Knobs]):
     @property
     def threads(self) -> int:
-        return (1 + self.knobs.tile // _GROUP_ROWS) * _GROUP_THREADS
+        return (1 + self.knobs.tile // GROUP_ROWS) * GROUP_THREADS
 
     @property
     def register_split(self) -> tuple[int, int]:
@@ -81,7 +86,7 @@ class _Layout(PassLayout[Knobs]):
     def staging_bytes(self) -> int:
         """A warp's. It takes a share of dQ whole, and a gradient a panel or two at a time."""
         if self.knobs.dq == "bulk" or self.fuses_dq:
-            return self.knobs.query_step * _WARP_ROWS * 4
+            return self.knobs.query_step * WARP_ROWS * 4
         sizes = (self._smem_bytes(work, 2 * _PANEL_BYTES) for work in self.passes("").values())
         return _PANEL_BYTES * (2 if max(sizes) <= _SMEM_LIMIT_BYTES else 1)
 
@@ -90,7 +95,7 @@ class _Layout(PassLayout[Knobs]):
 
     def _smem_bytes(self, work: Work, staging_bytes: int) -> int:
         knobs = self.knobs
-        row_bytes = sum(round_up(dim, _PANEL_COLUMNS) for dim in self.dims) * ELEMENT_BYTES
+        row_bytes = sum(round_up(dim, PANEL_COLUMNS) for dim in self.dims) * ELEMENT_BYTES
         d_scores = work.sums_dq * _SCORE_STAGES * work.step * knobs.tile * ELEMENT_BYTES
         stats = knobs.query_step * stats_bytes(self.variant.has("bias"))
         small = _CONTROL_BYTES + knobs.stages * stats
@@ -99,7 +104,7 @@ class _Layout(PassLayout[Knobs]):
         return (
             (knobs.tile + knobs.stages * work.step) * row_bytes
             + knobs.stages * masking.staged_bias_bytes(self.variant, *block)
-            + knobs.tile // _WARP_ROWS * staging_bytes
+            + knobs.tile // WARP_ROWS * staging_bytes
             + d_scores
             + round_up(small, 1024)
         )
@@ -125,10 +130,8 @@ class BackwardWgmma(BackwardFamily[Knobs]):
 
     def why_illegal(self, knobs: Knobs, variant: Variant) -> str | None:
         layout = _Layout(knobs, variant)
-        # ptxas holds any one wgmma to the registers that a thread is launched with.
-        launched = REGISTERS_PER_SM // layout.threads
-        if max(layout.dims) // 2 + _WGMMA_SPARE_REGISTERS > launched:
-            return f"has a product too wide for the {launched} registers that it starts with"
+        if reason := why_product_too_wide(max(layout.dims), layout.threads):
+            return reason
         return self.why_passes_illegal(knobs, variant, _SMEM_LIMIT_BYTES)
 
     def standard_knobs(self, variant: Variant, causal: bool) -> list[Knobs]:
@@ -138,7 +141,7 @@ class BackwardWgmma(BackwardFamily[Knobs]):
         """
         uneven = causal or variant.variable_lengths
         # Past 128, a consumer has several shares of a block, and they would queue for its buffer.
-        adds = ("bulk", "atomic") if variant.head_dim <= 2 * _PANEL_COLUMNS else ("atomic", "bulk")
+        adds = ("bulk", "atomic") if variant.head_dim <= 2 * PANEL_COLUMNS else ("atomic", "bulk")
         plain = self._widest(variant, (*adds, "pass"), 16 if uneven or variant.has("mask") else 0)
         fused = self._widest(variant, (f"fused-{adds[0]}",), 16 if causal else 32)
         if not fused or not _Layout(fused[0], variant).all_have_room(self.name):

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 
 from attntune.backends.base import knob
-from attntune.backends.families.family import SHARED_FEATURES, Family
+from attntune.backends.families.family import QUERY_SOURCE_WORDS, SHARED_FEATURES, Family
 from attntune.backends.families.grids import SplitRule, ceil_div
 from attntune.backends.families.operands import CACHE_TYPES, why_not_cache_dims
 from attntune.backends.families.params import LaunchPlan, common_defines
@@ -213,7 +213,7 @@ class Decode(Family[Knobs]):
     def summary(self, knobs: Knobs) -> str:
         words = (
             f"decode {knobs.query_rows}x{knobs.key_tile} w{knobs.warps} c{knobs.cluster}",
-            "Qreg" if knobs.query_source == "registers" else "Qsmem",
+            QUERY_SOURCE_WORDS[knobs.query_source],
             "Kfirst" if knobs.keys_first else "",
             f"split{knobs.split_warps}/{knobs.split_rounds}",
             "pdl" if knobs.dependent_launch else "",

@@ -22,6 +22,7 @@ SHARED_FEATURES = (
     *("grouped", "head_dim_v", "ragged", "causal", "scale"),
     *("window", "softcap", "alibi", "sinks"),
 )
+QUERY_SOURCE_WORDS = {"smem": "Qsmem", "half": "Qhalf", "registers": "Qreg"}  # for summaries
 
 
 @dataclass(frozen=True)

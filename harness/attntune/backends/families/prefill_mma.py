@@ -5,7 +5,7 @@ from typing import TypeVar
 
 from attntune.backends.base import knob
 from attntune.backends.families import masking
-from attntune.backends.families.family import SHARED_FEATURES, Family
+from attntune.backends.families.family import QUERY_SOURCE_WORDS, SHARED_FEATURES, Family
 from attntune.backends.families.grids import TileRule, packing_pays, round_up, why_not_packed
 from attntune.backends.families.operands import Operands
 from attntune.backends.families.params import LaunchPlan, common_defines
@@ -200,7 +200,7 @@ class MmaFamily(Family[SomeKnobs]):
     def summary(self, knobs: SomeKnobs) -> str:
         words = (
             f"mma {knobs.query_tile}x{knobs.key_tile} w{knobs.warps} st{knobs.stages}",
-            "Qreg" if knobs.query_source == "registers" else "Qsmem",
+            QUERY_SOURCE_WORDS[knobs.query_source],
             "" if knobs.lazy_rescale else "eager",
             "acc16" if knobs.fp16_accumulate else "",
             "packed" if knobs.pack_heads else "",

@@ -1,7 +1,6 @@
 """Forward attention on Hopper: the host's side of kernels/prefill_wgmma.cu."""
 
 import logging
-import math
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -9,7 +8,7 @@ from typing import Any, TypeVar
 
 from attntune.backends.base import KnobValue, knob, spell
 from attntune.backends.families import masking
-from attntune.backends.families.family import SHARED_FEATURES, Family
+from attntune.backends.families.family import QUERY_SOURCE_WORDS, SHARED_FEATURES, Family
 from attntune.backends.families.grids import (
     TILE_ORDERS,
     TileRule,
@@ -18,16 +17,24 @@ from attntune.backends.families.grids import (
     round_up,
     why_not_packed,
 )
+from attntune.backends.families.hopper import (
+    GROUP_ROWS,
+    GROUP_THREADS,
+    SMALLEST_BOX,
+    WARP_ROWS,
+    key_box_rows,
+    query_register_dims,
+    why_product_too_wide,
+)
 from attntune.backends.families.operands import Operands
 from attntune.backends.families.params import Boxes, LaunchPlan, common_defines
 from attntune.backends.families.wgmma_shapes import HEADER, wgmma_header
-from attntune.gpu.archs import ARCHS, REGISTERS_PER_SM
+from attntune.gpu.archs import ARCHS
 from attntune.gpu.sources import KernelSpec
 from attntune.gpu.tensor_map import Box
 from attntune.problem import ELEMENT_BYTES, MAX_HEAD_DIM, Variant, bytes_of
 from attntune.workloads.values import SWITCHES
 
-_GROUP_ROWS, _WARP_ROWS, _GROUP_THREADS = 64, 16, 128
 _BARRIER_BYTES = 1024  # barriers and tile slots, padded to the tiles' alignment
 # (producer, consumer) registers by the number of consumers. They must add up to no more than the
 # block was launched with, or setmaxnreg waits for ever.
@@ -35,8 +42,7 @@ _REGISTER_SPLIT = {1: (24, 232), 2: (24, 240), 3: (32, 160), 4: (32, 112)}
 # For a producer that also searches a ragged batch or a mask, or reads a page table.
 _VARIABLE_REGISTER_SPLIT = _REGISTER_SPLIT | {1: (40, 216), 2: (40, 232)}
 _BOOKKEEPING_REGISTERS = 28  # the fewest that any config has needed beside its matrices
-_SCALE_REGISTERS, _WGMMA_SPARE_REGISTERS = 6, 30
-_SMALLEST_PAGE = 8  # a box of fewer rows would start inside a swizzle pattern
+_SCALE_REGISTERS = 6
 # Fitted to an H100. A consumer's picoseconds for a key: for each dim, and by the consumers' number.
 _DIM_PS, _SOFTMAX_PS = 11.6, {1: 1600, 2: 2180, 3: 1680, 4: 1540}
 # (query tile, key tile, stages, query stages, query source). Of each list, the first that is legal
@@ -99,11 +105,11 @@ class _Layout:
 
     @cached_property
     def consumers(self) -> int:
-        return self.knobs.query_tile // _GROUP_ROWS
+        return self.knobs.query_tile // GROUP_ROWS
 
     @cached_property
     def threads(self) -> int:
-        return (1 + self.consumers) * _GROUP_THREADS
+        return (1 + self.consumers) * GROUP_THREADS
 
     @cached_property
     def operands(self) -> Operands:
@@ -127,8 +133,7 @@ class _Layout:
 
     @cached_property
     def query_register_dims(self) -> int:
-        halves = {"smem": 0, "half": 1, "registers": 2}[self.knobs.query_source]
-        return 16 * (ceil_div(self.operands.head_columns, 16) * halves // 2)
+        return query_register_dims(self.knobs.query_source, self.operands.head_columns)
 
     @cached_property
     def matrix_registers(self) -> int:
@@ -145,18 +150,14 @@ class _Layout:
     @cached_property
     def query_box_rows(self) -> int:
         by_warp = self.knobs.pack_heads or self.variant.variable_lengths
-        return _WARP_ROWS if by_warp else _GROUP_ROWS
+        return WARP_ROWS if by_warp else GROUP_ROWS
 
     @cached_property
     def boxes(self) -> Boxes:
-        """A box of K or V lies within a page. A window may begin at any box."""
-        variant, key_rows = self.variant, self.knobs.key_tile
-        if variant.page_size:
-            key_rows = math.gcd(variant.page_size, 16 if variant.has("window") else key_rows)
         return Boxes(
             Box(self.query_box_rows, self.panel_columns),
-            Box(key_rows, self.panel_columns),
-            Box(_WARP_ROWS, self.out_panel_columns),
+            Box(key_box_rows(self.variant, self.knobs.key_tile), self.panel_columns),
+            Box(WARP_ROWS, self.out_panel_columns),
         )
 
     @cached_property
@@ -253,12 +254,8 @@ class WgmmaFamily(Family[SomeKnobs]):
         needed = layout.matrix_registers + _BOOKKEEPING_REGISTERS + scales
         if needed > (available := layout.register_split[1]):
             return f"needs at least {needed} registers, and a thread can have {available}"
-        # ptxas holds any one wgmma to the registers that a thread is launched with.
-        widest = max(knobs.key_tile, layout.operands.accumulator_columns) // 2
-        launched = REGISTERS_PER_SM // (layout.threads * layout.blocks_per_sm)
-        if widest + _WGMMA_SPARE_REGISTERS > launched:
-            return f"has a product too wide for the {launched} registers that it starts with"
-        return None
+        widest = max(knobs.key_tile, layout.operands.accumulator_columns)
+        return why_product_too_wide(widest, layout.threads * layout.blocks_per_sm)
 
     def spec(self, knobs: SomeKnobs, variant: Variant) -> KernelSpec:
         layout = _Layout(knobs, variant)
@@ -301,8 +298,8 @@ class WgmmaFamily(Family[SomeKnobs]):
             threads=layout.threads,
             smem_bytes=layout.smem_bytes,
             rule=TileRule(
-                warps=knobs.query_tile // _WARP_ROWS,
-                slab_rows=_WARP_ROWS,
+                warps=knobs.query_tile // WARP_ROWS,
+                slab_rows=WARP_ROWS,
                 key_tile=knobs.key_tile,
                 block_ns=layout.block_ns,
                 tile_ns=layout.consumers * (variant.head_dim + variant.value_dim) // 2,
@@ -331,7 +328,7 @@ class WgmmaFamily(Family[SomeKnobs]):
                 stages=stages,
                 query_stages=query_stages,
                 query_source=query_source,
-                ping_pong=ping_pong and query_tile > _GROUP_ROWS,
+                ping_pong=ping_pong and query_tile > GROUP_ROWS,
                 lazy_rescale=True,
                 tile_order="dynamic",
                 l2_group_mb=16 if uneven else 0,
@@ -346,7 +343,7 @@ class WgmmaFamily(Family[SomeKnobs]):
         words = (
             f"{knobs.query_tile}x{knobs.key_tile}",
             f"st{knobs.stages}/{knobs.query_stages}",
-            {"smem": "Qsmem", "half": "Qhalf", "registers": "Qreg"}[knobs.query_source],
+            QUERY_SOURCE_WORDS[knobs.query_source],
             "pp" if knobs.ping_pong else "",
             "" if knobs.lazy_rescale else "eager",
             "packed" if knobs.pack_heads else "",
@@ -366,8 +363,8 @@ class PrefillWgmma(WgmmaFamily[Knobs]):
                 return f"takes head dims in steps of 8 up to {MAX_HEAD_DIM}, not {dim}"
         if variant.kv_dtype:
             return "takes only 16-bit keys and values"
-        if variant.page_size and variant.page_size < _SMALLEST_PAGE:
-            return f"takes pages of {_SMALLEST_PAGE} keys or more"
+        if variant.page_size and variant.page_size < SMALLEST_BOX:
+            return f"takes pages of {SMALLEST_BOX} keys or more"
         if variant.has("bias") and not self.standards(variant, False):
             return "has no room in shared memory for a bias at these head dims"
         return None

@@ -11,14 +11,16 @@ from attntune.backends.families.estimates import (
 )
 from attntune.backends.families.family import SHARED_FEATURES, Family
 from attntune.backends.families.grids import QueueRule, ceil_div, round_up
+from attntune.backends.families.hopper import PANEL_COLUMNS, SMALLEST_BOX
 from attntune.backends.families.operands import CACHE_TYPES, why_not_cache_dims
-from attntune.backends.families.params import LaunchPlan, common_defines
+from attntune.backends.families.params import Boxes, LaunchPlan, common_defines
 from attntune.gpu.archs import ARCHS
+from attntune.gpu.tensor_map import Box
 from attntune.problem import ELEMENT_BYTES, MAX_HEAD_DIM, Problem, Variant
 
-PANEL_COLUMNS = 64
 _BLOCK_TICKS = 16  # as in kernels/serving/plan.cuh
 _SECTOR_BYTES = 32
+MOST_SM_BYTES_PER_NS = 44  # what one SM of an H100 reads at best
 _MOST_DECODE_ROWS = 16  # of one KV head; with no more, the decode family is the faster
 
 Knobs = TypeVar("Knobs")
@@ -27,6 +29,18 @@ Knobs = TypeVar("Knobs")
 def is_wide(variant: Variant) -> bool:
     """Whether it has a head dim that no other kind of family takes."""
     return max(variant.head_dim, variant.value_dim) > MAX_HEAD_DIM
+
+
+def why_no_tma(variant: Variant) -> str | None:
+    """Why the Hopper kernels must load this cache with cp.async."""
+    if variant.kv_dtype or (variant.page_size or SMALLEST_BOX) < SMALLEST_BOX:
+        return f"loads = tma needs 16-bit keys, and pages of {SMALLEST_BOX} or more"
+    return None
+
+
+def key_boxes(rows: int) -> Boxes | None:
+    """Only K and V come by TMA, and not even they if their boxes have no rows."""
+    return Boxes(None, Box(rows, PANEL_COLUMNS), None) if rows else None
 
 
 @dataclass(frozen=True)

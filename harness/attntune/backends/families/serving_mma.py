@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from attntune.backends.base import knob
+from attntune.backends.families.family import QUERY_SOURCE_WORDS
 from attntune.backends.families.grids import QueueRule, round_up
 from attntune.backends.families.params import LaunchPlan
 from attntune.backends.families.serving import CacheLayout, ServingFamily, is_wide
@@ -142,5 +143,5 @@ class ServingMma(ServingFamily[Knobs]):
         )
 
     def summary(self, knobs: Knobs) -> str:
-        source = "Qreg" if knobs.query_source == "registers" else "Qsmem"
+        source = QUERY_SOURCE_WORDS[knobs.query_source]
         return f"serving mma {knobs.query_tile}x{knobs.key_tile} {source} /{knobs.l2_group_mb}"

@@ -1,28 +1,37 @@
 """Any serving step on Hopper: the host's side of kernels/serving_wgmma.cu."""
 
-import math
 from dataclasses import dataclass
 
 from attntune.backends.base import knob
-from attntune.backends.families.grids import QueueRule, ceil_div, round_up
-from attntune.backends.families.params import Boxes, LaunchPlan
-from attntune.backends.families.serving import PANEL_COLUMNS, CacheLayout, ServingFamily
+from attntune.backends.families.family import QUERY_SOURCE_WORDS
+from attntune.backends.families.grids import QueueRule, round_up
+from attntune.backends.families.hopper import (
+    GROUP_ROWS,
+    GROUP_THREADS,
+    key_box_rows,
+    query_register_dims,
+)
+from attntune.backends.families.params import LaunchPlan
+from attntune.backends.families.serving import (
+    MOST_SM_BYTES_PER_NS,
+    CacheLayout,
+    ServingFamily,
+    key_boxes,
+    why_no_tma,
+)
 from attntune.backends.families.wgmma_shapes import HEADER, wgmma_header
 from attntune.gpu.archs import ARCHS
 from attntune.gpu.sources import KernelSpec
-from attntune.gpu.tensor_map import Box
 from attntune.problem import Variant
 
-_GROUP_ROWS, _GROUP_THREADS = 64, 128
 _HEADER_BYTES = 2048  # pieces, plans and barriers, padded to the tiles' alignment
 # (producer, consumer) registers, by the number of consumers. With TMA the producer can spare some.
 _REGISTER_SPLIT, _LEAN_PRODUCER_SPLIT = {2: (56, 224), 3: (56, 152)}, (40, 232)
 # Beside the matrices: the fewest that ever suffice, and what is enough without features and with.
 _FEWEST_REGISTERS, _ENOUGH_REGISTERS, _AMPLE_REGISTERS = 28, 32, 36
 _STANDARD_TILES = {128: (128, 96, 64), 192: (112, 96, 80, 64)}  # query tiles, with their key tiles
-_SMALLEST_BOX = 8  # a box of fewer rows would start inside a swizzle pattern
-# Fitted to an H100: a consumer's picoseconds for a key, and the most that one SM reads.
-_DIM_PS, _SOFTMAX_PS, _SM_BYTES_PER_NS = 12, {2: 2500, 3: 1900}, 44
+# Fitted to an H100: a consumer's picoseconds for a key.
+_DIM_PS, _SOFTMAX_PS = 12, {2: 2500, 3: 1900}
 _PIECE_NS = 2200
 _TMA_NS, _COPIES_NS, _WIDENING_NS = 50, 200, 350  # what loading a block adds to its time
 
@@ -53,12 +62,11 @@ class _Layout(CacheLayout):
 
     @property
     def consumers(self) -> int:
-        return self.knobs.query_tile // _GROUP_ROWS
+        return self.knobs.query_tile // GROUP_ROWS
 
     @property
     def query_register_dims(self) -> int:
-        halves = {"smem": 0, "half": 1, "registers": 2}[self.knobs.query_source]
-        return 16 * (ceil_div(self.variant.head_dim, 16) * halves // 2)
+        return query_register_dims(self.knobs.query_source, self.variant.head_dim)
 
     @property
     def out_columns(self) -> int:
@@ -82,15 +90,7 @@ class _Layout(CacheLayout):
 
     @property
     def key_box_rows(self) -> int:
-        """A box lies within a page. A window may begin at any box."""
-        variant, rows = self.variant, self.knobs.key_tile
-        if self.knobs.loads != "tma":
-            return 0
-        return (
-            math.gcd(variant.page_size, 16 if variant.has("window") else rows)
-            if variant.page_size
-            else rows
-        )
+        return key_box_rows(self.variant, self.knobs.key_tile) if self.knobs.loads == "tma" else 0
 
     @property
     def _unstaged_bytes(self) -> int:
@@ -120,15 +120,15 @@ class ServingWgmma(ServingFamily[Knobs]):
 
     def why_illegal(self, knobs: Knobs, variant: Variant) -> str | None:
         layout = _Layout(variant, knobs)
-        if knobs.loads == "tma" and (variant.kv_dtype or layout.key_box_rows < _SMALLEST_BOX):
-            return f"loads = tma needs 16-bit keys, and pages of {_SMALLEST_BOX} or more"
+        if knobs.loads == "tma" and (reason := why_no_tma(variant)):
+            return reason
         if layout.spare_registers < _FEWEST_REGISTERS:
             return "needs more registers than a consumer thread can have"
         return ARCHS[variant.arch].why_over_limits(layout.smem_bytes, 0)
 
     def standard_knobs(self, variant: Variant, causal: bool) -> list[Knobs]:
         """For each query tile, the most keys that leave registers to spare."""
-        copies = variant.kv_dtype or (variant.page_size or _SMALLEST_BOX) < _SMALLEST_BOX
+        copies = bool(why_no_tma(variant))
         wanted = _ENOUGH_REGISTERS if copies or variant.head_dim > 128 else _FEWEST_REGISTERS
         wanted = (
             _AMPLE_REGISTERS if variant.has("softcap", "alibi", "window", "draft_mask") else wanted
@@ -177,15 +177,15 @@ class ServingWgmma(ServingFamily[Knobs]):
         block_ns = layout.consumers * consumer_ns + (
             _WIDENING_NS if variant.kv_dtype else loading_ns
         )
-        reading_ns = block_bytes // _SM_BYTES_PER_NS + 2 * _WIDENING_NS * bool(variant.kv_dtype)
+        reading_ns = block_bytes // MOST_SM_BYTES_PER_NS + 2 * _WIDENING_NS * bool(variant.kv_dtype)
         return LaunchPlan(
-            threads=(1 + layout.consumers) * _GROUP_THREADS,
+            threads=(1 + layout.consumers) * GROUP_THREADS,
             smem_bytes=layout.smem_bytes,
             rule=QueueRule(
                 query_tile=knobs.query_tile,
                 key_tile=knobs.key_tile,
                 block_ns=block_ns,
-                light_rows=_GROUP_ROWS,
+                light_rows=GROUP_ROWS,
                 light_ns=min(max(consumer_ns + 150, reading_ns), block_ns),
                 block_bytes=block_bytes,
                 piece_ns=_PIECE_NS,
@@ -193,12 +193,10 @@ class ServingWgmma(ServingFamily[Knobs]):
                 l2_group_bytes=knobs.l2_group_mb << 20,
                 blocks_per_sm=1,
             ),
-            boxes=Boxes(None, Box(layout.key_box_rows, PANEL_COLUMNS), None)
-            if layout.key_box_rows
-            else None,
+            boxes=key_boxes(layout.key_box_rows),
         )
 
     def summary(self, knobs: Knobs) -> str:
-        source = {"smem": "Qsmem", "half": "Qhalf", "registers": "Qreg"}[knobs.query_source]
+        source = QUERY_SOURCE_WORDS[knobs.query_source]
         tiles = f"{knobs.query_tile}x{knobs.key_tile}"
         return f"serving {tiles} st{knobs.stages} {source} {knobs.loads}/{knobs.l2_group_mb}"

@@ -1,23 +1,27 @@
 """Latent attention and head dims up to 512 on Hopper: the host's side of kernels/wide_wgmma.cu."""
 
-import math
 from dataclasses import dataclass
 
 from attntune.backends.base import knob
 from attntune.backends.families.grids import QueueRule
-from attntune.backends.families.params import Boxes, LaunchPlan
-from attntune.backends.families.serving import PANEL_COLUMNS, CacheLayout, ServingFamily
+from attntune.backends.families.hopper import key_box_rows
+from attntune.backends.families.params import LaunchPlan
+from attntune.backends.families.serving import (
+    MOST_SM_BYTES_PER_NS,
+    CacheLayout,
+    ServingFamily,
+    key_boxes,
+    why_no_tma,
+)
 from attntune.backends.families.wgmma_shapes import HEADER, wgmma_header
 from attntune.gpu.archs import ARCHS
 from attntune.gpu.sources import KernelSpec
-from attntune.gpu.tensor_map import Box
 from attntune.problem import ELEMENT_BYTES, Variant
 
 _TILE = 64  # rows and keys
 _THREADS, _COLUMN_PARTS = 512, 2
 _HEADER_BYTES = 3072  # pieces, plans, barriers and messages, padded to the tiles' alignment
 _WEIGHT_BYTES = _TILE * _TILE * ELEMENT_BYTES
-_SMALLEST_BOX = 8  # a box of fewer rows would start inside a swizzle pattern
 _MOST_STAGED_BLOCKS = 2
 # (producer, scorer) registers, by the query dims that the scorer holds in them.
 _REGISTER_SPLITS = {192: (56, 136), 256: (56, 136), 320: (40, 152)}
@@ -25,8 +29,8 @@ _REGISTER_SPLITS = {192: (56, 136), 256: (56, 136), 320: (40, 152)}
 # columns take the shared memory that a third latent slot would need.
 _ADDER_REGISTERS = 160
 # For estimates, from the H100's specification and serving_wgmma's fit: the tensor cores'
-# picoseconds for a block and a dim, and the most that one SM reads.
-_DIM_PS, _SM_BYTES_PER_NS = 1300, 44
+# picoseconds for a block and a dim.
+_DIM_PS = 1300
 _PIECE_NS, _WIDENING_NS = 4000, 500
 
 
@@ -54,12 +58,7 @@ class _Layout(CacheLayout):
 
     @property
     def key_box_rows(self) -> int:
-        """A box lies within a page. A window may begin at any box."""
-        variant = self.variant
-        if self.knobs.loads != "tma":
-            return 0
-        rows = 16 if variant.page_size and variant.has("window") else _TILE
-        return math.gcd(variant.page_size or _TILE, rows)
+        return key_box_rows(self.variant, _TILE) if self.knobs.loads == "tma" else 0
 
     @property
     def messages(self) -> int:
@@ -104,8 +103,8 @@ class WideWgmma(ServingFamily[Knobs]):
 
     def why_illegal(self, knobs: Knobs, variant: Variant) -> str | None:
         layout = _Layout(variant, knobs)
-        if knobs.loads == "tma" and (variant.kv_dtype or layout.key_box_rows < _SMALLEST_BOX):
-            return f"loads = tma needs 16-bit keys, and pages of {_SMALLEST_BOX} or more"
+        if knobs.loads == "tma" and (reason := why_no_tma(variant)):
+            return reason
         if knobs.query_register_dims > 256 and (knobs.loads != "tma" or variant.has("draft_mask")):
             return "query_register_dims over 256 needs loads = tma, and no draft_mask"
         if knobs.query_register_dims > variant.value_dim:
@@ -113,7 +112,7 @@ class WideWgmma(ServingFamily[Knobs]):
         return ARCHS[variant.arch].why_over_limits(layout.smem_bytes, 0)
 
     def standard_knobs(self, variant: Variant, causal: bool) -> list[Knobs]:
-        copies = variant.kv_dtype or (variant.page_size or _SMALLEST_BOX) < _SMALLEST_BOX
+        copies = bool(why_no_tma(variant))
         candidates = (
             Knobs(
                 stages=stages,
@@ -152,7 +151,7 @@ class WideWgmma(ServingFamily[Knobs]):
     def plan(self, knobs: Knobs, variant: Variant) -> LaunchPlan:
         layout, dims = _Layout(variant, knobs), variant.head_dim + variant.value_dim
         block_bytes = _TILE * layout.read_bytes
-        block_ns = max(dims * _DIM_PS // 1000, block_bytes // _SM_BYTES_PER_NS)
+        block_ns = max(dims * _DIM_PS // 1000, block_bytes // MOST_SM_BYTES_PER_NS)
         block_ns += _WIDENING_NS * bool(variant.kv_dtype)
         return LaunchPlan(
             threads=_THREADS,
@@ -169,9 +168,7 @@ class WideWgmma(ServingFamily[Knobs]):
                 l2_group_bytes=knobs.l2_group_mb << 20,
                 blocks_per_sm=1,
             ),
-            boxes=Boxes(None, Box(layout.key_box_rows, PANEL_COLUMNS), None)
-            if layout.key_box_rows
-            else None,
+            boxes=key_boxes(layout.key_box_rows),
         )
 
     def summary(self, knobs: Knobs) -> str:
