@@ -285,3 +285,12 @@ def test_the_history_page_shows_one_regime_at_a_time(open_page, tmp_path):
     app = open_page("history", "This problem's times", "Compare any two runs", regime="sustained")
     assert list(table(app, "Driver")["Time (µs)"]) == [16, 16]
     assert all("sustained" in option for option in app.selectbox(key="before").options)
+
+
+def test_dispatch_gives_a_masked_entry_no_rate_and_no_pattern(open_page, tmp_path):
+    masked = samples.problem(seqlen=1024, mask="documents(12)", bias="b,1,1,k")
+    table = samples.table_file([samples.entry(masked, samples.config(masked))])
+    (tmp_path / "dispatch.json").write_text(table.model_dump_json())
+    text = texts(open_page("dispatch"))
+    assert "bf16-b1-s1024-h2-d64-full-mask-bias runs" in text
+    assert "It took 10.00 µs (with the tuned mask" in text and "TFLOP/s" not in text

@@ -33,7 +33,7 @@ from attntune.dispatch.entries import LoadedEntry
 from attntune.dispatch.lookup import Choice
 from attntune.dispatch.table import choose, preferred_for
 from attntune.gpu.device import GpuKind
-from attntune.problem import Problem
+from attntune.problem import COMPILED, Problem
 
 _MATCHES = {
     "exact": ("tuned", "#0B5FA5"),
@@ -62,22 +62,20 @@ def answer(opened: OpenTable, gpu: GpuKind, problem: Problem) -> list[Block]:
     config, source = choice.config, choice.source
     why = "the untuned default, since no tuned shape is close enough to do better"
     if source:
-        shape = "this shape" if choice.match == "exact" else source.entry.problem.label
+        shape = "this shape" if choice.match == "exact" else _shape(source.entry.problem)
         why = f"tuned for {shape}" + f" on the {labels.gpu(source.gpu.name)}" * choice.borrowed
         why += " by a replay" if choice.replayed else " in the shipped table" * is_shipped(source)
-    text = f"{problem.label} runs {labels.config(config)}: {why}."
+    text = f"{_shape(problem)} runs {labels.config(config)}: {why}."
     if preferred := preferred_for(opened.table, problem, gpu):
         others = ", or else ".join(
             f"{labels.config(each.config)} ({each.time_us:,.2f} µs)" for each in preferred
         )
         text = (
-            f"{problem.label} runs {others}, from Python where that backend is installed and can "
-            f"take the call. Other calls, and C++, run {labels.config(config)}: {why}."
+            f"{_shape(problem)} runs {others}, from Python where that backend is installed and "
+            f"can take the call. Other calls, and C++, run {labels.config(config)}: {why}."
         )
     if evidence := own_evidence(choice):
-        # Such an entry stands for a class of lengths, and was timed at lengths of its own.
-        classed = problem.cached or problem.ragged or problem.served_as == "decode"
-        rate = "at the tuned lengths" if classed else labels.rate(problem, evidence.time_us)
+        rate = _rate(problem, evidence.time_us)
         text += f" It took {evidence.time_us:,.2f} µs ({rate}, {evidence.regime} regime)."
     stale = "The kernel sources have changed since it was timed. `attntune tune` renews it."
     key = labels.config_key(config)
@@ -86,6 +84,22 @@ def answer(opened: OpenTable, gpu: GpuKind, problem: Problem) -> list[Block]:
         *map(Note, (*choice.unusable, *[stale] * choice.stale)),
         *([Caption(f"In the name of this {config.family} config, {key}.")] if key else []),
     ]
+
+
+def _shape(problem: Problem) -> str:
+    """An entry serves any mask, bias or dropout, so the values in its key are only stand-ins."""
+    label = problem.label
+    for name, feature in COMPILED.items():
+        if feature.tuned_as and feature.is_on(problem):
+            label = label.replace(feature.tag_of(getattr(problem, name)), name)
+    return label
+
+
+def _rate(problem: Problem, time_us: float) -> str:
+    """An entry that stands for many problems was timed on one whose work it does not record."""
+    if problem.cached or problem.ragged or problem.served_as == "decode":
+        return "at the tuned lengths"
+    return "with the tuned mask" if problem.mask else labels.rate(problem, time_us)
 
 
 def other_sizes(opened: OpenTable, gpu: GpuKind, problem: Problem) -> Iterator[Block]:
@@ -189,7 +203,7 @@ def _entry_table(shown: Sequence[LoadedEntry]) -> Table:
         source = "replayed" if evidence.replayed else "shipped" if is_shipped(loaded) else "yours"
         rows.append(
             (
-                *(entry.problem.label, labels.config(entry.config), evidence.time_us),
+                *(_shape(entry.problem), labels.config(entry.config), evidence.time_us),
                 ", ".join(labels.config(each.config) for each in entry.preferred or ()),
                 *(100 * evidence.noise, 100 * evidence.relative_error, evidence.regime),
                 *(source, f"stale, {fate}" if fate else "current"),
