@@ -25,7 +25,7 @@ def test_each_regime_has_its_own_suite_points_and_headline(catalog):
         ("sample (sustained)", 16),
     }
     both = overview_of(catalog.results).text
-    assert f"{labels.times(2)} over 16-bit forward passes in bursts (1 problem)" in both
+    assert f"{labels.times(2)} on 16-bit forward passes in bursts (1 problem)" in both
     assert "mean speed-up is 1.25" in overview_of(catalog.results, regimes=["sustained"]).text
 
 

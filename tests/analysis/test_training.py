@@ -26,7 +26,7 @@ def test_each_has_its_own_suite_and_backward_stays_out_of_the_headline(catalog):
         " [backward, deterministic]",
         " [dropout]",
     ]
-    assert f"{labels.times(1.414)} over 16-bit forward" in overview_of(catalog.results).text
+    assert f"{labels.times(1.414)} on 16-bit forward" in overview_of(catalog.results).text
     backward = overview_of(catalog.results, facets={"op": ["backward"]})
     assert "mean speed-up is 3.46" in backward.text
 

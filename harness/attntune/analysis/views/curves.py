@@ -51,7 +51,6 @@ def curves(points: list[Point], metric: str = AUTO, along: str = AUTO) -> Iterat
     for op, own in grouped(points, lambda point: point.problem.served_as).items():
         usual = "bandwidth" if op == "decode" else "tflops"
         size = length_axis(own[0].problem) if along == AUTO else along
-        yield Caption(_caption(own))
         yield from _of_op(op, own, METRICS[usual if metric == AUTO else metric], size)
 
 
@@ -64,6 +63,7 @@ def _of_op(op: str, points: list[Point], metric: Metric, along: str) -> Iterator
     points = sorted(points, key=lambda point: (point.problem.head_dim, on_gpu(point)))
     kinds = grouped(points, lambda point: _kind(point, along))
     swept = {k: g for k, g in kinds.items() if len({getattr(p.problem, along) for p in g}) > 1}
+    yield Caption(_caption(points, has_curves=bool(swept)))
     top = 1.1 * max(*map(metric.of, points), *_ceilings(points, metric), 0)
     scale: dict[str, Any] = {"type": "log", "dtick": "D2"} if metric.log else {"range": [0, top]}
     if metric.log:  # all panels share one scale
@@ -96,17 +96,18 @@ def _of_op(op: str, points: list[Point], metric: Metric, along: str) -> Iterator
         yield Chart(f"{op} rows", rows_figure(rows, traces, values))
 
 
-def _caption(points: list[Point]) -> str:
+def _caption(points: list[Point], *, has_curves: bool) -> str:
     op = points[0].problem.served_as
-    uneven = any(point.problem.ragged or point.problem.kv_lens for point in points)
+    joined = has_curves and op != "decode"
+    uneven = has_curves and any(point.problem.ragged or point.problem.kv_lens for point in points)
     peers = [point for point in points if point.contender != labels.OURS]
     copied = any(p.problem.page_size and p.contender in _UNPAGED_PEERS for p in peers)
     dropped = any(p.problem.dropout for p in peers)
     sentences = (
         f"{op.capitalize()}.",
-        "A line joins problems with the same heads, whatever their batch." * (op != "decode"),
+        "A line joins problems with the same heads, whatever their batch." * joined,
         "FLOPs count five products, however many a kernel does." * (op == "backward"),
-        "A ragged or uneven batch stands at its longest sequence." * uneven,
+        "A ragged or uneven batch is plotted at its longest sequence." * uneven,
         "On a paged problem, FA3, cuDNN and FA2 may get an unpaged copy." * copied,
         "The peers draw their own dropout masks, so they were checked without." * dropped,
     )

@@ -82,7 +82,7 @@ def verdict(catalog: Catalog, heads: Sequence[RunHead], rows: Sequence[Row]) -> 
         )
     cells = [cell for row in rows for cell in row.cells]
     if all(cell.verdict in ("no_baseline", "unchecked") for cell in cells):
-        return f"{name}: there is nothing to compare yet, as no problem was timed in two like runs."
+        return f"{name}: there is nothing to compare yet, as no run of a problem was repeated."
     text = f"{name}: nothing is worse than its baseline after {span}."
     if past := sum(row.notable.verdict in REGRESSIONS for row in rows):
         text += f" {counted(past, 'problem')} had a regression earlier."
@@ -132,8 +132,9 @@ def grid(
         return
     yield Chart("verdicts", _grid_figure(heads, rows[:_OPEN_ROWS], chosen, row))
     yield Caption(
-        "Each cell holds a run to the problem's baseline: its time when it was first run, last "
-        f"clearly faster, or accepted. Slower is by over {RUN_MARGIN:.0%} and twice the noise."
+        "Each cell compares a run with the problem's baseline. That is its first time, until a run "
+        "is clearly faster or is accepted. "
+        f"Slower means by over {RUN_MARGIN:.0%} and by over twice the noise."
     )
     if rest := rows[_OPEN_ROWS:]:
         yield Fold(

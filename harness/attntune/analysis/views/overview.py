@@ -63,10 +63,10 @@ _VERDICTS: dict[Comparison, tuple[str, Look]] = {
     "slower": ("slower", Look(RED, "triangle-left")),
 }
 _HOW_TO_READ = (
-    "A dot is a problem, and a click opens it. Its speed-up is the rival's time over attntune's, "
-    "timed side by side; a row gives their geometric mean and number. "
+    "A dot is a problem, and a click opens it. A speed-up compares two times from one race. A row "
+    "is a suite, or one study's problems of one kind, with their geometric mean and their number. "
     "Peers are the other attention libraries. "
-    f"Level is within {RACE_MARGIN:.0%} or twice the noise."
+    f"Level means within {RACE_MARGIN:.0%} or twice the noise."
 )
 _SUSTAINED = " Sustained is under continuous load; the other rows were timed in short bursts."
 
@@ -144,7 +144,7 @@ def verdict(standing: Standing, rival: str) -> str:
     group = min(groups, key=lambda key: (key != "16-bit forward", "sustained" in key, key))
     mean = times(Standing(tuple(groups[group])).speedup)
     burst = " in bursts" * ("sustained" not in group and any("sustained" in key for key in groups))
-    scope = f" over {group} passes{burst} ({counted(len(groups[group]), 'problem')})"
+    scope = f" on {group} passes{burst} ({counted(len(groups[group]), 'problem')})"
     text += f". The mean speed-up is {mean}{scope if len(groups) > 1 else ''}."
     if handed := sum(bool(d.finding.result.library) for d in duels if d.rival != DEFAULT):
         text += f" On {counted(handed, 'problem')} its table now runs the faster library."

@@ -41,8 +41,8 @@ _LOOKS = {
     "xqa": Look(RED, "cross"),
     "fa4": Look(ORANGE, "star"),
     "vllm_fa3": Look(OLIVE, "square"),
-    "flex": Look(RED, "hexagon"),
-    "sdpa_efficient": Look(SKY, "pentagon"),
+    "flex": Look(RED, "x"),
+    "sdpa_efficient": Look(SKY, "hourglass"),
     DEFAULT: Look(GREY, "x"),
     OTHER_SOURCES: Look(GREY, "x"),
 }
