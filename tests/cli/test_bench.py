@@ -21,6 +21,8 @@ ONE = ("bench", "models", "--only", "llama8b-b1-s512")
     [
         (("--config", "key_tiles=128"), "Did you mean 'key_tile'?"),
         (("--config", "key_tile=129"), "key_tile cannot be '129'"),
+        (("--config", "stages=9"), "stages cannot be '9'"),
+        (("--config", "stage=2"), "Did you mean 'stages'?"),
         (("--config", "key_tile"), "has no value"),
         (("--against", "no-such-folder"), "has no decode.cu"),
         (("--only", "lama8b-b1-s512"), "Did you mean 'llama8b-b1-s512'?"),

@@ -2,6 +2,8 @@
 
 import random
 import time
+from collections.abc import Collection
+from difflib import get_close_matches
 from pathlib import Path
 from typing import Annotated
 
@@ -253,7 +255,7 @@ def _parse_knobs(text: str) -> dict[str, str]:
     named = [registry.backend_named(knobs["family"])] if "family" in knobs else []
     named = named or [*registry.FAMILIES.values(), *(u.backend for u in registry.registered())]
     complaints = []
-    for family in named:
+    for family in sorted(named, key=lambda each: _unlikeness(knobs, each.knob_values)):
         try:
             for name in knobs.keys() - {"family"}:
                 family.parse_knob(name, knobs[name])
@@ -262,6 +264,11 @@ def _parse_knobs(text: str) -> dict[str, str]:
     if len(complaints) == len(named):
         raise InputError(f"--config: {complaints[0]}")
     return knobs
+
+
+def _unlikeness(names: Collection[str], known: Collection[str]) -> int:
+    """Least for the family that was most likely meant, whose complaint is the useful one."""
+    return sum((name not in known) + (not get_close_matches(name, known)) for name in names)
 
 
 def _read_tree(folder: Path) -> KernelTree:
