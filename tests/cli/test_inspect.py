@@ -121,3 +121,12 @@ def test_a_slip_gets_its_remedy(capsys, tmp_path, arguments, status, words):
     found, output, error = invoke(capsys, *arguments)
     assert (found, output) == (status, "")
     assert words in error
+
+
+@pytest.mark.parametrize("arguments", ["new-kernel loop", "report --out loop", "new-kernel triton"])
+def test_a_name_that_cannot_work_is_refused(capsys, tmp_path, monkeypatch, arguments):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "loop").symlink_to("loop")
+    status, _, error = invoke(capsys, *arguments.split())
+    assert (status, arguments.split()[-1] in error.splitlines()[-1]) == (2, True)
+    assert not (tmp_path / "triton").exists()

@@ -96,6 +96,8 @@ def test_spellings_of_one_thing_agree(tmp_path, key, spellings):
         ({"mask": '"prefix(9)"', "seqlen": '"1M"'}, "limited to"),
         ({"mask": '"file(missing.npy)"'}, "missing.npy cannot be read"),
         ({"mask": '"file(study.toml)"'}, "no .npy file"),
+        ({"mask": '"file(unclosed.npy)"'}, "is damaged"),
+        ({"mask": '"file(negative.npy)"'}, "is damaged"),
         ({"mask": '"file(floats.npy)"'}, r"holds float64 \(96,\)"),
         ({"mask": '"file(short.npy)"'}, r"broadcast to \(3, 2, 96, 96\)"),
         ({"mask": '"file(nothing.npy)"'}, "leaves no query any key"),
@@ -106,6 +108,9 @@ def test_spellings_of_one_thing_agree(tmp_path, key, spellings):
 def test_mistakes_are_named(tmp_path, keys, complaint):
     for name, saved in (("floats", np.ones(96)), ("short", np.ones(95, bool)), ("nothing", False)):
         np.save(tmp_path / name, saved)
+    whole = (tmp_path / "short.npy").read_bytes()
+    for name, shape in (("unclosed", b"(95,    "), ("negative", b"(-950,)}")):
+        (tmp_path / f"{name}.npy").write_bytes(whole.replace(b"(95,), }", shape))
     with pytest.raises(InputError, match=complaint):
         problems(tmp_path, **keys)
 

@@ -1,5 +1,6 @@
 """The `attntune` command. Each command imports what it needs, so that all start quickly."""
 
+import errno
 import io
 import logging
 import sys
@@ -115,6 +116,11 @@ def main(arguments: list[str] | None = None) -> None:
         sys.exit(error.exit_status)
     except OSError as error:
         say(f"Error: {error}. Check the path, its permissions and the free space.")
+        sys.exit(InputError.exit_status)
+    except RuntimeError as error:
+        if getattr(error.__context__, "errno", None) != errno.ELOOP:  # pathlib's, before 3.13
+            raise
+        say(f"Error: {error}. Check the path.")
         sys.exit(InputError.exit_status)
     except ModuleNotFoundError as error:
         say(f"Error: {error}. Install attntune again, with its dependencies.")

@@ -13,6 +13,7 @@ from attntune.errors import InputError, suggestion
 
 _LANGUAGES = ("cuda", "triton")
 _PLACEHOLDER = "my_kernel"
+_IMPORTED = ("attntune", "triton")  # a file of such a name would import itself
 
 
 def new_kernel(
@@ -31,7 +32,7 @@ def new_kernel(
         raise InputError(
             f"{kernel!r} cannot name a kernel. Use letters, digits and _, a letter first."
         )
-    if kernel in registry.RESERVED:
+    if kernel in (*registry.RESERVED, *_IMPORTED):
         raise InputError(f"The name {kernel!r} is taken. Choose another.")
     sources = [path for path in sorted((paths.EXAMPLES / language).iterdir()) if path.is_file()]
     files = {folder / path.name.replace(_PLACEHOLDER, kernel): path for path in sources}

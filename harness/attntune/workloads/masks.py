@@ -14,6 +14,7 @@ import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from pathlib import Path
+from tokenize import TokenError
 from types import SimpleNamespace
 from typing import Any, ClassVar
 
@@ -228,8 +229,10 @@ class File(Pattern):
             kept = np.lib.format.open_memmap(path, mode="r")
         except OSError as error:
             raise InputError(f"{path} cannot be read: {error.strerror}.") from None
-        except (ValueError, EOFError):
-            raise InputError(f"{path} is no .npy file. Write it with numpy.save.") from None
+        except (ValueError, EOFError, OverflowError, TokenError):
+            raise InputError(
+                f"{path} is no .npy file of booleans, or is damaged. Write it with numpy.save."
+            ) from None
         self.shape = (1,) * (4 - kept.ndim) + kept.shape
         scores = (p.batch, p.heads, p.seqlen, p.kv_len)
         sizes = zip(self.shape, scores, strict=False)
