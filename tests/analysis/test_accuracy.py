@@ -57,7 +57,7 @@ def test_a_quantized_problem_has_its_own_suite_filter_roof_and_history(catalog):
     assert [suite.label for suite in selection.suites] == ["sample", "sample [bf16 as int8]"]
     assert selection.facet_values("dtype") == ["bf16", "bf16 as int8"]
     page = overview_of(catalog.results)
-    assert "1.000\N{MULTIPLICATION SIGN} over 16-bit forward" in page.text
+    assert "1.000\N{MULTIPLICATION SIGN} on 16-bit forward" in page.text
     assert "On 1 problem it computes in 8 bits and the peers in 16" in page.text
     assert ["over 16-bit peers" in row for row in page.rows()] == [False, True]
     plain, _, rounded, peer = (roof_of(point) for point in points_of(*selection.suites))

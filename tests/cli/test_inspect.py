@@ -130,3 +130,9 @@ def test_a_name_that_cannot_work_is_refused(capsys, tmp_path, monkeypatch, argum
     status, _, error = invoke(capsys, *arguments.split())
     assert (status, arguments.split()[-1] in error.splitlines()[-1]) == (2, True)
     assert not (tmp_path / "triton").exists()
+
+
+def test_check_shows_the_shape_once(capsys, tmp_path):
+    for name in ("", 'name = "mine"\n'):
+        output = invoke(capsys, "check", samples.write_study(tmp_path, WORKLOAD + name))[1]
+        assert output.splitlines()[3].count("-d64-") == 1

@@ -5,10 +5,12 @@ import pytest
 
 import attntune
 from attntune import paths
+from attntune.cli.tune import _show_run
 from attntune.dispatch.schema import read_table_file
 from attntune.measure.replay import open_recording
 from attntune.store.folder import read_runs
 from attntune.workloads.study import load_study
+from tests.support import folders, samples
 from tests.support.cli import invoke
 from tests.support.samples import write_study
 
@@ -69,6 +71,12 @@ def test_a_recording_outlives_its_kernels_and_a_replay_is_no_recording(capsys, t
     assert "more budget cannot help" in output
     assert output.startswith("[red]x: REPLAYED")
     assert open_recording(load_study(study), tmp_path).replay_of == name
+
+
+def test_a_blank_gain_is_explained(capsys):
+    problems = [folders.tuned(folders.SHORT, 10, 12), folders.benched(folders.LONG, 10)]
+    _show_run(samples.run(problems), [])
+    assert "The run has no time for the default of 1 problem." in capsys.readouterr().out
 
 
 def test_a_study_without_a_recording_exits_3(capsys, tmp_path):

@@ -95,6 +95,9 @@ def _show_study(study: Study, arch: str, spaces: list[tuple[Case, Space]]) -> No
         headers.append(">Max error")
         for (case, _), row in zip(spaces, rows, strict=True):
             row.append(labels.exact_error(case.max_error) if case.max_error else "-")
+    if all(name == shape for name, shape, *_ in rows):
+        for row in (headers, *rows):
+            del row[1]
     show_table(headers, rows)
     users: dict[str, list[str]] = {}
     for case, space in spaces:

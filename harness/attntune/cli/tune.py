@@ -10,6 +10,7 @@ import typer
 
 from attntune import paths
 from attntune.analysis.compare import fastest_peer
+from attntune.analysis.labels import counted
 from attntune.backends import registry
 from attntune.backends.space import load_checked_study
 from attntune.cli.options import (
@@ -156,6 +157,9 @@ def _show_run(run: Run, tried: Iterable[Trial]) -> None:
     over_cap = failures.pop("over max_error", 0)
     causes = ", ".join(f"{count:,} {outcome}" for outcome, count in failures.most_common())
     show(f"Gain is over the untuned default. Failed candidates: {causes or 'none'}.")
+    if blank := sum(result.winner is not None and not _gain(result) for result in run.problems):
+        source = "The recording" if run.replayed else "The run"
+        show(f"{source} has no time for the default of {counted(blank, 'problem')}.")
     if any(caps.values()):
         show(f"Candidates over max_error: {over_cap:,}. The default can be one of them.")
     for sentence in _why_it_stopped(run):

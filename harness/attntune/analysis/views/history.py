@@ -82,7 +82,7 @@ def verdict(catalog: Catalog, heads: Sequence[RunHead], rows: Sequence[Row]) -> 
         )
     cells = [cell for row in rows for cell in row.cells]
     if all(cell.verdict in ("no_baseline", "unchecked") for cell in cells):
-        return f"{name}: there is nothing to compare yet, as no run of a problem was repeated."
+        return f"{name}: there is nothing to compare yet, as no kind of run has been repeated."
     text = f"{name}: nothing is worse than its baseline after {span}."
     if past := sum(row.notable.verdict in REGRESSIONS for row in rows):
         text += f" {counted(past, 'problem')} had a regression earlier."
