@@ -1,10 +1,12 @@
 """The batches that a server or a trainer makes, and the sample that stands for them."""
 
 import itertools
+from dataclasses import replace
 
 import numpy as np
 import pytest
 
+from attntune.measure.footprint import required_bytes
 from attntune.workloads import batching
 from attntune.workloads.batching import Limits
 from attntune.workloads.steps import Step, StepSample
@@ -62,6 +64,16 @@ def test_a_sample_keeps_a_time_that_its_costs_do_not_know():
         assert len(kept) == 32 and {step.decodes for step, _ in kept} == {True, False}
         estimates.append(sum(weight * time(step) for step, weight in kept))
     assert np.mean(estimates) == pytest.approx(2 * sum(map(time, steps)), 0.05)
+
+
+def test_a_long_context_under_a_window_needs_memory_only_for_the_window():
+    layer = replace(LAYER, window=(127, 0))
+    q_lens, kv_lens = np.ones(8, int), np.array([*range(120_001, 120_007), 90, 0])
+    kept = Step(layer, q_lens, kv_lens).problem
+    whole = replace(kept, kv_lens=tuple(kv_lens.tolist()))
+    assert (kept.key, kept.flops, kept.read_bytes) == (whole.key, whole.flops, whole.read_bytes)
+    assert kept.kv_len == 120_006 and Step.of(kept).problem == kept
+    assert required_bytes(kept, 50 << 20) < 1 << 30 < 80 << 30 < required_bytes(whole, 50 << 20)
 
 
 def test_a_rare_layer_is_not_merged_away():

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 from numpy.typing import NDArray
 
-from attntune.problem import MAX_DECODE_TOKENS, Problem, Sizes, entry_sizes, size_class
+from attntune.problem import MAX_DECODE_TOKENS, PAGE_SIZES, Problem, Sizes, entry_sizes, size_class
 
 MAX_STEPS = 32  # in a study, which a tune then searches all together
 # A decode's sizes recur exactly and a mixed step's do not, so a decode is more worth a place.
@@ -68,15 +68,24 @@ class Step:
             seqlen=seqlen,
             kv_len=kv_len,
             seqlens=None if is_dense else tuple(self.q_lens.tolist()),
-            kv_lens=tuple(self.kv_lens.tolist()),
+            kv_lens=tuple(self._kept_kv_lens.tolist()),
         )
+
+    @property
+    def _kept_kv_lens(self) -> Lengths:
+        """Without the pages before a window, which a server has freed and no kernel reads.
+
+        A tune allocates every page of a problem, and many copies of one that reads little.
+        """
+        unseen = np.maximum(self.kv_lens - self.q_lens - self.layer.sides[0], 0)
+        return self.kv_lens - unseen // PAGE_SIZES[-1] * PAGE_SIZES[-1]
 
     @property
     def name(self) -> str:
         """With the batch, its tokens, and the mean context or else the longest sequence."""
         batch, longest, _, tokens = self.sizes
         mixed = self.layer.cached and self.q_lens.min() <= MAX_DECODE_TOKENS
-        context = self.kv_lens.sum() // max(np.count_nonzero(self.kv_lens), 1)
+        context = self._kept_kv_lens.sum() // max(np.count_nonzero(self.kv_lens), 1)
         words = (
             "decode" if self.decodes else "mixed" if mixed else "prefill",
             f"b{batch}" + (f"-t{tokens}" if tokens != batch else ""),
