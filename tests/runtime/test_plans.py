@@ -3,6 +3,7 @@
 import gc
 import random
 import weakref
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -11,12 +12,14 @@ import attntune
 from attntune import paths
 from attntune.backends import registry
 from attntune.backends.families.launch import ForwardLauncher
+from attntune.backends.space import space_of
 from attntune.dispatch import shortlist
 from attntune.dispatch.table import candidates_for, choose, shipped_table
 from attntune.gpu import cache, kernel, loader
 from attntune.gpu.memory import Array, View, dense_strides
 from attntune.gpu.nvrtc import Build
 from attntune.runtime import plans, signature
+from attntune.workloads.study import Case
 from tests.support import gpu, oracle, samples
 
 
@@ -86,6 +89,26 @@ def test_a_first_call_compiles_a_few_kernels_and_no_later_size_compiles(compiled
     for _ in range(500):
         call()
     assert compiled == first
+
+
+@pytest.mark.loads_variant
+def test_uneven_drafts_compile_nothing_after_even_ones(compiled):
+    sizes = {"batch": 8, "seqlen": 4, "kv_len": 1024, "tokens": 20, "page_size": 16}
+    uneven = samples.problem(heads=32, kv_heads=8, head_dim=128, causal=True, **sizes)
+    # So many kernels that none is offered to another model just for being the user's.
+    configs = space_of(Case("", 1, uneven), "sm_90").configs[::40][: shortlist.KERNELS + 1]
+    tuned = (replace(uneven, tokens=20 + n) for n in range(len(configs)))
+    table = samples.table(list(map(samples.entry, tuned, configs)))
+    pages, page_table = tensor(9999, 16, 8, 128), tensor(8, 64, dtype="int32")
+    options = {"cu_seqlens_q": tensor(9, dtype="int32"), "max_seqlen_q": 4, "table": table}
+    counts = []
+    for tokens in (32, 20):
+        q, lengths = tensor(tokens, 32, 128), tensor(8, dtype="int32")
+        out = Array(None, q.view._replace(address=1 << 44))
+        attntune.paged_attention(q, pages, pages, page_table, lengths, out=out, **options)
+        counts.append(len(compiled))
+    assert [plan.choice.match for plan in table._plans.values()][1] == "exact"
+    assert counts[0] == counts[1]
 
 
 @pytest.mark.loads_variant

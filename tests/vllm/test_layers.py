@@ -1,5 +1,7 @@
 """Steps through vLLM's own attention layers, with metadata as its model runner builds it."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
@@ -18,11 +20,15 @@ from vllm.v1.attention.backend import CommonAttentionMetadata
 from vllm.v1.attention.backends import registry
 from vllm.v1.kv_cache_interface import AttentionSpec
 
+from attntune.backends.space import space_of
+from attntune.dispatch import shortlist
 from attntune.dispatch.resolve import resolve_table
 from attntune.gpu import cache
-from attntune.integrations.vllm import register
+from attntune.gpu.device import open_device
+from attntune.integrations.vllm import metadata, register
 from attntune.integrations.vllm.backend import AttntuneBackend
-from tests.support import oracle
+from attntune.workloads.study import Case
+from tests.support import oracle, samples
 from tests.support.pytorch import host, ints, randn, torch_device  # noqa: F401
 
 DIM, PAGE, PAGES_EACH, MAX_BATCH = 64, 16, 6, 4
@@ -126,6 +132,22 @@ def test_no_step_compiles(config, monkeypatch):
     served.step([5, 20], [70, 85], causal=False)
 
 
+def test_a_kernel_that_was_tuned_for_uneven_drafts_is_loaded_at_start_up(config, monkeypatch):
+    layer = Served(config).layer.impl.as_problem(torch.bfloat16, PAGE, causal=True)
+    drafts = replace(layer, batch=3, seqlen=4, kv_len=64, tokens=7)
+    kind = open_device(0).kind
+    # So many kernels that none is offered to another model just for being the user's.
+    configs = space_of(Case("", 1, drafts), kind.arch).configs[::200][: shortlist.KERNELS + 1]
+    tuned = (replace(drafts, kv_len=64 << n) for n in range(len(configs)))
+    table, loaded = samples.table(list(map(samples.entry, tuned, configs)), kind), []
+    monkeypatch.setattr(metadata, "resolve_table", lambda _: table)
+    monkeypatch.setattr(metadata, "load_kernels", lambda _, options: loaded.extend(options))
+    config.compilation_config.static_forward_context.clear()
+    Served(config)
+    variant = drafts.variant(kind.arch)
+    assert set(configs) <= {option.config for option, own in loaded if own == variant}
+
+
 def test_the_profiling_run_has_no_metadata(config):
     served = Served(config)
     with set_forward_context(None, config):
@@ -133,13 +155,21 @@ def test_the_profiling_run_has_no_metadata(config):
     assert not out.any()
 
 
-@pytest.mark.parametrize("mode", ["FULL_AND_PIECEWISE", "FULL"])
-def test_a_replayed_graph_is_right_and_is_recorded_as_it_was_captured(config, recorded, mode):
+@pytest.mark.parametrize(
+    ("mode", "captured", "replayed"),
+    [
+        ("FULL_AND_PIECEWISE", [1, 1, 1, 1], [1, 1, 1, 0]),
+        ("FULL_AND_PIECEWISE", [4, 2, 1, 1], [1, 3, 2, 0]),  # drafts of varying lengths
+        ("FULL", [6, 6, 6, 6], [1, 17, 3, 0]),
+    ],
+)
+def test_a_replayed_graph_is_right_and_is_recorded_as_it_was_captured(
+    config, recorded, mode, captured, replayed
+):
     config.compilation_config.cudagraph_mode = CUDAGraphMode[mode]
-    served, tokens = Served(config), 24 if mode == "FULL" else 4
-    graph = served.capture([tokens // 4] * 4)
+    served = Served(config)
+    graph = served.capture(captured)
     served.step([40, 17, 20], [40, 17, 20])
-    replayed = [1, 20, 3, 0] if mode == "FULL" else [1, 1, 1, 0]
     kv_lens = np.add(replayed, [40, 17, 20, 0]).tolist()
     served.step(replayed, kv_lens, graph=graph)
 

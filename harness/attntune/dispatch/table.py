@@ -68,7 +68,7 @@ class DispatchTable:
         self._own_gpus = [part.gpu for part in contents.gpus]
         self._candidates: dict[tuple[object, ...], Candidates] = {}
         self._compiled: set[tuple[object, ...]] = set()  # those candidates that have no slow kernel
-        self._loaded: set[tuple[Device, int]] = set()  # the candidates whose kernels are, by id
+        self._loaded: set[tuple[object, ...]] = set()  # those whose kernels are on a device
         # The runtime keeps its plans and prepared calls here, so they are freed with the table.
         self._plans: OrderedDict[object, Any] = OrderedDict()
         self._calls: OrderedDict[object, Any] = OrderedDict()
@@ -268,13 +268,23 @@ def compile_variant(table: DispatchTable, problem: Problem, gpu: GpuKind) -> Can
     return table._candidates[index]
 
 
+def even_and_uneven(problem: Problem) -> list[Problem]:
+    """A ragged decode has the dense one's candidates only while its sequences are equally long."""
+    if not (problem.ragged and problem.served_as == "decode"):
+        return [problem]
+    _, queries, keys, _ = problem.sizes
+    return [problem.resized((batch, queries, keys, queries)) for batch in (1, 2)]
+
+
 def load_variant(table: DispatchTable, problem: Problem, device: Device) -> None:
     """Loads every kernel that another size of the problem could get, so none compiles later."""
-    candidates = compile_variant(table, problem, device.kind)
-    if not table._strict and (device, id(candidates)) not in table._loaded:
+    loaded = (device, id(compile_variant(table, problem, device.kind)), problem.ragged)
+    if not table._strict and loaded not in table._loaded:
         variant = problem.variant(device.kind.arch)
-        load_kernels(device, [(option, variant) for option in candidates.options])
-        table._loaded.add((device, id(candidates)))
+        for form in even_and_uneven(problem):
+            options = compile_variant(table, form, device.kind).options
+            load_kernels(device, [(option, variant) for option in options])
+        table._loaded.add(loaded)
 
 
 def size_class_in(table: DispatchTable, sizes: Sizes, keys_are_hinted: bool) -> Sizes:

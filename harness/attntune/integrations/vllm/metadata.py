@@ -17,7 +17,7 @@ from vllm.v1.attention.backend import (
 
 from attntune.dispatch.loading import load_helpers, load_kernels
 from attntune.dispatch.resolve import resolve_table
-from attntune.dispatch.table import DispatchTable, candidates_for
+from attntune.dispatch.table import DispatchTable, candidates_for, even_and_uneven
 from attntune.errors import InputError
 from attntune.gpu.device import current_ordinal, open_device
 from attntune.integrations.vllm import log
@@ -93,7 +93,8 @@ class AttntuneMetadataBuilder(AttentionMetadataBuilder):  # type: ignore[misc]
         options = [
             (option, call.variant(gpu.kind.arch))
             for call in calls
-            for option in candidates_for(self._table, call, gpu.kind).options
+            for form in even_and_uneven(call)
+            for option in candidates_for(self._table, form, gpu.kind).options
         ]
         load_kernels(gpu, options)
         load_helpers(gpu, compiling=True)
@@ -153,12 +154,22 @@ class AttntuneMetadataBuilder(AttentionMetadataBuilder):  # type: ignore[misc]
             kv_lens = _context_lengths(common, batch) * (q_lens > 0)
             if kv_lens.max(initial=0) <= MAX_DECODE_TOKENS:  # vLLM is warming up
                 return
-            if is_uniform := tokens == batch * common.max_query_len:
-                q_lens = np.full(batch, common.max_query_len)  # a graph's padding has no keys
-            if is_uniform or self._graphs_take_any_mix:
-                hints = self._graph_hints.get((batch, tokens), hints)
+            q_lens = _with_padding(q_lens, tokens)
+            captured = self._graph_hints.get((batch, tokens), hints)
+            if common.max_query_len <= captured[0]:  # the step replays that graph
+                hints = captured
         for layer, count in self._problems[common.causal].items() if q_lens.any() else ():
             self._recorder.count_step(Step(layer, q_lens, kv_lens, hints), count)
+
+
+def _with_padding(q_lens: Lengths, tokens: int) -> Lengths:
+    """A graph's call has all the tokens that it was captured with. Its empty requests share the
+    unused ones, so that the recorded step has the call's table key.
+    """
+    padded, empty = q_lens.copy(), np.flatnonzero(q_lens == 0)
+    if len(empty):
+        padded[empty] = (max(tokens - q_lens.sum(), 0) + np.arange(len(empty))) // len(empty)
+    return padded
 
 
 def _context_lengths(common: Any, batch: int) -> Lengths:
