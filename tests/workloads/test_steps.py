@@ -76,6 +76,12 @@ def test_a_long_context_under_a_window_needs_memory_only_for_the_window():
     assert required_bytes(kept, 50 << 20) < 1 << 30 < 80 << 30 < required_bytes(whole, 50 << 20)
 
 
+def test_a_step_under_a_two_sided_window_costs_the_same_when_it_is_read_back():
+    layer = replace(LAYER, causal=False, window=(63, 63))
+    step = Step(layer, np.full(256, 40), np.arange(3000, 3256))
+    assert Step.of(step.problem).cost == step.cost
+
+
 def test_a_rare_layer_is_not_merged_away():
     sample = StepSample(0)
     windowed = problem(seqlen=1, causal=True, page_size=16, window=(9, 0))

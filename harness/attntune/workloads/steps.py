@@ -41,12 +41,17 @@ class Step:
         seqlen, kv_len = max(int(q_lens.max()), hints[0]), max(int(kv_lens.max()), hints[1])
         self.sizes: Sizes = (len(q_lens), seqlen, kv_len, int(q_lens.sum()))
 
-        reach = sum(layer.sides) + 1
+        reach = self._reach
         keys = int(np.minimum(kv_lens, q_lens + reach).sum())
         pairs = int(q_lens @ np.minimum(kv_lens - (q_lens // 2) * layer.causal, reach))
         dims = layer.head_dim + layer.value_dim
         key_bytes = layer.kv_heads * dims * layer.kv_element_bytes
         self.cost = rough_cost(keys * key_bytes, 2 * layer.heads * dims * max(pairs, 0))
+
+    @property
+    def _reach(self) -> int:
+        """How many keys a query sees at most."""
+        return sum(self.layer.sides) + 1
 
     @staticmethod
     def of(problem: Problem) -> "Step":
@@ -77,7 +82,7 @@ class Step:
 
         A tune allocates every page of a problem, and many copies of one that reads little.
         """
-        unseen = np.maximum(self.kv_lens - self.q_lens - self.layer.sides[0], 0)
+        unseen = np.maximum(self.kv_lens - self.q_lens - self._reach, 0)
         return self.kv_lens - unseen // PAGE_SIZES[-1] * PAGE_SIZES[-1]
 
     @property
