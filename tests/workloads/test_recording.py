@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from attntune.errors import InputError
-from attntune.workloads import recorded_study, recording
+from attntune.workloads import recorded_study, recording, writing
 from attntune.workloads.recording import RECORD_VARIABLE, Recorder, active_recorder
 from attntune.workloads.steps import MAX_STEPS, Step
 from attntune.workloads.study import load_study
@@ -57,6 +57,19 @@ def test_counts_add_up_over_programs_and_over_calls_that_share_a_key(tmp_path):
     record(tmp_path / "s.toml", {short: 1, long: 2, problem(kv_len=0): 1})
     record(tmp_path / "s.toml", {short: 4, problem(): 1})
     assert weights(tmp_path / "s.toml") == {short.key: 7, problem(): 1}
+
+
+def test_workloads_of_an_earlier_release_that_now_share_a_key_keep_their_calls(tmp_path):
+    dense = problem(op="decode", batch=2, seqlen=1, kv_len=600)
+    ragged = problem(op="decode", batch=2, seqlen=1, kv_len=600, seqlens=(1, 1))
+    workloads = (
+        writing.workload({"weight": weight} | writing.workload_keys(called))
+        for called, weight in ((dense, 50), (ragged, 7))
+    )
+    text = recorded_study._with_checksum("\n".join(("schema_version = 1\n", *workloads)))
+    (tmp_path / "s.toml").write_text(text)
+    record(tmp_path / "s.toml", {problem(): 1})
+    assert weights(tmp_path / "s.toml") == {dense.key: 57, problem(): 1}
 
 
 def test_steps_add_up_over_programs_and_stay_a_few_dozen(tmp_path):

@@ -53,7 +53,8 @@ class RecordedStudy:
                 steps.append((self._steps.get(body) or Step.of(self._parsed(body)), float(weight)))
             else:
                 key = self._keys.get(body) or self._parsed(body).key
-                weights[key], bodies[key] = int(weight), body
+                weights[key] += int(weight)
+                bodies.setdefault(key, body)
         for problem, count in calls.items():
             key = (workload := as_workload(problem)).key
             if count > weights[key]:
