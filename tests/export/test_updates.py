@@ -12,6 +12,7 @@ from attntune.dispatch.schema import read_table_file
 from attntune.dispatch.table import choose, shipped_table
 from attntune.errors import NoSafeConfigError
 from attntune.export.table import current_table, table_as_of, update_table
+from attntune.export.table_text import write_table
 from attntune.store import folder as store
 from attntune.store.catalog import Catalog
 from attntune.store.folder import RunFolder, read_runs
@@ -166,6 +167,33 @@ def test_a_rollback_lasts_until_its_problem_is_tuned_again(tmp_path, capsys, has
     tune_now("again", result(P, C))
     assert held(tmp_path) == {P: C, Q: C}
     assert [e.config for e in table_as_of(tmp_path, unrelated).entries] == [A, C]
+
+
+def test_a_rollback_outlasts_a_stop_just_after_the_table_is_written(tmp_path, capsys):
+    tune(tmp_path, 0, result(P, A))
+    tune(tmp_path, 1, result(P, B))
+    shutil.copy(export(capsys, tmp_path, "--as-of", "day0"), paths.table_in(tmp_path))
+
+    def write_and_stop(*arguments):
+        write_table(*arguments)
+        raise KeyboardInterrupt
+
+    stopping = mock.patch("attntune.export.table.write_table", write_and_stop)
+    with stopping, pytest.raises(KeyboardInterrupt):
+        tune(tmp_path, 2, result(Q, B))
+    last = tune(tmp_path, 3, result(Q, C))[0].read()
+    assert [e.config for e in table_as_of(tmp_path, last).entries] == [A, C]
+
+
+def test_a_run_that_is_resumed_after_a_rollback_comes_after_it(tmp_path, capsys):
+    tune(tmp_path, 0, result(P, A))
+    tune(tmp_path, 1, result(P, B))
+    folder, _ = tune(tmp_path, 2, result(Q, C), status="interrupted", finished_at=None)
+    shutil.copy(export(capsys, tmp_path, "--as-of", "day0"), paths.table_in(tmp_path))
+    ended = {"status": "complete", "finished_at": samples.EPOCH + timedelta(days=3)}
+    folder.write(folder.read().model_copy(update=ended))
+    update_table(tmp_path)
+    assert [e.config for e in table_as_of(tmp_path, folder.read()).entries] == [A, C]
 
 
 def test_a_rollback_brings_no_failed_config_back(tmp_path, capsys):

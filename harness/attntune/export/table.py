@@ -55,7 +55,10 @@ def update_table(results: Path) -> list[str]:
     """
     with filelock.FileLock(results / "dispatch.lock"):
         before, history = stored_table(results), History.read(results)
+        unchanged = history.model_copy(deep=True)
         after = _with_new_runs(results, before, history)
+        if history.rollbacks != unchanged.rollbacks:  # the new table no longer shows the rollback
+            unchanged.model_copy(update={"rollbacks": history.rollbacks}).write(results)
         # In this order, a crash in between only has the same runs applied again.
         write_table(paths.table_in(results), after)
         history.write(results)
@@ -110,15 +113,14 @@ def _with_new_runs(results: Path, table: TableFile, history: History) -> TableFi
     """The table with the new runs applied. It reads only those, and adds them to `history`."""
     path, seen = paths.table_in(results), {run.id: run for run in history.runs}
     folders, arrivals = _new_runs(results, seen, everything=not path.exists())
-    rolled_back_to = table.provenance and table.provenance.as_of
-    undone = list(seen)
     history.add(arrivals, now())
-    if rolled_back_to and not seen:  # with no history, the file's date tells which runs it undid
+    undone = []
+    if rolled_back_to := table.provenance and table.provenance.as_of:
+        # With no history, the file's date tells which runs it undid.
         copied_at = datetime.fromtimestamp(path.stat().st_ctime, UTC)
-        undone = [run.id for run in history.runs if run.ended_at <= copied_at]
-        seen = {run.id: run for run in history.runs if run.id in undone}
-    if rolled_back_to and undone:
-        history.rollbacks.append(Rollback(to=rolled_back_to, after=undone[-1]))
+        earlier = seen.values() or (run for run in history.runs if run.ended_at <= copied_at)
+        if undone := [run.id for run in earlier if run.unfinished_bytes is None]:
+            history.rollbacks.append(Rollback(to=rolled_back_to, after=undone[-1]))
 
     builder = TableBuilder((*table.gpus, *history.failures), history.ranks())
     new = {run.id for run in arrivals}
@@ -129,7 +131,7 @@ def _with_new_runs(results: Path, table: TableFile, history: History) -> TableFi
             _log.warning("Skipped a run: %s", error)
             history.runs = [each for each in history.runs if each.id != run_id]
             continue
-        if not (rolled_back_to and run_id in seen and seen[run_id].unfinished_bytes is None):
+        if run_id not in undone:
             builder.add_winners(run)
         if run_id in new:
             builder.add_checks(folders[run_id], run)
