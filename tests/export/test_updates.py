@@ -253,6 +253,16 @@ def test_a_run_is_applied_when_it_finishes_and_then_never_read_again(tmp_path):
     assert read.call_args_list == [mock.call(newest)]
 
 
+def test_a_run_that_another_update_took_in_counts_again_when_it_is_resumed(tmp_path):
+    folder = folders.write(tmp_path, [result(P, A)])
+    (folder.path / store.TABLE_PENDING).touch()  # its own update failed
+    tune(tmp_path, 1, result(NEAR_P, B))
+    problems, ended = (result(P, A), result(Q, C)), samples.EPOCH + timedelta(days=2)
+    folder.write(folder.read().model_copy(update={"problems": problems, "finished_at": ended}))
+    update_table(tmp_path)
+    assert held(tmp_path) == {P: A, NEAR_P: B, Q: C}
+
+
 def test_a_deleted_table_is_rebuilt_and_a_damaged_history_costs_a_warning(tmp_path, caplog):
     tune(tmp_path, 0, result(P, A), result(Q, A))
     tune(tmp_path, 1, result(P, B))

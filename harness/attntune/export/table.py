@@ -27,7 +27,7 @@ from attntune.export.builder import TableBuilder
 from attntune.export.caps import lifted_cap_notes
 from attntune.export.table_text import write_table
 from attntune.store.catalog import FileVersion, read_head
-from attntune.store.folder import RUN_FILE, RunFolder, now
+from attntune.store.folder import RUN_FILE, TABLE_PENDING, RunFolder, now
 from attntune.store.history import History, Rollback, SeenRun
 from attntune.store.records import Run
 
@@ -152,7 +152,8 @@ def _new_runs(
     folders, arrivals = {}, {}
     for folder in _run_folders(results):
         known = seen.get(folder.path.name)
-        if known and known.unfinished_bytes is None and not everything:
+        pending = (folder.path / TABLE_PENDING).exists()  # it can be resumed, and so end again
+        if known and known.unfinished_bytes is None and not (everything or pending):
             continue
         try:
             size_bytes = folder.size_bytes()
@@ -165,7 +166,8 @@ def _new_runs(
             _log.warning("Skipped a run: %s", head)
             continue
         run_id, finished = head.info.id, head.info.status == "complete"
-        if run_id not in seen or seen[run_id].unfinished_bytes is not None:
+        resumed = pending and known and known.ended_at != head.ended_at
+        if resumed or run_id not in seen or seen[run_id].unfinished_bytes is not None:
             unfinished_bytes = None if finished else size_bytes
             arrivals[run_id] = SeenRun(
                 id=run_id, ended_at=head.ended_at, unfinished_bytes=unfinished_bytes

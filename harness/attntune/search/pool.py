@@ -20,10 +20,10 @@ from attntune.export.table import update_table
 from attntune.measure.runner import GpuLostError, OutOfTimeError, Runner
 from attntune.measure.worker import WorkerCrashedError, WorkerTimeoutError
 from attntune.search.options import Options, Progress
-from attntune.search.resume import TABLE_PENDING, find_unfinished
+from attntune.search.resume import find_unfinished
 from attntune.search.run_log import RunLog, new_run
 from attntune.search.task import ProblemState, Task, states_for
-from attntune.store.folder import RunFolder, now
+from attntune.store.folder import TABLE_PENDING, RunFolder, now
 from attntune.store.records import Measurement
 from attntune.workloads.study import Study, common_regime
 

@@ -7,11 +7,8 @@ from attntune.errors import InputError
 from attntune.gpu.device import GpuKind
 from attntune.search.options import Progress
 from attntune.search.task import ProblemState
-from attntune.store.folder import RunFolder, read_runs
+from attntune.store.folder import TABLE_PENDING, RunFolder, read_runs
 from attntune.store.records import Run, Trial
-
-# An empty file that is in a run's folder from just before it completes until the table has it.
-TABLE_PENDING = "table.pending"
 
 
 def find_unfinished(

@@ -45,6 +45,7 @@ from attntune.store.records import SCHEMA_VERSION, Run, Trial
 
 _log = logging.getLogger("attntune")
 RUN_FILE, TRIALS_FILE, FINALISTS_FILE = "run.json", "trials.jsonl", "finalists.jsonl"
+TABLE_PENDING = "table.pending"
 _DIGEST = "tried.jsonl"  # only ever gzipped
 
 
