@@ -210,7 +210,10 @@ def _report_outdated_cubins(folder: Path, version: str, *, strict: bool) -> None
     arguments = ("--format", "cpp", "--table", str(paths.table_in(folder)), "--out", str(folder))
     remedy = f"Export the folder again with `attntune export {shlex.join(arguments)}`."
     if strict:
-        raise StrictError(f"{text}, and a strict table compiles nothing. {remedy}")
+        raise StrictError(
+            f"{text}, and a strict table compiles nothing. {remedy} If that warns of stale "
+            "entries, tune their problems again and export from the results folder."
+        )
     warn_once(f"{text}, so its configs will be compiled. {remedy}")
 
 
