@@ -76,14 +76,12 @@ def test_only_an_unchanged_output_is_replaced(run, tmp_path, command, pattern):
     assert b'{"mine": 1}' not in file.read_bytes() and run(command)[0] == 0
 
 
-@pytest.mark.parametrize("name", ["table", "csv", "optuna", "report", "summary"])
+@pytest.mark.parametrize("name", ["table", "csv", "report", "summary"])
 def test_an_output_without_a_checksum_is_kept_and_the_job_goes_on(run, tmp_path, name):
-    """Release 0.1.0 wrote no checksums."""
     command, file = COMMANDS[name][0], tmp_path / "out" / COMMANDS[name][1]
     run(command)
     (tmp_path / "out" / CHECKSUMS_FILE).unlink()
-    start = b'{"worker_id": "attntune", "op_code": 0}' if name == "optuna" else file.read_bytes()
-    file.write_bytes(earlier := start + b"perhaps an edit")
+    file.write_bytes(earlier := file.read_bytes() + b"perhaps an edit")
     status, _, notes = run(command)
     assert (status, f"{file.name}.1.bak" in notes) == (0, True)
     assert file.with_name(f"{file.name}.1.bak").read_bytes() == earlier != file.read_bytes()

@@ -27,11 +27,11 @@ from attntune.files import move_into_place, new_draft
 
 # It is only appended to, before any file is replaced, so no kill or second writer can outdate it.
 CHECKSUMS_FILE = ".attntune-checksums"
-# How each output starts: report, summary, table, schema, CSV, 0.1.0's Optuna journal and T4.
+# How each output starts: report, summary, table, schema, CSV and T4.
 _OUR_FORMATS = re.compile(
     rb'<!doctype html>.*?<title>attntune report<|# attntune: |\{"schema_version":\d+,\n"\$schema":'
     rb'|\{\n  "\$schema".*"An attntune dispatch table|\xef\xbb\xbf"run","study","gpu","replayed",'
-    rb'|\{"worker_id": "attntune"|\{"attntune_export": ',
+    rb'|\{"attntune_export": ',
     re.DOTALL,
 )
 _SIGNATURE_BYTES = 1 << 16
@@ -99,8 +99,8 @@ class Outputs:
     def _check(self, listed: set[str], new: set[str]) -> list[Path]:
         """Refuses to lose a user's file. Returns those in our formats that have no checksum.
 
-        They were copied here, or written by a release that kept no checksums. Whether they were
-        edited cannot be told, and a refusal would stop unattended jobs, so they are backed up.
+        They may have been copied here without their checksums. Whether they were edited cannot be
+        told, and a refusal would stop unattended jobs, so they are backed up.
         """
         names, intact = {entry.partition(":")[2] for entry in listed}, listed | new
         unlisted, refused = [], []
