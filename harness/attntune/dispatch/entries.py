@@ -4,6 +4,7 @@ import functools
 from dataclasses import dataclass
 from pathlib import Path
 
+from attntune import paths
 from attntune.backends import registry
 from attntune.backends.base import Config
 from attntune.dispatch.distance import Position, kind_of, position_of
@@ -20,6 +21,10 @@ class LoadedEntry:
     table: Path
     gpu: GpuKind
     entry: Entry
+
+    @functools.cached_property
+    def is_shipped(self) -> bool:
+        return self.table == paths.table_in(paths.REFERENCE)
 
     @functools.cached_property
     def key(self) -> Problem:

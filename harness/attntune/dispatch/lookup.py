@@ -65,7 +65,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
-from attntune import paths
 from attntune.backends import registry
 from attntune.backends.base import Config
 from attntune.backends.families.estimates import OCTAVE, log_estimate, may_have_any_length
@@ -124,10 +123,9 @@ class Choice:
     def reason(self) -> str:
         if self.source is None:
             return "the family's default, as nothing tuned fits as well"
-        shipped = self.source.table == paths.table_in(paths.REFERENCE)
         notes = (
             "tuned" if self.match == "exact" else f"nearest is {self.source.entry.problem.label}",
-            "shipped table" if shipped else "",
+            "shipped table" if self.source.is_shipped else "",
             f"borrowed from {self.source.gpu.name}" if self.borrowed else "",
             "replayed" if self.replayed else "",
             "stale: the kernel sources have changed" if self.stale else "",
@@ -278,10 +276,9 @@ def _similar_step(offered: Near, key: Problem, gpu: GpuKind) -> Neighbour | None
     """
     if key.op != "prefill" or not (key.ragged and key.page_size):
         return None
-    shipped = paths.table_in(paths.REFERENCE)
     for distance, each in offered:
         source, heads = each.source, (each.key.heads, each.key.kv_heads)
-        is_own = source and source.table != shipped and source.gpu.sm_count == gpu.sm_count
+        is_own = source and not source.is_shipped and source.gpu.sm_count == gpu.sm_count
         if is_own and distance <= STEP_DISTANCE and heads == (key.heads, key.kv_heads):
             return each
     return None

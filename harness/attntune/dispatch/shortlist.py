@@ -10,7 +10,6 @@ from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import replace
 
-from attntune import paths
 from attntune.backends import registry
 from attntune.backends.families.estimates import OCTAVE
 from attntune.dispatch.lookup import Candidates, Option, near_to, scored
@@ -24,7 +23,6 @@ _MOST_QUERY_ROWS = 32  # a variant's, which stands for any more too
 # What a further kernel must gain to be worth a compile, in 1 / OCTAVE over all typical sizes. The
 # decode family has many that differ little, so one of those must gain 0.3% to 0.7% on average.
 _LEAST_GAIN, _LEAST_DECODE_GAIN_BY_ROWS = 5, {8: 120, 16: 120, _MOST_QUERY_ROWS: 260}
-_SHIPPED = paths.table_in(paths.REFERENCE)
 
 
 def model_of(key: Problem) -> Problem:
@@ -76,7 +74,7 @@ def shortlisted(candidates: Candidates, problem: Problem, gpu: GpuKind) -> Candi
     users = [
         each.option
         for each in offered
-        if each.option and each.source and each.source.table != _SHIPPED
+        if each.option and each.source and not each.source.is_shipped
     ]
     if len(users_kernels := dict.fromkeys(map(kernel_of, users))) <= KERNELS:
         chosen |= users_kernels

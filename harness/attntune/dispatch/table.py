@@ -99,7 +99,7 @@ class DispatchTable:
         """
         found = defaultdict(list)
         for each in () if self._strict else self._entries:
-            if each.entry.preferred and each.table != paths.table_in(paths.REFERENCE):
+            if each.entry.preferred and not each.is_shipped:
                 found[each.gpu, model_of(each.key)].append(each)
         return dict(found)
 
