@@ -69,7 +69,7 @@ def compilable_candidates(
     *,
     tuned_only: bool,
 ) -> Candidates:
-    """Any legal config or, with `tuned_only`, just those that an entry's own cubin serves.
+    """The candidates of a JSON table. `tuned_only` keeps only those that share an entry's cubin.
 
     `parts` hold the failures and caps of the user's table, whose file is `own_table`.
     """

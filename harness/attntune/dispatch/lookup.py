@@ -191,7 +191,7 @@ Near = list[tuple[int, Neighbour]]  # with their distances
 
 
 def near_to(candidates: Candidates, sized: Problem, key: Problem) -> Near:
-    """This GPU's entries, nearest first, and then those of its architecture."""
+    """This GPU's entries within reach, nearest first, and then those that it could borrow."""
     neighbours = candidates.neighbours
     away = distances(position_of(sized), (each.position for each in neighbours))
     near = [pair for pair in zip(away, neighbours, strict=True) if pair[0] <= MAX_DISTANCE]
@@ -219,7 +219,7 @@ def scored(
 
 
 def look_up(candidates: Candidates, key: Problem, gpu: GpuKind) -> Choice:
-    """A key without an entry of its own gets the same choice as all of its size class."""
+    """Chooses a key's config. Without an entry of its own, it gets that of its size class."""
     tuned = any(each.key == key for each in candidates.neighbours)
     sized = key if tuned else key.resized(size_class(key.sizes))
     position, near = position_of(sized), near_to(candidates, sized, key)

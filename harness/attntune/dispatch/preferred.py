@@ -13,7 +13,7 @@ from attntune.problem import Problem, Sizes, entry_sizes
 
 
 def has_same_options(checked: Problem, other: Problem) -> bool:
-    """For problems of one model, whose keys leave these out."""
+    """Whether two problems of one model also agree in the options that their keys leave out."""
     same_scale = math.isclose(checked.softmax_scale, other.softmax_scale, rel_tol=1e-7)
     same_form = (checked.cached, checked.ragged) == (other.cached, other.ragged)
     return same_scale and same_form and checked.softcap == other.softcap

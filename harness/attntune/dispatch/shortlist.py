@@ -26,12 +26,12 @@ _LEAST_GAIN, _LEAST_DECODE_GAIN_BY_ROWS = 5, {8: 120, 16: 120, _MOST_QUERY_ROWS:
 
 
 def model_of(key: Problem) -> Problem:
-    """The same for all keys that differ only in their sizes."""
+    """The key without its sizes, which stands for one kind of layer in a model."""
     return key.resized((1, 1, 1, key.tokens and 1))
 
 
 def _typical_sizes(key: Problem, query_rows: int) -> Iterator[Sizes]:
-    """Even in the logarithm, and off the powers of two, where every tile size fits."""
+    """Sizes spread evenly on a log scale. Prefills avoid the powers of two, which any tile fits."""
     if key.op == "decode":
         queries = 1 if query_rows == 8 else max(query_rows // key.group, 1)
         lengths = (512, 2048, 8192, 65536, 131072)  # the last is a hint under a CUDA graph
@@ -55,7 +55,7 @@ def _typical_sizes(key: Problem, query_rows: int) -> Iterator[Sizes]:
 
 
 def shortlisted(candidates: Candidates, problem: Problem, gpu: GpuKind) -> Candidates:
-    """With only those options whose kernels are on the list."""
+    """The candidates without the options whose kernels do not make the shortlist."""
     variant, key = problem.variant(gpu.arch), problem.key
     model = model_of(key)
 

@@ -30,8 +30,8 @@ from attntune.gpu.device import Device, GpuKind, current_ordinal, open_device
 from attntune.problem import Problem, Sizes, entry_sizes, size_class
 
 
-def _gives_way(entry: Entry, beneath: Entry | None) -> bool:
-    """A replay, whose recording may cover less, must not hide a faster measured config."""
+def _hides_faster_entry(entry: Entry, beneath: Entry | None) -> bool:
+    """Whether a replayed entry would hide a faster measured one, which its recording may lack."""
     if beneath is None or beneath.evidence.replayed:
         return False
     if beneath.evidence.regime != entry.evidence.regime:
@@ -82,7 +82,7 @@ class DispatchTable:
             each
             for each in own
             if not each.entry.evidence.replayed
-            or not _gives_way(each.entry, measured.get((each.gpu, each.entry.problem)))
+            or not _hides_faster_entry(each.entry, measured.get((each.gpu, each.entry.problem)))
         )
         self._entries: list[LoadedEntry] = [*kept, *beneath]
 
@@ -291,13 +291,13 @@ def load_variant(table: DispatchTable, problem: Problem, device: Device) -> None
 
 
 def size_class_in(table: DispatchTable, sizes: Sizes, keys_are_hinted: bool) -> Sizes:
-    """Calls of one model get one choice wherever this is the same."""
+    """The sizes that lookup goes by: a call's own if they were tuned, or else their size class."""
     known_as = entry_sizes(sizes, keys_are_hinted)
     return known_as if known_as in table._tuned_sizes else size_class(known_as)
 
 
 def all_preferred(table: DispatchTable, problem: Problem, gpu: GpuKind) -> list[Preferred]:
-    """What was checked on problems that differ from this one only in their sizes."""
+    """The other backends that are preferred for this problem at any of its tuned sizes."""
     entries = table._preferring.get((gpu, model_of(problem.key)), ()) if table._preferring else ()
     listed = (preferred for each in entries for preferred in each.entry.preferred or ())
     return [each for each in listed if has_same_options(each.problem, problem)]

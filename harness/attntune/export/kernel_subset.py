@@ -61,7 +61,7 @@ def _alternatives(
     raced: list[Trial],
     failed: set[Config],
 ) -> _Alternatives:
-    """Screening times run a little high, so each is scaled by the winner's in the same stage."""
+    """Scales each config's time by the winner's in the same stage, as screening runs slower."""
     own_us = entry.evidence.time_us
     weight, cap = source.weight if source else 1, entry.max_error or (source and source.max_error)
     barred = failed | {trial.config for trial in (*screened, *raced) if trial.exceeds(cap)}

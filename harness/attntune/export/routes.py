@@ -31,7 +31,7 @@ _SIZE_CLASSES: tuple[tuple[Op, bool, int], ...] = (
 
 
 def _siblings(tuned: Variant, page_sizes: Iterable[int]) -> Iterator[Variant]:
-    """The same type, dims and features, in every layout and at every size."""
+    """The variants with the tuned one's type, dims and features, in each layout and size."""
     layouts = [(True, None), *((True, size) for size in page_sizes)]
     if not (tuned.has("window") or tuned.kv_dtype):
         layouts.insert(0, (False, None))

@@ -37,14 +37,17 @@ class RecordedStudy:
         self._steps: dict[str, Step] = {}  # by their bodies too
 
     def add(self, calls: Counter[Problem], steps: WeightedSteps) -> Path:
-        """Adds them to the file under a lock, and returns the path that was written."""
+        """Adds calls and steps to the file under a lock, and returns the path that was written."""
         with FileLock(self._path.with_name(f".{self._path.name}.lock"), _LOCK_LIMIT_S):
             path, earlier = _find_recording(self._path)
             write_atomically(path, _with_checksum(self.text(calls, steps, earlier)).encode())
         return path
 
     def text(self, calls: Counter[Problem], steps: WeightedSteps, earlier: str = "") -> str:
-        """The study with these too. A call's workload has the lengths of its commonest calls."""
+        """The `earlier` study with these calls and steps added.
+
+        Calls that share a table key become one workload, with the lengths of the commonest.
+        """
         weights: Counter[Problem] = Counter()
         bodies: dict[Problem, str | Problem] = {}  # a new one is rendered only if it is kept
         steps = list(steps)

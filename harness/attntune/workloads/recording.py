@@ -71,7 +71,7 @@ class Recorder:
             self.save(last=False)
 
     def save(self, *, last: bool = True) -> None:
-        """After a failure the calls wait for the next try or, if this is the `last`, are logged."""
+        """Writes the new calls. If that fails they are kept or, on the `last` try, logged."""
         with self._saving:
             with self._counting:
                 calls, self._unsaved = self._unsaved, Counter()
@@ -120,7 +120,7 @@ def _recorder(name: str) -> Recorder:
 
 
 def _by_key(calls: Counter[Problem]) -> Counter[Problem]:
-    """Calls that share a table key count as their commonest. Empty calls are dropped."""
+    """Merges the calls that share a table key into their commonest, and drops empty calls."""
     commonest: dict[Problem, Problem] = {}
     merged: Counter[Problem] = Counter()
     for problem, count in calls.most_common():

@@ -18,7 +18,7 @@ Hints = tuple[int, int]  # max_seqlen_q and max_seqlen_k
 
 
 def rough_cost(read_bytes: int, flops: int) -> float:
-    """In proportion to a call's time on a data-centre GPU. It steers samples and searches."""
+    """A figure roughly in proportion to a call's time, for weighting samples and searches."""
     return _LAUNCH_BYTES + read_bytes + flops / _FLOPS_PER_BYTE
 
 
@@ -87,7 +87,7 @@ class Step:
 
     @property
     def name(self) -> str:
-        """With the batch, its tokens, and the mean context or else the longest sequence."""
+        """Such as `mixed-b8-t900-kv3000`: the kind, the batch, its tokens and mean context."""
         batch, longest, _, tokens = self.sizes
         mixed = self.layer.cached and self.q_lens.min() <= MAX_DECODE_TOKENS
         context = self._kept_kv_lens.sum() // max(np.count_nonzero(self.kv_lens), 1)
@@ -132,7 +132,10 @@ class StepSample:
             group.step = step
 
     def weighted(self, most: int | None = None) -> WeightedSteps:
-        """The costliest first. Each layer keeps a decode and a prefill, even beyond `most`."""
+        """At most `most` steps, the costliest first.
+
+        Each layer keeps a decode and a prefill, even if that makes more.
+        """
         groups = [replace(group) for group in self._groups.values()]
         if most is not None and len(groups) > most:
             groups = self._merged(groups, most)
@@ -140,7 +143,7 @@ class StepSample:
         return [(group.step, group.cost / group.step.cost) for group in groups]
 
     def _merged(self, groups: list[_Group], most: int) -> list[_Group]:
-        """The cheapest group joins the nearest of its kind, until few enough are left."""
+        """Merges the cheapest group into the nearest of its kind, until `most` are left."""
         numbers: dict[tuple[Problem, bool], int] = {}
         steps = [group.step for group in groups]
         kinds = np.array([numbers.setdefault((s.layer, s.decodes), len(numbers)) for s in steps])

@@ -33,7 +33,7 @@ class CacheScales:
         self.for_writing: list[Any] = []
 
     def follow(self, layer: Any) -> None:
-        """vLLM changes them as it loads weights or calibrates, and keeps numbers on the host."""
+        """Copies the layer's scales if vLLM has changed them, by loading weights or calibrating."""
         if (numbers := (layer._k_scale_float, layer._v_scale_float)) == self._copied:
             return
         own = (layer._k_scale, layer._v_scale)

@@ -76,7 +76,7 @@ class AttntuneBackend(AttentionBackend):  # type: ignore[misc]
         use_mm_prefix: bool,
         device_capability: Any,
     ) -> str | None:
-        """Why not. The kernel families themselves say which GPUs, types and head dims they take."""
+        """Why the combination is refused, or None. The kernel families judge GPU, type and dims."""
         config = get_current_vllm_config_or_none()
         for attribute, what in _OTHER_MASKS.items():
             if config and getattr(config.model_config, attribute, None):
@@ -117,7 +117,7 @@ class AttntuneBackend(AttentionBackend):  # type: ignore[misc]
 
     @staticmethod
     def get_kv_cache_stride_order(include_num_layers_dimension: bool = False) -> tuple[int, ...]:
-        """The kernels take any strides, so it is the order that the user or a connector wants."""
+        """The order that the user or a connector wants, since the kernels take any strides."""
         heads_first = utils.get_kv_cache_layout() == "HND"
         if include_num_layers_dimension:  # which is then the first axis of the shape
             return (1, 2, 0, 3, 4) if heads_first else (1, 0, 3, 2, 4)

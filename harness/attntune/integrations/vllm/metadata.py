@@ -1,4 +1,4 @@
-"""What a group of layers shares in a step. Its builder also loads their kernels, and records."""
+"""A step's metadata for a group of layers. Its builder loads their kernels and records steps."""
 
 from collections import Counter
 from collections.abc import Iterable
@@ -28,7 +28,7 @@ from attntune.workloads.steps import Hints, Lengths, Step
 
 @dataclass
 class AttntuneMetadata(AttentionMetadata):  # type: ignore[misc]
-    """It has the names of vLLM's own, which that library's wrappers and drafters read and set."""
+    """One step's lengths and pages, under the names that vLLM's own code reads and sets."""
 
     query_start_loc: Any
     seq_lens: Any
@@ -138,14 +138,14 @@ class AttntuneMetadataBuilder(AttentionMetadataBuilder):  # type: ignore[misc]
 
     @property
     def _graphs_take_any_mix(self) -> bool:
-        """vLLM settles its mode only after it has made the builders."""
+        """Whether graphs replay mixed steps too. vLLM decides that after it makes the builders."""
         return bool(self.vllm_config.compilation_config.cudagraph_mode == CUDAGraphMode.FULL)
 
     def update_draft_decode_metadata(self, metadata: AttntuneMetadata) -> None:
         """Nothing is derived from the lengths, which a drafter advances in place."""
 
     def _record(self, common: Any) -> None:
-        """Reads only what the scheduler has on the host."""
+        """Counts the step from the scheduler's lengths on the host, so it waits for no GPU."""
         assert self._recorder
         starts = common.query_start_loc_cpu.numpy().astype(np.int64)
         q_lens = kv_lens = starts[1:] - starts[:-1]
@@ -173,7 +173,7 @@ def _with_padding(q_lens: Lengths, tokens: int) -> Lengths:
 
 
 def _context_lengths(common: Any, batch: int) -> Lengths:
-    """They count any drafts as accepted. A drafter may give only the longest."""
+    """Each request's keys, with any drafts as accepted. A drafter may give only the longest."""
     # vLLM 0.26 has those of cross-attention and of a chunked layer only under the first name.
     for name in ("_seq_lens_cpu", "seq_lens_cpu_upper_bound"):
         if (known := getattr(common, name, None)) is not None and len(known) == batch:
