@@ -83,7 +83,8 @@ class Step:
         A tune allocates every page of a problem, and many copies of one that reads little.
         """
         unseen = np.maximum(self.kv_lens - self.q_lens - self._reach, 0)
-        return self.kv_lens - unseen // PAGE_SIZES[-1] * PAGE_SIZES[-1]
+        dropped: Lengths = unseen // PAGE_SIZES[-1] * PAGE_SIZES[-1]
+        return self.kv_lens - dropped
 
     @property
     def name(self) -> str:
