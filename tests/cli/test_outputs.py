@@ -138,3 +138,10 @@ def test_stored_files_keep_their_mode_too(tmp_path, mode):
 def test_a_mistyped_results_folder_is_refused(run, command):
     status, _, error = run(command, "--results", "reslts")
     assert (status, "no folder reslts" in error) == (2, True)
+
+
+def test_a_rollback_to_an_unset_variable_does_not_write_the_present_table(capsys, tmp_path):
+    tune(tmp_path, 0)
+    out = tmp_path / "rollback.json"
+    status, _, error = invoke(capsys, "export", "--as-of", "", "--out", out, "--results", tmp_path)
+    assert (status, "--as-of is empty" in error, out.exists()) == (2, True, False)

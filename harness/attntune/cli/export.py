@@ -99,6 +99,8 @@ def export(
         raise InputError("--max-kernels, --as-of and --table are for --format json and cpp.")
     if as_of and table:
         raise InputError("--as-of takes the table from the results folder. Drop it, or --table.")
+    if as_of == "":
+        raise InputError("--as-of is empty. Name a run, or leave it out for today's table.")
     runs = read_runs(results) if form in _TRIAL_WRITERS or study or max_kernels else []
     with writing_to(out):
         if form in _TRIAL_WRITERS:
