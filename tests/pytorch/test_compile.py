@@ -265,6 +265,17 @@ def test_export_records_the_operator(strict):
     assert torch.equal(program.module()(*inputs), Layer()(*inputs))
 
 
+@pytest.mark.filterwarnings("ignore:.*torch.jit.trace", "ignore::torch.jit.TracerWarning")
+def test_a_jit_trace_records_the_operators():
+    def halves(q, k, v):
+        parts = zip(k.chunk(2, 1), v.chunk(2, 1), strict=True)
+        states = [attntune.attention(q, *part, return_lse=True) for part in parts]
+        return attntune.merge_states(*zip(*states, strict=True))[0]
+
+    traced, inputs = torch.jit.trace(halves, qkv(grad=False)), qkv(33, 50, grad=False)
+    assert torch.equal(traced(*inputs), halves(*inputs))
+
+
 @pytest.mark.parametrize("call", ["attention", "flash_attn.flash_attn_func"])
 def test_the_first_use_of_all_may_be_inside_torch_compile(call):
     script = f"""

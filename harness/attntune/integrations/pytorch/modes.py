@@ -35,6 +35,7 @@ def is_traced(tensor: Any) -> bool:
     return bool(
         torch.compiler.is_dynamo_compiling()
         or torch._C._len_torch_dispatch_stack()
+        or torch._C._is_tracing()  # torch.jit.trace
         or (
             tensor.__class__ is not torch.Tensor
             and tensor.__class__.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
