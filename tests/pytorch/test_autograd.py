@@ -227,6 +227,16 @@ def test_no_tensor_outlives_the_backward_pass():
     assert [reference() for reference in references] == [None] * 3
 
 
+def test_options_that_are_changed_before_the_backward_pass_count_as_they_were():
+    inputs, window, scale = qkv(), [5, 0], torch.tensor(0.25)
+    out = attntune.attention(*inputs, window=window, scale=scale)
+    window[0] = 30
+    scale.fill_(0.1)
+    d_out = torch.randn_like(out)
+    found = named(torch.autograd.grad(out, inputs, d_out))
+    assert_trained_right(found, *inputs, d_out, window=(5, 0), scale=0.25)
+
+
 def test_an_input_that_is_changed_before_the_backward_pass_is_noticed():
     q, k, v = qkv()
     out = attntune.attention(q, keys := k.clone(), v)

@@ -15,7 +15,7 @@ from attntune.integrations.pytorch.modes import is_traced
 from attntune.integrations.pytorch.operators import Operator, call_of
 from attntune.integrations.pytorch.refusal import detached, without_gradient
 from attntune.problem import TENSOR_ARGUMENTS
-from attntune.runtime.call import Call, Tensors, dtype_name
+from attntune.runtime.call import Call, Tensors, checked, dtype_name
 from attntune.runtime.execute import backward, execute, saved_results
 from attntune.runtime.margins import clear_margins
 from attntune.runtime.probs import attention_probs
@@ -23,6 +23,7 @@ from attntune.runtime.probs import attention_probs
 OPERANDS = ("qkv", "q", "kv", "k", "v")
 LEARNED = tuple(name for name, argument in TENSOR_ARGUMENTS.items() if argument.differentiable)
 DIFFERENTIABLE = (*OPERANDS, *LEARNED)
+_IMMUTABLE = frozenset((type(None), int, float, tuple))
 
 
 def first(tensors: Tensors) -> Any:
@@ -42,6 +43,8 @@ def attend(call: Call) -> tuple[Any, ...]:
     """The output and LSE. Without a cache, rows outside every sequence are 0 and -inf."""
     if is_traced(first(call.tensors)) or not torch.is_grad_enabled():
         return tuple(_FORWARD(call)[:2])
+    if not {type(call.scale), type(call.softcap), type(call.window)} <= _IMMUTABLE:
+        call = checked(call)  # a list or a tensor could change before the backward pass
     return tuple(Attntune.apply(call, *call.tensors.values())[:2])
 
 
