@@ -97,6 +97,11 @@ def add_mask(call: Call, mask: Any) -> None:
     """Puts a BlockMask or a boolean tensor among the call's tensors."""
     tensors = call.tensors
     if not isinstance(mask, BlockMask):
+        if is_from("torch.nn.attention.flex_attention", "BlockMask", mask):
+            raise InputError(
+                "mask is FlexAttention's BlockMask. Make attntune's from the same rule, with "
+                "attntune.BlockMask.from_rule(mask.mask_mod, *mask.shape)."
+            )
         tensors["mask"] = mask
         return
     q, k = tensors["q"], tensors["k"]

@@ -105,6 +105,19 @@ def test_a_bad_rule_is_refused(rule, sizes, complaint):
         BlockMask.from_rule(rule, *sizes, device=DEVICE)
 
 
+def test_flex_attentions_mask_is_refused_with_a_way_that_works():
+    from torch.nn.attention.flex_attention import create_block_mask
+
+    theirs = create_block_mask(lambda b, h, i, j: i >= j, None, None, Q_LEN, KV_LEN, DEVICE)
+    q, k, v = qkv()
+    with pytest.raises(ValueError, match=r"from_rule\(mask.mask_mod, \*mask.shape\)"):
+        attntune.attention(q, k, v, mask=theirs)
+    ours = BlockMask.from_rule(theirs.mask_mod, *theirs.shape, device=DEVICE)
+    out = attntune.attention(q, k, v, mask=ours)
+    keep = torch.ones(Q_LEN, KV_LEN, dtype=torch.bool, device=DEVICE).tril()
+    assert_trained_right({"out": out}, q, k, v, out, mask=keep)
+
+
 def test_an_expanded_mask_takes_the_room_of_its_source():
     padding = torch.arange(KV_LEN, device=DEVICE) < torch.tensor([[70], [KV_LEN]], device=DEVICE)
     keep = padding[:, None, None].expand(2, 4, Q_LEN, KV_LEN)
