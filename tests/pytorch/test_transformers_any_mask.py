@@ -49,6 +49,22 @@ def test_a_callers_own_mask(additive):
     assert_trains_alike(models("llama"), input_ids=ids, attention_mask=mask)
 
 
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+@pytest.mark.parametrize("tokens", [TOKENS, 1])
+def test_keys_that_a_hook_hides_through_a_view_of_the_mask(tokens, mode):
+    def hide(_layer, _arguments, options):
+        options["attention_mask"][..., 8:20].fill_(False)
+
+    def logits(model):
+        cache = None if tokens > 1 else model(ids[:, :-1], mask[:, :-1]).past_key_values
+        model.model.layers[1].register_forward_pre_hook(hide, with_kwargs=True)
+        return model(ids[:, -tokens:], mask, past_key_values=cache).logits
+
+    three, (ids, mask) = models("llama"), batch("left")
+    with mode(), torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.MATH):
+        assert_within_noise(*map(logits, three))
+
+
 def test_a_mask_is_packed_once_for_all_layers_and_freed_with_its_pass(monkeypatch):
     from attntune.integrations.transformers import plans
 

@@ -129,6 +129,26 @@ def test_a_mask_that_a_model_changes_has_no_plan():
     assert mask[..., 0].all()
 
 
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+@pytest.mark.parametrize("q_len", [1, 7])
+def test_a_mask_that_is_only_read_keeps_its_plan(q_len, mode):
+    from attntune.integrations.transformers.lazy_mask import drop_plan_if_edited
+
+    with mode():
+        padding = (torch.arange(6 + q_len) > 1).expand(3, -1)
+        mask = make_mask("create_causal_mask", "attntune", q_len, padding, past=6)
+        assert not mask[..., :2].any()
+        drop_plan_if_edited(mask)
+    assert mask.attntune_plan is not None
+
+
+def test_a_mask_keeps_the_padding_that_it_was_made_with():
+    padding = (torch.arange(7) > 1).repeat(3, 1)
+    ours, sdpas = (make_mask("create_causal_mask", x, 7, padding) for x in ("attntune", "sdpa"))
+    padding.fill_(True)
+    assert torch.equal(ours, sdpas)
+
+
 @pytest.mark.parametrize(
     ("kind", "outcome"),
     [

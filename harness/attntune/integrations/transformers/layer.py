@@ -10,7 +10,7 @@ from attntune.integrations.pytorch.bias import aligned
 from attntune.integrations.transformers.calls import repeated_step
 from attntune.integrations.transformers.documents import are_offsets_for, narrow_mask, packed_plan
 from attntune.integrations.transformers.fallback import is_causal, transformers_attention
-from attntune.integrations.transformers.lazy_mask import built
+from attntune.integrations.transformers.lazy_mask import built, drop_plan_if_edited
 from attntune.integrations.transformers.plans import Dense, MaskPlan, Plan, Ragged, SameKeys
 from attntune.problem import MAX_DECODE_TOKENS, MAX_HEAD_DIM
 
@@ -38,6 +38,7 @@ def attention_layer(
     if is_plain and (out := repeated_step(q, k, v, scaling)) is not None:
         return out, None
 
+    drop_plan_if_edited(mask)
     if not (q.dtype in support.TYPES and q.dtype == k.dtype == v.dtype):
         q, k, v = _in_16_bits(q, k, v)
     if q.ndim == k.ndim == 4 and q.shape[0] == 1 != k.shape[0]:  # learned queries

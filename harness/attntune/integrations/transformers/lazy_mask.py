@@ -59,5 +59,22 @@ def built(value: Any) -> Any:
     if not isinstance(value, LazyMask):
         return value
     if value._built is None:
-        value._built = value._build()
+        value._built = with_version_counter(value._build())
     return value._built
+
+
+def with_version_counter(mask: Any) -> Any:
+    """The same memory, in a tensor that counts its edits even under `inference_mode()`."""
+    if torch.compiler.is_compiling() or not mask.is_inference():
+        return mask
+    with torch.inference_mode(False):
+        return mask.new_empty(0).set_(mask).data  # `data` starts the count from 0
+
+
+def drop_plan_if_edited(mask: Any) -> None:
+    """For the edits that pass by `__torch_function__`: those through a view, or to a plain mask."""
+    if getattr(mask, "attntune_plan", None) is not None and not torch.compiler.is_compiling():
+        values = getattr(mask, "_built", mask)
+        # A compiled graph may have made it, without a counter.
+        if values is not None and not values.is_inference() and values._version:
+            mask.attntune_plan = None

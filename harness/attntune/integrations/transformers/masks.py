@@ -1,8 +1,8 @@
 """From Transformers' description of a mask to a plan, once for each forward pass.
 
 A model gets what it would get for SDPA: None, or a bool `[batch, 1, q_len, kv_len]`. The tensor
-carries a plan. A mask that the model slices or adds to is a new tensor without one, so a plan never
-stands for another mask than its own.
+carries a plan. A mask that the model slices or adds to is a new tensor without one, and a mask that
+it edits in place loses its plan. So a plan never stands for another mask than its own.
 """
 
 from typing import Any
@@ -11,7 +11,7 @@ import torch
 from transformers import masking_utils
 from transformers.utils.import_utils import is_tracing
 
-from attntune.integrations.transformers.lazy_mask import LazyMask, built
+from attntune.integrations.transformers.lazy_mask import LazyMask, built, with_version_counter
 from attntune.integrations.transformers.loading import WITHOUT_SDPA
 from attntune.integrations.transformers.padding import ragged_plan
 from attntune.integrations.transformers.plans import Dense, MaskPlan, Plan, Ragged, SameKeys
@@ -31,6 +31,7 @@ def create_mask(**arguments: Any) -> Any:
     mask = description.build() if mask is None else mask
     if is_step:
         mask = mask.contiguous()  # or generate() would copy it, without the plan
+    mask = with_version_counter(mask)
     plan = description.plan_for_one_query(mask) if is_step else description.plan_without_reading()
     keep = mask.detach()  # not the mask itself, or only the garbage collector would free the two
     dense = Dense(False, None, keep.shape[3], keep) if is_step else description.dense_plan(keep)
@@ -45,6 +46,8 @@ def _create_lazy_mask(arguments: dict[str, Any]) -> Any:
     description.copy_to_host()
     if not _needs_causal_mask(arguments) and description.sdpa_needs_no_mask():
         return None
+    if description.has_padding:  # its owner may overwrite it before the mask is built
+        arguments["attention_mask"] = arguments["attention_mask"].clone()
     batch, q_len, kv_len = description.sizes
     # The plan has a twin of the mask, or only the garbage collector would free the two.
     keep = LazyMask.of((batch, 1, q_len, kv_len), description.device, description.build)
