@@ -1,12 +1,14 @@
-"""Appending what the kernel does not take as it stands: ragged or 8-bit tokens, or rotary positions
-of their own. Each token then counts as a sequence, and PyTorch rotates."""
+"""Appends ragged or 8-bit tokens, or tokens with rotary positions of their own, to a cache.
+
+The append kernel takes none of these. So each token is passed as a sequence, and PyTorch rotates.
+"""
 
 from typing import Any
 
 import torch
 
 from attntune.errors import InputError
-from attntune.integrations.flash_attn.pieces import as_ragged, counting
+from attntune.integrations.flash_attn.pieces import as_ragged, int32_range
 from attntune.integrations.pytorch.caches import append
 from attntune.runtime.call import Tensors
 
@@ -46,7 +48,7 @@ def append_by_token(
 
 def _places(rows: Any, offsets: Any) -> tuple[Any, Any, Any]:
     """Each row's sequence, its index there, and whether it lies in a sequence at all."""
-    numbers = counting(rows.shape[0], rows)
+    numbers = int32_range(rows.shape[0], rows)
     sequence = torch.searchsorted(offsets[1:-1].contiguous(), numbers, right=True)
     return sequence, numbers - offsets[sequence], (numbers >= offsets[0]) & (numbers < offsets[-1])
 

@@ -82,17 +82,19 @@ def with_cache(
 
 
 def read_cache(call: Call, places: Places, with_lse: bool, chunk: int = 0) -> tuple[Any, ...]:
-    """The output and, if asked for, the LSE."""
+    """Attends to the cache. Returns the output and, if asked for, the LSE."""
     tensors, (table, slots, leftpad, _) = dict(call.tensors), places
     q, rows = tensors["q"], tensors["k"].shape[1]
     if slots is None and leftpad is None and not chunk and (table is None or rows in PAGE_SIZES):
         call = call.with_tensors({**tensors, **given(page_table=table)})
         return tuple(routing.attend(call, True)) if with_lse else (routing.attend(call),)
     if table is None:
-        table = (pieces.counting(len(tensors["kv_lens"]), q) if slots is None else slots)[:, None]
+        table = (pieces.int32_range(len(tensors["kv_lens"]), q) if slots is None else slots)[
+            :, None
+        ]
     tensors["slices"] = table
     if leftpad is not None:
-        tensors["rows"] = leftpad[:, None] + pieces.counting(rows, q)
+        tensors["rows"] = leftpad[:, None] + pieces.int32_range(rows, q)
     call = call.with_tensors(tensors)
     results = READ_PARTS(_in_chunks(call, places.capacity(tensors["k"]), chunk) if chunk else call)
     if chunk and q.dim() == 4:

@@ -11,7 +11,7 @@ from attntune.runtime.call import Call, Tensors
 def call_of(
     tensors: Tensors, softmax_scale: Any, causal: Any, window_size: Any, softcap: Any, slopes: Any
 ) -> Call:
-    """Any negative side of the window is no limit, and a negative softcap is off."""
+    """A `Call` from flash-attn's arguments. A negative window side or softcap turns it off."""
     try:
         left, right = window_size
         window = None if left < 0 and right < 0 else (max(left, -1), max(right, -1))

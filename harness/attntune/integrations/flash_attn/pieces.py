@@ -20,7 +20,7 @@ class Pieces(NamedTuple):
     key_end: Any
 
 
-def counting(count: int, like: Any) -> Any:
+def int32_range(count: int, like: Any) -> Any:
     return torch.arange(count, dtype=torch.int32, device=like.device)
 
 
@@ -28,7 +28,7 @@ def as_ragged(x: Any, offsets: Any) -> tuple[Any, Any]:
     """`[total, heads, dim]` and its offsets, also for a tensor that has a batch axis."""
     if offsets is not None:
         return x, offsets
-    return x.flatten(0, 1), counting(x.shape[0] + 1, x) * x.shape[1]
+    return x.flatten(0, 1), int32_range(x.shape[0] + 1, x) * x.shape[1]
 
 
 def with_batch_axis(results: tuple[Any, ...], batch: int, length: int) -> tuple[Any, ...]:
@@ -40,7 +40,7 @@ def with_batch_axis(results: tuple[Any, ...], batch: int, length: int) -> tuple[
 
 def whole(queries: Any, keys: Any) -> Pieces:
     zeros = torch.zeros_like(queries)
-    return Pieces(counting(queries.shape[0], queries), zeros, queries, zeros, keys)
+    return Pieces(int32_range(queries.shape[0], queries), zeros, queries, zeros, keys)
 
 
 def in_chunks(queries: Any, keys: Any, total_queries: int, chunk: int) -> Pieces:
@@ -48,9 +48,11 @@ def in_chunks(queries: Any, keys: Any, total_queries: int, chunk: int) -> Pieces
     batch, shift = queries.shape[0], keys - queries
     first = shift // chunk  # below 0 where queries lie before the first key
     counts = ((keys - 1) // chunk - first + 1) * (queries > 0)
-    ends, numbers = counts.cumsum(0), counting(total_queries // chunk + 2 * batch, queries)
+    ends, numbers = counts.cumsum(0), int32_range(total_queries // chunk + 2 * batch, queries)
     sequence = torch.searchsorted(ends, numbers, right=True).clamp(max=batch - 1)
-    borders = ((first - ends + counts)[sequence] + numbers + counting(2, queries)[:, None]) * chunk
+    borders = (
+        (first - ends + counts)[sequence] + numbers + int32_range(2, queries)[:, None]
+    ) * chunk
     of_queries = (borders - shift[sequence]).clamp(min=0).minimum(queries[sequence]).int()
     of_keys = borders.clamp(min=0).minimum(keys[sequence]).int()
     return Pieces(sequence, *of_queries.unbind(), *of_keys.unbind())

@@ -221,7 +221,7 @@ def _batch_of(name: str, tensor: Any, offsets_name: str, offsets: Any) -> Any:
 
 
 def _scales(q: Any, k: Any, batch: int, *descales: Any) -> Tensors:
-    """FlashAttention-3 does not read those of 16-bit tensors. Callers often pass expanded ones."""
+    """Contiguous descales of the 8-bit tensors. FlashAttention-3 ignores those of 16-bit ones."""
     scales = {}
     for side, scaled, scale in zip("qkv", (q, k, k), descales, strict=True):
         if scale is not None and scaled.element_size() == 1:
@@ -233,7 +233,7 @@ def _scales(q: Any, k: Any, batch: int, *descales: Any) -> Tensors:
 
 
 def _used(name: str, used: Any, offsets: Any) -> Any:
-    """At most the room that each sequence has, so that the pieces' offsets never decrease."""
+    """The used lengths, clamped to each sequence's length so that offsets never decrease."""
     if used is None:
         return offsets.diff()
     require_indices(name, used, "batch", offsets.shape[0] - 1)

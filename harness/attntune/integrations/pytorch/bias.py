@@ -16,7 +16,7 @@ def is_aligned(shape: Sequence[int], strides: Sequence[int], keys: int) -> bool:
 
 
 def aligned(bias: Any, keys: int) -> Any:
-    """The runtime would copy it too, but at many times the host time."""
+    """The bias, or a copy with aligned rows. The runtime's own copy takes far more host time."""
     if is_aligned(bias.shape, bias.stride(), keys):
         return bias
     for axis in range(bias.dim() - 1):

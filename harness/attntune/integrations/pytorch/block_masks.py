@@ -21,7 +21,7 @@ PAIRS_AT_ONCE = 1 << 24
 
 
 def from_dense(keep: Any) -> Sequence[Any]:
-    """Repeats go first, as the operator's shapes must not depend on how a compiler lays it out."""
+    """Packs the mask. Expanded axes are dropped first, as a compiler may change the strides."""
     for axis in range(keep.dim()):
         if keep.shape[axis] > 1 and keep.stride(axis) == 0:
             keep = keep.narrow(axis, 0, 1)

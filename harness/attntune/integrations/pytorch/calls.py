@@ -21,7 +21,7 @@ def attend(call: Call, return_lse: bool) -> Any:
     if torch.compiler.is_dynamo_compiling() and (foreign or call.stream is not None):
         torch._dynamo.graph_break(msg="attntune was given stream=, or a tensor of another library.")
         return torch.compiler.disable(attend)(call, return_lse)
-    # The casts belong on it too, and autograd runs a backward pass on its forward pass's stream.
+    # Casts must run on the call's stream too. Autograd then uses it for the backward pass.
     if call.stream is not None and q.is_cuda:
         with on_stream(stream_handle(call.stream), q.get_device()):
             return attend(call._replace(stream=None), return_lse)
@@ -56,7 +56,7 @@ def attend(call: Call, return_lse: bool) -> Any:
 
 
 def autocast(call: Call) -> Call:
-    """A cache is never cast."""
+    """The call with its tensors cast for autocast. A cache is never cast."""
     tensors, cached = call.tensors, call.kv_layout is not None
     operands = [name for name in training.OPERANDS if name in tensors]
     q, k, v = [tensors[operands[min(index, len(operands) - 1)]] for index in range(3)]
@@ -89,7 +89,7 @@ def recorded(call: Call) -> tuple[Any, ...]:
 
 
 def _write(result: Any, out: Any, offsets: Any) -> None:
-    """Rows outside every sequence stay as they are."""
+    """Copies the result to `out`, except for the rows outside every sequence."""
     if out.shape != result.shape or out.dtype != result.dtype:
         raise InputError(
             f"out is {out.dtype} {tuple(out.shape)}. It needs {result.dtype} {tuple(result.shape)}."

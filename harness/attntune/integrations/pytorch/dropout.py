@@ -17,7 +17,7 @@ SEED_LIMIT = 1 << 62
 
 
 def with_seed(call: Call) -> Call:
-    """A number becomes an int64, as operators take it. A missing seed is drawn."""
+    """Draws a seed if the call has none. A number is wrapped to int64, which operators take."""
     seed = call.seed
     if not call.dropout or "seed" in call.tensors:
         return call if seed is None else call._replace(seed=None)
@@ -35,7 +35,7 @@ def with_seed(call: Call) -> Call:
 
 
 def new_seed(like: Any) -> Any:
-    """Drawn on the GPU, so that each replay of a graph gets another."""
+    """Draws a seed on the GPU, so that each replay of a CUDA graph gets a new one."""
     if not torch.compiler.is_dynamo_compiling():
         return torch.randint(SEED_LIMIT, (1,), device=like.device)
     # To save memory, the compiler may run any operation again in the backward pass, and would then
@@ -47,7 +47,7 @@ def new_seed(like: Any) -> Any:
 
 
 def draw_seed(device: Any) -> Any:
-    """Inductor would rewrite `randint`, and lose the checkpoint's mark on it."""
+    """Avoids `randint`, which Inductor would rewrite without the checkpoint's mark."""
     return torch.ops.aten.random.to(torch.empty(1, dtype=torch.int64, device=device), SEED_LIMIT)
 
 

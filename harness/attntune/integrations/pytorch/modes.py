@@ -12,7 +12,7 @@ _16_BITS = (torch.float16, torch.bfloat16)
 
 
 def is_recorded(first: Any, tensors: Iterable[Any]) -> bool:
-    """By a tracer or by autograd. `first` is one of PyTorch's, and the rest may be anything."""
+    """Whether a tracer or autograd records the call. Only `first` must be a PyTorch tensor."""
     if is_traced(first):
         return True
     if forward_ad._current_level >= 0:
@@ -44,7 +44,7 @@ def is_traced(tensor: Any) -> bool:
 
 
 def tracked(values: Iterable[Any]) -> list[Any]:
-    """Those for which autograd would expect a gradient."""
+    """The tensors among the values for which autograd would expect a gradient."""
     if not torch.is_grad_enabled():
         return []
     return [x for x in values if x is not None and isinstance(x, torch.Tensor) and x.requires_grad]

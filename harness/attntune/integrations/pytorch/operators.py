@@ -27,7 +27,7 @@ OfCall = Callable[[Call], Sequence[Any]]
 
 
 class Operator:
-    """Eager calls pass by the dispatcher, whose Python layers cost more than a launch."""
+    """A custom operator. Eager calls skip the dispatcher, which costs more than a launch."""
 
     def __init__(self, name: str, run: OfCall, fake: OfCall) -> None:
         self._run = run
@@ -49,7 +49,7 @@ class Operator:
 
 
 def call_of(values: Sequence[Any]) -> Call:
-    """From an operator's arguments."""
+    """Rebuilds the `Call` from an operator's arguments."""
     tensors, names, *others = values
     return Call(dict(zip(names.split(), tensors, strict=True)), None, *others)
 

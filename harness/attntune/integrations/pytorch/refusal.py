@@ -44,7 +44,7 @@ def _refuse(d_result: torch.Tensor, shape: list[int], dtype: torch.dtype, why: s
     raise InputError(why)
 
 
-def _unrefused(d_result: Any, shape: list[int], dtype: Any, why: str) -> Any:
+def _fake_refuse(d_result: Any, shape: list[int], dtype: Any, why: str) -> Any:
     return d_result.new_empty(shape, dtype=dtype)
 
 
@@ -52,4 +52,4 @@ _without_gradient = torch.library.custom_op("attntune::without_gradient", _copy,
 _without_gradient.register_fake(_copy)
 _without_gradient.register_autograd(_backward, setup_context=_save)
 _refusal = torch.library.custom_op("attntune::refuse_gradient", _refuse, mutates_args=())
-_refusal.register_fake(_unrefused)
+_refusal.register_fake(_fake_refuse)

@@ -58,7 +58,7 @@ def _forward(call: Call) -> tuple[Any, ...]:
 
 
 def fake_forward(call: Call) -> tuple[Any, ...]:
-    """The checks of the values wait until a traced call is run."""
+    """The results' shapes and types. The options are checked only when the traced call runs."""
     q, v = [unpacked(call.tensors)[name] for name in "qv"]
     if q.dim() not in (3, 4) or v.dim() not in (3, 4):
         raise InputError(
@@ -74,7 +74,7 @@ def fake_forward(call: Call) -> tuple[Any, ...]:
 
 
 def _has_gradient(name: str, call: Call) -> bool:
-    """A bias's is costly, so it is worked out only where it is required."""
+    """The gradient of a bias is costly, so it is computed only if the bias requires it."""
     return name in DIFFERENTIABLE and (name != "bias" or call.bias_grad)
 
 
@@ -118,7 +118,7 @@ def _fake_probs(call: Call) -> list[Any]:
 
 
 def _save(ctx: Any, call: Call, results: Sequence[Any]) -> None:
-    """A tensor that is kept in any other way escapes checkpointing and the check for changes."""
+    """Saves all tensors with `save_for_backward`, so checkpoints and version checks see them."""
     ctx.save_for_backward(*call.tensors.values(), *results)
     ctx.inputs, ctx.call = tuple(call.tensors), call.with_tensors({})
     ctx.names = (*call.tensors, *saved_results(call.tensors))
@@ -144,7 +144,7 @@ def _differentiate(ctx: Any, d_out: Any, d_lse: Any, *_: Any) -> list[Any]:
 
 
 class Attntune(torch.autograd.Function):  # type: ignore[misc]
-    """For eager training. Between a model's other layers, Python runs from cold caches."""
+    """Autograd for eager calls. It costs less host time than the operator's autograd."""
 
     @staticmethod
     def forward(ctx: Any, call: Call, *_: Any) -> Any:

@@ -52,7 +52,7 @@ def scaled_dot_product_attention(
 
 @functools.cache
 def _direct() -> Any:
-    """The module loads PyTorch. An import statement in each call would cost a microsecond."""
+    """Imports the module once, as it loads PyTorch. An import in each call costs a microsecond."""
     import attntune.integrations.sdpa.direct as direct
 
     return direct

@@ -21,7 +21,7 @@ def count_dropout_call() -> None:
 
 
 def take_pending() -> int:
-    """The count, which then starts again from 0."""
+    """Returns the count, and resets it to 0."""
     global _pending
     pending, _pending = _pending, 0
     return pending

@@ -1,4 +1,4 @@
-"""A call by our own name under `torch.compile`. Importing this loads Dynamo."""
+"""`attntune.scaled_dot_product_attention` under `torch.compile`. Importing this loads Dynamo."""
 
 from typing import Any
 

@@ -1,4 +1,7 @@
-"""A call by our own name. It does what PyTorch's dispatcher does ahead of a registered kernel."""
+"""`attntune.scaled_dot_product_attention`, called directly.
+
+It checks the arguments' types and applies autocast, as the dispatcher does for a registered kernel.
+"""
 
 from typing import Any
 
@@ -37,6 +40,6 @@ def attend(
 
 
 def _autocast(x: Any, device: str) -> Any:
-    """A subclass, which may be a mask without values, is left to PyTorch."""
+    """Casts as autocast would. A subclass, such as a mask without values, is left to PyTorch."""
     casts = type(x) in routing.READABLE and x.is_floating_point() and x.dtype != torch.float64
     return x.to(torch.get_autocast_dtype(device)) if casts else x

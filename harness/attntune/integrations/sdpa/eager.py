@@ -28,14 +28,14 @@ _state = threading.local()
 
 @dataclass(frozen=True, eq=False)
 class Route:
-    """The options of a call. It stands for the layouts that it was made for, too."""
+    """A call's options. Each set of layouts has a route of its own, so it also serves as a key."""
 
     call: Call
     packer: Packer | None = None  # of its boolean mask
 
 
 def attend(route: Route, tensors: Tensors, addresses: list[int], trains: bool) -> Any:
-    """None for a call from inside a backend, which would otherwise be asked again without end."""
+    """Runs the call. Returns None inside a backend that calls SDPA, to avoid endless recursion."""
     if _state.__dict__.get("in_backend"):
         return None
     if packer := route.packer:
@@ -56,7 +56,7 @@ def attend(route: Route, tensors: Tensors, addresses: list[int], trains: bool) -
 
 
 def empty_output(q: Any, dim: int) -> Any:
-    """With its axes in the order of q's, as PyTorch has it. Programs call `view` on it."""
+    """An output with q's order of axes in memory, as in PyTorch. Programs call `view` on it."""
     if q.shape[3] == dim and q.stride(3) == 1:
         return torch.empty_like(q)
     order = [axis for axis in q.dim_order() if axis != 3] if q.stride(3) == 1 else [0, 1, 2]
@@ -71,7 +71,7 @@ def _launch(
     names: Names,
     results: list[Any],
 ) -> list[Any]:
-    """Fills the results, or gives others of the same layouts. A mask is one packed buffer."""
+    """Fills `results` and returns them. A preferred backend returns new ones, laid out alike."""
     if (prepared := prepared_as(alias)) is None:
         if route.packer:
             tensors = _with_mask_tensors(tensors, route.packer)
@@ -85,7 +85,7 @@ def _launch(
 
 
 def _with_mask_tensors(tensors: Tensors, packer: Packer) -> Tensors:
-    """With views in the place of the packed mask's buffer. A repeated call needs none."""
+    """Replaces the packed mask's buffer by views of its parts. Only a first call needs them."""
     parts = zip(MASK_TENSORS, packer.starts, packer.shapes, strict=True)
     items = list(tensors.items())
     items[_MASK : _MASK + 1] = [
@@ -96,7 +96,7 @@ def _with_mask_tensors(tensors: Tensors, packer: Packer) -> Tensors:
 
 
 def _prepare(alias: object, call: Call, tensors: Tensors, names: Names, results: list[Any]) -> Any:
-    """Results that lie as the runtime would make them are left out, which spares it some checks."""
+    """Prepares the launch. Results in the default layout are left out, which saves some checks."""
     named = dict(zip(names, results, strict=True))
     if not all(x.transpose(1, 2).is_contiguous() for name, x in named.items() if name in _BY_HEAD):
         tensors = tensors | named
@@ -110,7 +110,7 @@ def _prepare(alias: object, call: Call, tensors: Tensors, names: Names, results:
 
 
 def _launch_preferred(call: Call, tensors: Tensors, names: Names, results: list[Any]) -> list[Any]:
-    """A library or a user's backend makes results of its own."""
+    """Runs a library or a user's backend, which allocates its own results."""
     given = {name: x.transpose(1, 2) if name in _BY_HEAD else x for name, x in tensors.items()}
     _state.in_backend = True
     try:

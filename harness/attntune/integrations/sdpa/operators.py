@@ -1,4 +1,4 @@
-"""The way through our operators: for a compiler's fake tensors, and for a bias that is trained."""
+"""SDPA through `torch.ops.attntune`, for a compiler's fake tensors and for a trained bias."""
 
 from typing import Any
 

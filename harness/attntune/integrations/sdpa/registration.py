@@ -60,7 +60,7 @@ class Registration:
 
 def _register() -> None:
     device = support.KERNEL_DEVICE.upper()
-    # Calls that pass by autograd, as under inference_mode(), come to the second.
+    # Calls that skip autograd, as under inference_mode(), come to the second key.
     keys = (f"Autograd{device}", device)
     kernels = {key: _kernel(key, device) for key in keys}
     _libraries.append(torch.library.Library("aten", "IMPL"))
@@ -70,7 +70,7 @@ def _register() -> None:
 
 
 def _kernel(key: str, device: str) -> Callable[..., Any]:
-    pytorchs = torch.library.get_kernel(_OPERATOR, key).call_boxed
+    pytorch_kernel = torch.library.get_kernel(_OPERATOR, key).call_boxed
     # PyTorch's kernel does not read the call's keys, which cost a microsecond to bring to Python.
     keys = torch._C.DispatchKeySet(getattr(torch._C.DispatchKey, key))
     keys = keys.add(getattr(torch._C.DispatchKey, device))
@@ -78,10 +78,10 @@ def _kernel(key: str, device: str) -> Callable[..., Any]:
 
     def kernel(*arguments: Any, **options: Any) -> Any:
         if arguments[0].dtype in logged_types:
-            return pytorchs(keys, *arguments, **options)
+            return pytorch_kernel(keys, *arguments, **options)
         out = routing.attend(*arguments, **options)
         if out is None:
-            return pytorchs(keys, *arguments, **options)
+            return pytorch_kernel(keys, *arguments, **options)
         if out.__class__ is not torch.Tensor:
             _tag_compiled_graphs()
         elif len(arguments) > 4 and arguments[4]:  # dropout_p

@@ -26,7 +26,7 @@ from attntune.runtime.views import without_repeats
 PLAIN = (torch.Tensor, torch.nn.Parameter)
 _FAKE = (FakeTensor, FunctionalTensor)
 READABLE = (*PLAIN, *_FAKE)
-# The routes of calls that are ours once their tensors have other shapes, or their bias a copy.
+# The kernels take these calls once their tensors are reshaped, or their bias is copied.
 _RESHAPED, _UNALIGNED = "reshaped", "unaligned"
 # Types that no kernel takes, once the log has said so. Their calls need not come here again.
 logged_types: set[torch.dtype] = set()
@@ -42,10 +42,10 @@ def attend(
     scale: float | None = None,
     enable_gqa: bool = False,
 ) -> Any:
-    """The output, or None if PyTorch's own must compute it. Every line is a model's host time."""
+    """The output, or None if PyTorch must compute it. This is the hot path of every SDPA call."""
     if q.dtype not in support.TYPES:
         logged_types.add(q.dtype)
-        return _left(f"it is in {q.dtype}, and the kernels take fp16 or bf16")
+        return _fall_back(f"it is in {q.dtype}, and the kernels take fp16 or bf16")
     tensors = {"q": q, "k": k, "v": v}
     if mask is not None:
         tensors["mask" if mask.dtype == torch.bool else "bias"] = mask
@@ -58,20 +58,20 @@ def attend(
         trains = trains or x.requires_grad
     trains = trains and torch.is_grad_enabled()
     if torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0:
-        return _left("it is under a transform such as vmap, or under forward-mode autograd")
+        return _fall_back("it is under a transform such as vmap, or under forward-mode autograd")
     if not torch._C._get_flash_sdp_enabled():
-        return _left("the program has chosen other back ends than flash attention")
+        return _fall_back("the program has chosen other back ends than flash attention")
 
     if is_eager:
         try:
             layouts, addresses, _ = TORCH.read(tensors, None)
         except (RuntimeError, ValueError):
-            return _left("its tensors are nested or sparse")
+            return _fall_back("its tensors are nested or sparse")
         route = _eager_route(layouts, trains, dropout, causal, scale, enable_gqa)
         if route.__class__ is Route and not (trains and mask is not None and mask.requires_grad):
             return eager.attend(route, tensors, addresses, trains)
     elif reason := _why_not_traced(tensors, dropout):
-        return _left(reason)
+        return _fall_back(reason)
     else:
         layouts = tuple((x.shape, x.stride(), x.dtype, x.device) for x in tensors.values())
         route = _route(layouts, trains, dropout, causal, scale, enable_gqa)
@@ -84,24 +84,26 @@ def attend(
     return route and _attend_reshaped(q, k, v, mask, dropout, causal, scale, enable_gqa)
 
 
-def _left(reason: str) -> None:
+def _fall_back(reason: str) -> None:
     warn_once(f"attntune leaves a call of scaled_dot_product_attention to PyTorch: {reason}.")
 
 
 @functools.cache
 def is_left_on_cpu() -> bool:
-    """Logs it, if calls on the CPU go to PyTorch."""
+    """Whether calls on CPU tensors go to PyTorch, which the log then says once."""
     if reason := support.why_unsupported(
         torch.device("cpu"), torch.float16, False, False, head_dim=64
     ):
-        _left(reason)
+        _fall_back(reason)
     return reason is not None
 
 
 def _why_not_traced(tensors: dict[str, Any], dropout: float) -> str | None:
-    """Only a compiler gets our operators. Other modes, such as a count of FLOPs or a policy of what
-    to recompute, know only PyTorch's, and so do the readers of an exported program."""
-    if not all(map(_is_the_compilers, _get_current_dispatch_mode_stack())):
+    """Why a traced call must keep PyTorch's operator, or None if it can take ours.
+
+    FLOP counters, checkpoint policies and the readers of an exported program know only PyTorch's.
+    """
+    if not all(map(_is_compiler_mode, _get_current_dispatch_mode_stack())):
         return "a dispatch mode is watching it"
     if torch.compiler.is_exporting():
         return "it is being exported"
@@ -115,8 +117,8 @@ def _why_not_traced(tensors: dict[str, Any], dropout: float) -> str | None:
     return None
 
 
-def _is_the_compilers(mode: Any) -> bool:
-    """It traces a plain checkpoint under a policy of its own, which treats all operators alike."""
+def _is_compiler_mode(mode: Any) -> bool:
+    """Includes the policy under which it traces a plain checkpoint. That treats all ops alike."""
     policy = getattr(mode, "policy_fn", None)
     return mode.is_infra_mode() or getattr(policy, "__module__", "").startswith("torch.")
 
@@ -124,7 +126,7 @@ def _is_the_compilers(mode: Any) -> bool:
 def _route(
     layouts: tuple[Any, ...], trains: bool, dropout: float, causal: bool, scale: Any, gqa: bool
 ) -> Any:
-    """A `Route`, a step towards one, or None. PyTorch reports a wrong call in its own words."""
+    """A `Route`, `_RESHAPED` or `_UNALIGNED`. With None, PyTorch computes or refuses the call."""
     (q, _, dtype, device), (k, *_), (v, *_) = layouts[:3]
     if not layouts[0][2:] == layouts[1][2:] == layouts[2][2:]:
         return None
@@ -136,7 +138,9 @@ def _route(
     trains = trains or dropout > 0
     q_len, kv_len, is_4d = q[-2], k[-2], len(q) == len(k) == len(v) == 4
     if trains and not is_4d:
-        return _left("it is not four-dimensional, and for that PyTorch has a second derivative")
+        return _fall_back(
+            "it is not four-dimensional, and for that PyTorch has a second derivative"
+        )
     # Our causal mask ends bottom right. With more queries than keys, PyTorch's is a window.
     window = (-1, q_len - kv_len) if causal and q_len > kv_len else None
     features = {"window": window and (-1, 1), "dropout": dropout, "scale": scale}
@@ -144,20 +148,28 @@ def _route(
         if mask[2] not in (torch.bool, torch.float32, dtype) or mask[3] != device:
             return None
         if causal:
-            return _left("it has both a mask and is_causal, which PyTorch's back ends treat apart")
+            return _fall_back(
+                "it has both a mask and is_causal, which PyTorch's back ends treat apart"
+            )
         if q_len <= MAX_DECODE_TOKENS:
-            return _left("it has few queries and a mask, which the decode kernel does not take")
+            return _fall_back(
+                "it has few queries and a mask, which the decode kernel does not take"
+            )
         is_bias = mask[2] != torch.bool
         features |= {"mask": not is_bias, "bias": is_bias, "fp32_bias": mask[2] == torch.float32}
     grouped = bool(is_4d and q[1] != k[1])
     if reason := support.why_unsupported(
         device, dtype, trains, grouped, head_dim=int(q[-1]), head_dim_v=int(v[-1]), **features
     ):
-        return _left(reason)
+        return _fall_back(reason)
     if causal and q_len < kv_len:
         return _RESHAPED
     if not (is_4d and q[0] == k[0] == v[0] and k[1] == v[1]):
-        return _RESHAPED if not gqa else _left("its keys or values are both grouped and broadcast")
+        return (
+            _RESHAPED
+            if not gqa
+            else _fall_back("its keys or values are both grouped and broadcast")
+        )
     if q[1] % k[1] if gqa else (q[1] != k[1] and k[1] != 1):
         return None if gqa else _RESHAPED
     if mask and not (len(mask[0]) > 1 and support.broadcasts(mask[0], (*q[:3], kv_len))):

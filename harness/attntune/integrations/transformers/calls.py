@@ -1,4 +1,4 @@
-"""The calls that layers make. Those of the plans have the arguments of the public ones."""
+"""Leaner forms of `attention()` and `paged_attention()`, for the layers of a model."""
 
 import functools
 from typing import Any
@@ -15,8 +15,8 @@ from attntune.runtime.execute import forward_again
 def repeated_step(q: Any, k: Any, v: Any, scale: Any) -> Any:
     """The output of one query without a mask, if an earlier layer made this call. Else None.
 
-    A model's other work pushes our code out of the CPU's caches, so each function on the way costs
-    twice what it does in a loop. This way has half as many.
+    A model's other work pushes our code out of the CPU's caches, so each Python call costs twice
+    what it does in a loop. This path makes half as many calls as the general one.
     """
     if is_recorded(q, (q, k, v)) or q.shape[-2] != 1:
         return None

@@ -13,9 +13,9 @@ from attntune.integrations.transformers.plans import Dense, Plan, split_at
 
 
 def are_offsets_for(module: Any, q: Any, k: Any) -> bool:
-    """A model hands its arguments to all of its layers, but offsets are for text that sees itself.
+    """Whether the offsets apply to this layer, which they do only in self-attention over text.
 
-    So they skip cross-attention, and the towers for images and sound.
+    A model also hands them to its cross-attention, and to its towers for images and sound.
     """
     config = getattr(module, "config", None)
     return (
@@ -51,7 +51,7 @@ def packed_plan(plan: Plan, mask: Any, module: Any, q: Any, extras: dict[str, An
 
 
 def narrow_mask(mask: Any, module: Any, q: Any, extras: dict[str, Any]) -> Any:
-    """For a call with a mask, or for Transformers' own attention, which ignores offsets."""
+    """The mask with the documents kept apart, for calls that take no offsets."""
     batch, _, length, _ = q.shape
     tokens = torch.arange(batch * length, device=q.device).view(batch, 1, length)
     documents = torch.bucketize(tokens, extras["cu_seq_lens_q"].to(q.device).long(), right=True)

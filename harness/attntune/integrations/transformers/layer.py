@@ -11,7 +11,7 @@ from attntune.integrations.transformers.calls import repeated_step
 from attntune.integrations.transformers.documents import are_offsets_for, narrow_mask, packed_plan
 from attntune.integrations.transformers.fallback import is_causal, transformers_attention
 from attntune.integrations.transformers.lazy_mask import built, drop_plan_if_edited
-from attntune.integrations.transformers.plans import Dense, MaskPlan, Plan, Ragged, SameKeys
+from attntune.integrations.transformers.plans import DecodeStep, Dense, MaskPlan, Plan, Ragged
 from attntune.problem import MAX_DECODE_TOKENS, MAX_HEAD_DIM
 
 # These change the result. Most other extra arguments are the whole model's, passed down to all.
@@ -45,7 +45,7 @@ def attention_layer(
         q = q.expand(k.shape[0], -1, -1, -1)
     is_packed = extras.get("cu_seq_lens_q") is not None and are_offsets_for(module, q, k)
     sinks = extras.get("s_aux")
-    if extras.get("position_bias") is not None and _is_decode_for_sdpa(q, extras):
+    if extras.get("position_bias") is not None and _sdpa_can_decode(q, extras):
         reason: str | None = FEW_QUERIES  # ahead of any work on the bias
     elif not (reason := _why_unsupported(q, k, v, mask, extras)):
         trains = bool(dropout) or (
@@ -53,7 +53,7 @@ def attention_layer(
             and (q.requires_grad or k.requires_grad or v.requires_grad or _is_trained(sinks))
         )
         plan, bias = _plan_of(mask, module, q, k, v, extras, is_packed, trains)
-        is_slow = _decodes_slowly(plan, q, k, bias) and _is_decode_for_sdpa(q, extras)
+        is_slow = _decodes_slowly(plan, q, k, bias) and _sdpa_can_decode(q, extras)
         reason = FEW_QUERIES if is_slow else _why_no_kernel(plan, q, v, bias, trains)
     if reason:
         mask = narrow_mask(built(mask), module, q, extras) if is_packed else built(mask)
@@ -72,15 +72,16 @@ def attention_layer(
     return plan.attend(q, k, v, **options), None
 
 
-def _is_decode_for_sdpa(q: Any, extras: dict[str, Any]) -> bool:
-    """A softcap or sinks would go to eager attention, which launches many kernels itself."""
-    is_sdpas = extras.get("softcap") is None and extras.get("s_aux") is None
-    return is_sdpas and bool(q.shape[-2] <= MAX_DECODE_TOKENS)
+def _sdpa_can_decode(q: Any, extras: dict[str, Any]) -> bool:
+    """Whether it has few queries, and no softcap or sinks, which need slow eager attention."""
+    fits_sdpa = extras.get("softcap") is None and extras.get("s_aux") is None
+    return fits_sdpa and bool(q.shape[-2] <= MAX_DECODE_TOKENS)
 
 
 def _decodes_slowly(plan: Plan, q: Any, k: Any, bias: Any) -> bool:
-    """A mask or a bias needs a prefill kernel, which gives each head's keys to one thread block.
+    """Whether SDPA is faster than this plan for few queries.
 
+    A mask or a bias needs a prefill kernel, which gives each head's keys to one thread block.
     A ragged call copies a cache. With grouped heads, Transformers makes larger copies for SDPA.
     """
     if isinstance(plan, Ragged):
@@ -116,7 +117,7 @@ def _why_unsupported(q: Any, k: Any, v: Any, mask: Any, extras: dict[str, Any]) 
         return "its queries, keys and values are broadcast against each other"
     if batch == 0 or q_len == 0 or kv_len == 0:
         return "it has no tokens"
-    for each in (None if _carried(mask, q, k) else mask, extras.get("position_bias")):
+    for each in (None if _attached_plan(mask, q, k) else mask, extras.get("position_bias")):
         if each is None:
             continue
         is_known = torch.is_tensor(each) and (each.is_floating_point() or each.dtype == torch.bool)
@@ -126,10 +127,10 @@ def _why_unsupported(q: Any, k: Any, v: Any, mask: Any, extras: dict[str, Any]) 
     return None
 
 
-def _carried(mask: Any, q: Any, k: Any) -> MaskPlan | None:
-    carried: MaskPlan | None = getattr(mask, "attntune_plan", None)
-    fits = carried is not None and carried.sizes == (q.shape[0], q.shape[2], k.shape[2])
-    return carried if fits else None
+def _attached_plan(mask: Any, q: Any, k: Any) -> MaskPlan | None:
+    attached: MaskPlan | None = getattr(mask, "attntune_plan", None)
+    fits = attached is not None and attached.sizes == (q.shape[0], q.shape[2], k.shape[2])
+    return attached if fits else None
 
 
 def _plan_of(
@@ -144,11 +145,11 @@ def _plan_of(
 ) -> tuple[Plan, Any]:
     """The plan that computes what SDPA does with this mask, and the bias to add, if any."""
     bias, plan = extras.get("position_bias"), None
-    if carried := _carried(mask, q, k):
-        plan = carried.plan
-        cannot_decode = isinstance(plan, SameKeys) and not SameKeys.takes(k, v, trains)
-        if bias is not None or cannot_decode or _prefers_key_mask(carried, q, v):
-            plan = carried.dense
+    if attached := _attached_plan(mask, q, k):
+        plan = attached.plan
+        cannot_decode = isinstance(plan, DecodeStep) and not DecodeStep.takes(k, v, trains)
+        if bias is not None or cannot_decode or _prefers_key_mask(attached, q, v):
+            plan = attached.dense
     elif mask is None:
         plan = _plan_without_mask(module, q, k.shape[2], extras)
     if is_packed and plan and bias is None:
@@ -158,8 +159,8 @@ def _plan_of(
     if plan is None and mask.dtype == torch.bool:
         plan = Dense(False, None, k.shape[2], mask)
         is_step = mask.shape == (q.shape[0], 1, 1, k.shape[2]) and q.shape[2] == 1
-        if is_step and bias is None and SameKeys.takes(k, v, trains):
-            plan = SameKeys.of(mask[:, 0, 0])
+        if is_step and bias is None and DecodeStep.takes(k, v, trains):
+            plan = DecodeStep.of(mask[:, 0, 0])
     elif plan is None:
         plan, bias = Dense(False, None, k.shape[2]), mask if bias is None else bias + mask
     if bias is not None and isinstance(plan, Dense) and plan.differs_by_query:
@@ -169,14 +170,14 @@ def _plan_of(
     return plan, bias if bias is None or bias.dtype == q.dtype else bias.float()
 
 
-def _prefers_key_mask(carried: MaskPlan, q: Any, v: Any) -> bool:
+def _prefers_key_mask(attached: MaskPlan, q: Any, v: Any) -> bool:
     """For padding on the right, a mask of the keys is faster than a ragged call on reversed copies.
 
     But chunks would need the whole mask, and the kernels for wide heads take none.
     """
-    if not (isinstance(carried.plan, Ragged) and carried.plan.reverse):
+    if not (isinstance(attached.plan, Ragged) and attached.plan.reverse):
         return False
-    return bool(carried.dense.keep.shape[-2] == 1 and max(q.shape[3], v.shape[3]) <= MAX_HEAD_DIM)
+    return bool(attached.dense.keep.shape[-2] == 1 and max(q.shape[3], v.shape[3]) <= MAX_HEAD_DIM)
 
 
 def _plan_without_mask(module: Any, q: Any, kv_len: int, extras: dict[str, Any]) -> Dense:
@@ -191,7 +192,7 @@ def _plan_without_mask(module: Any, q: Any, kv_len: int, extras: dict[str, Any])
 
 
 def _why_no_kernel(plan: Plan, q: Any, v: Any, bias: Any, trains: bool) -> str | None:
-    reason: str | None = _ask_the_families(
+    reason: str | None = _cached_why_no_kernel(
         q.device,
         q.dtype,
         trains or _is_trained(bias),
@@ -204,7 +205,7 @@ def _why_no_kernel(plan: Plan, q: Any, v: Any, bias: Any, trains: bool) -> str |
 
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
-def _ask_the_families(
+def _cached_why_no_kernel(
     device: Any, dtype: Any, trains: bool, dim: int, value_dim: int, mask: bool, bias: Any
 ) -> str | None:
     scores = {"mask": mask, "bias": bias is not None, "fp32_bias": bias == torch.float32}

@@ -14,7 +14,7 @@ from transformers.utils.import_utils import is_tracing
 from attntune.integrations.transformers.lazy_mask import LazyMask, built, with_version_counter
 from attntune.integrations.transformers.loading import WITHOUT_SDPA
 from attntune.integrations.transformers.padding import ragged_plan
-from attntune.integrations.transformers.plans import Dense, MaskPlan, Plan, Ragged, SameKeys
+from attntune.integrations.transformers.plans import DecodeStep, Dense, MaskPlan, Plan, Ragged
 from attntune.problem import Window
 
 
@@ -58,14 +58,17 @@ def _create_lazy_mask(arguments: dict[str, Any]) -> Any:
 
 
 def _needs_causal_mask(arguments: dict[str, Any]) -> bool:
-    """Such a model's reference is eager attention, which always gets a causal mask."""
+    """True for a decoder without SDPA. Its reference, eager attention, always gets a mask."""
     model_type = getattr(arguments.get("config"), "model_type", None)
     return model_type in WITHOUT_SDPA and "allow_is_bidirectional_skip" not in arguments
 
 
 class _Description:
-    """Transformers composes a mask's function of a band (causal, or a window), of documents or
-    chunks that narrow it, and of any overlay that the model adds."""
+    """The arguments of `sdpa_mask`, and the plans that follow from them.
+
+    Transformers composes a mask's function of a band (causal, or a window), of documents or chunks
+    that narrow it, and of any overlay that the model adds.
+    """
 
     def __init__(self, arguments: dict[str, Any]) -> None:
         self.arguments = arguments
@@ -131,7 +134,7 @@ class _Description:
         if self.is_band and self.padding is None and self._is_aligned():
             return Dense(self.causal, self.window, self.filled)
         is_prefix = self.is_band and self.padding is None and self.window is None
-        return SameKeys.of(mask[:, 0, 0], is_prefix)
+        return DecodeStep.of(mask[:, 0, 0], is_prefix)
 
     def dense_plan(self, mask: Any) -> Dense:
         """A band needs only a mask of its keys, so the whole square is not built for it."""
@@ -143,7 +146,7 @@ class _Description:
         return Dense(self.causal, self.window, self.filled, keys)
 
     def plan(self, mask: Any) -> Plan | None:
-        """None where the dense plan is best. It refines `is_band` and `has_padding` for that."""
+        """A ragged plan, or None if the dense one is best. Updates `is_band` and `has_padding`."""
         batch, q_len, kv_len = self.sizes
         starts = None
         if not self.is_band:
@@ -194,7 +197,7 @@ class _Description:
         return torch.nn.functional.pad(~joined.expand(batch, kv_len - 1), (1, 0), value=True)
 
     def _starts_by_comparing(self, mask: Any) -> Any:
-        """The same for a mask with an overlay, if the overlay has no effect on this batch."""
+        """As `_document_starts`, for a mask whose overlay has no effect on this batch."""
         batch, q_len, kv_len = self.sizes
         starts = torch.zeros((batch, kv_len), dtype=torch.bool, device=self.device)
         starts[:, 0] = True

@@ -90,7 +90,7 @@ class Ragged:
 
 
 @dataclass
-class SameKeys:
+class DecodeStep:
     """A step of generation: one query in each row, which sees some of the cache's keys."""
 
     counts: Any  # int32 [batch]
@@ -98,9 +98,9 @@ class SameKeys:
     _page_tables: dict[Any, Any] = field(default_factory=dict)
 
     @staticmethod
-    def of(seen: Any, is_prefix: bool = False) -> "SameKeys":
+    def of(seen: Any, is_prefix: bool = False) -> "DecodeStep":
         columns = None if is_prefix else _true_first(seen).int()
-        return SameKeys(seen.sum(1, dtype=torch.int32), columns)
+        return DecodeStep(seen.sum(1, dtype=torch.int32), columns)
 
     @staticmethod
     def takes(k: Any, v: Any, trains: bool) -> bool:
@@ -118,7 +118,7 @@ class SameKeys:
         return _decode(q, k, v, self._page_tables[layout], counts, **options)
 
 
-Plan = Dense | Ragged | SameKeys
+Plan = Dense | Ragged | DecodeStep
 
 
 @dataclass
@@ -131,14 +131,10 @@ class MaskPlan:
     packed: list[Any] = field(default_factory=list)  # document offsets, and the plan cut at them
 
 
-def row_offsets(batch: int, length: int, device: Any) -> Any:
-    return torch.arange(batch + 1, dtype=torch.int32, device=device) * length
-
-
 def split_at(plan: Plan, offsets: Any, longest: Any, batch: int, length: int) -> Ragged | None:
     """The plan with its sequences also cut at `offsets`. None if it has padding or a mask."""
     if isinstance(plan, Dense) and plan.filled == length and plan.keep is None:
-        rows = row_offsets(batch, length, offsets.device)
+        rows = torch.arange(batch + 1, dtype=torch.int32, device=offsets.device) * length
         plan = Ragged(plan.causal, plan.window, length, rows, rows, length, length)
     if not isinstance(plan, Ragged) or plan.cu_seqlens_q is not plan.cu_seqlens_k:
         return None
@@ -151,7 +147,7 @@ def split_at(plan: Plan, offsets: Any, longest: Any, batch: int, length: int) ->
 
 
 def _true_first(flags: Any) -> Any:
-    """Indices along the last axis, of which each kind stays in its order."""
+    """The indices of the true flags and then of the false ones, each in ascending order."""
     return flags.to(torch.uint8).argsort(dim=-1, descending=True, stable=True)
 
 
