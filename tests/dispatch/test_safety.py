@@ -49,6 +49,17 @@ def test_the_nearest_entry_decides_whether_a_cap_holds(load):
     assert choose(table, problem(seqlen=1500, **SHAPE), H100).config == SLOW
 
 
+def test_a_cap_outlasts_a_config_that_no_longer_runs(tmp_path):
+    too_large = config(CAPPED, query_tile=256, key_tile=192, stages=4)
+    parts = [GpuEntries(gpu=H100, entries=[capped(chosen=too_large)])]
+    write_table(tmp_path / "dispatch.json", TableFile(gpus=parts))
+    table = DispatchTable.load(tmp_path)
+    for asked in (CAPPED, problem(seqlen=2048, **SHAPE)):
+        with pytest.raises(ValueError, match=r"within the max_error of 0\.003"):
+            choose(table, asked, H100)
+    assert choose(table, problem(seqlen=17, **SHAPE), H100).config != too_large
+
+
 def test_a_failed_default_is_no_fallback(load):
     asked = problem(seqlen=300, tokens=900, batch=9, **SHAPE)
     entries = [entry(CAPPED, SLOW)]

@@ -87,8 +87,12 @@ def compilable_candidates(
             continue
         seen.add((each.gpu, each.key))
         config = legal_config(each.entry.config, variant, causal)
+        cap, borrowed = each.entry.max_error or math.inf, each.gpu != gpu
         if config is None or registry.FAMILIES[config.family].why_unsupported(features):
-            unusable += [each] if each.why_unusable else []
+            if each.why_unusable:
+                unusable.append(each)
+                if each.entry.max_error:  # no default may take its place
+                    neighbours.append(Neighbour(each.position, each.key, None, None, cap, borrowed))
             continue
         recipe, shipped = registry.recipe(config, variant), each.table != own_table
         option: Option | None = Option(config, recipe.plan)
@@ -100,7 +104,6 @@ def compilable_candidates(
         failed_keys = failed.get(config) or failed_on.get(each.gpu, {}).get(config)
         if failed_keys and (shipped or each.gpu != gpu or each.key in failed_keys):
             option = None
-        cap, borrowed = each.entry.max_error or math.inf, each.gpu != gpu
         neighbours.append(
             Neighbour(
                 each.position, each.key, each, option, cap, borrowed, shipped, bool(failed_keys)

@@ -55,9 +55,9 @@ Special cases:
       entry serves it, and nothing competes.
     - If the nearest entry of your own table has a `max_error`, the problem gets that entry's
       config, even if the shipped table has an entry for the problem itself. An entry whose config
-      is not legal for the problem does not count as nearest. If the config has failed, the nearest
-      other entry with a cap as tight serves. Without one, the call raises until you tune the study
-      again.
+      is legal only for other problems does not count as nearest. If the config has failed, or no
+      longer runs at all, the nearest other entry with a cap as tight serves. Without one, the call
+      raises until you tune the study again.
 """
 
 import math
