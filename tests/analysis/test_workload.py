@@ -2,6 +2,7 @@
 
 from attntune.analysis.workload import sentences
 from attntune.dispatch.table import shipped_table
+from attntune.export.builder import outvoted
 from attntune.store.records import PeerResult
 from tests.support.samples import config, entry, measurement, problem, result, run, table, timing
 
@@ -29,6 +30,17 @@ def test_what_was_not_timed_is_said():
     )
     assert "over the 2 of 3 problems that were timed" in first
     assert "1 of 2 problems that can be compared (9.0% of that time) would take 1.500 times" in last
+
+
+def test_a_winner_that_the_table_does_not_hold_is_not_counted():
+    short, long = (problem(op="decode", seqlen=1, kv_len=keys) for keys in (3000, 4000))
+    lighter = result(short, config(short, "decode", warps=8), 10, 1)
+    tune = run([lighter, result(long, config(long, "decode", warps=4), 20, 2)])
+    assert outvoted(tune) == [lighter.name]
+    assert next(sentences(tune, None, outvoted(tune))) == (
+        "By the study's weights, a call takes 20.0 us with the new table, over the 1 of 2 problems "
+        "that were timed with it."
+    )
 
 
 def test_a_bench_run_gives_the_share_of_its_time_on_the_models_own_entries():

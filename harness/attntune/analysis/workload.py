@@ -1,6 +1,6 @@
 """What a run's times add up to, by its study's weights."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
 
 from attntune import paths
 from attntune.analysis.compare import fastest_peer
@@ -27,14 +27,20 @@ def _with_timing(results: Sequence[ProblemResult], of: Rival) -> list[ProblemRes
     return [result for result in results if (each := of(result)) and each.timing]
 
 
-def sentences(run: Run, table: DispatchTable | None = None) -> Iterator[str]:
-    """Of a tune, or of a bench run of this table. A rival is compared where it was timed."""
-    done = _with_timing(run.problems, _ours)
+def sentences(
+    run: Run, table: DispatchTable | None = None, outvoted: Container[str] = ()
+) -> Iterator[str]:
+    """Of a tune, or of a bench run of this table. A rival is compared where it was timed.
+
+    `outvoted` names the problems whose shared entry has another problem's winner, so that their
+    time with the table is not known.
+    """
+    done = [each for each in _with_timing(run.problems, _ours) if each.name not in outvoted]
     if not done or len(run.problems) < 2:
         return
     total_us = _time_us(done, _ours)
     mean_us = total_us / sum(result.weight for result in done)
-    part = f", over the {len(done)} of {len(run.problems)} problems that were timed"
+    part = f", over the {len(done)} of {len(run.problems)} problems that were timed with it"
     yield (
         f"By the study's weights, a call takes {mean_us:,.1f} us with the "
         f"{'table' if table else 'new table'}{part * (len(done) < len(run.problems))}."

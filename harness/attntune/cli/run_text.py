@@ -6,6 +6,7 @@ from attntune.analysis import labels, workload
 from attntune.backends import registry
 from attntune.cli.output import microseconds, percent, show
 from attntune.dispatch.table import DispatchTable
+from attntune.export.builder import outvoted
 from attntune.store.records import ProblemResult, Run
 
 INTERRUPTED = 130
@@ -68,7 +69,12 @@ def show_troubles(run: Run) -> None:
 
 def show_workload(run: Run, table: DispatchTable | None = None) -> None:
     """What the run means for the study as a whole. A bench run gives the `table` that it timed."""
-    for sentence in workload.sentences(run, table):
+    if others := outvoted(run):
+        show(
+            "These problems share their table entry with one that has another winner, and get "
+            f"that winner: {', '.join(others)}."
+        )
+    for sentence in workload.sentences(run, table, others):
         show(sentence)
 
 

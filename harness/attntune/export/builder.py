@@ -86,6 +86,13 @@ def entries_of(run: Run) -> Iterator[Entry]:
         yield min((e for _, e in rivals), key=lambda e: (-weights[e.config], e.evidence.time_us))
 
 
+def outvoted(run: Run) -> list[str]:
+    """The names of a tune's problems whose shared entry went to another problem's winner."""
+    chosen = {entry.problem: entry.config for entry in entries_of(run)}
+    own = ((result.name, _entry(run, result)) for result in run.problems)
+    return [name for name, e in own if e and chosen.get(e.problem, e.config) != e.config]
+
+
 def _entry(run: Run, result: ProblemResult) -> Entry | None:
     winner, default, environment = result.fallback or result.winner, result.default, run.environment
     if winner is None or winner.timing is None or winner.relative_error is None:
