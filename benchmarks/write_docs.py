@@ -12,7 +12,7 @@ from pathlib import Path
 
 from attntune import paths
 from attntune.analysis import labels
-from attntune.analysis.compare import speedup, suite_speedup
+from attntune.analysis.compare import SuiteSpeedup, speedup, suite_speedup, training_speedup
 from attntune.analysis.history import measured_runs
 from attntune.analysis.suites import grouped, newest_findings, of_kind
 from attntune.analysis.views.style import rank_of
@@ -34,9 +34,15 @@ STUDIES = {
     "varlen": "ragged batches",
     "decode": "paged, over 16-bit and FP8 caches",
     "serving": "paged prefill, mixed batches, drafts, windows",
+    "steps": "a server's steps, over vLLM's cache layout",
+    "latent": "latent attention (MLA) decode",
+    "wide": "head dim 512",
+    "masks": "sparse masks and a bias",
     "fp8": "e4m3 queries, keys and values",
     "int8": "bf16 tensors that the call rounds to 8 bits, against 16-bit peers",
     "backward": "the backward pass",
+    "deterministic": "the same, with gradients whose bits repeat",
+    "training": "both passes of language and image models",
 }
 _BLOCK = re.compile(r"(<!-- generated: (.+?) -->\n)(?:(?!<!-- generated: ).)*?(<!-- end -->)", re.S)
 
@@ -127,8 +133,7 @@ def peers_timed(results: Sequence[ProblemResult]) -> str:
     return ", ".join(labels.peer(name) + shares.get(name, "") for name in names) or "none"
 
 
-def _figures(bench: Bench) -> tuple[str, ...]:
-    suite = suite_speedup(bench.results)
+def _figures(bench: Bench, suite: SuiteSpeedup | None) -> tuple[str, ...]:
     ratios = (f"{suite.geometric_mean:.2f}", f"{suite.worst:.2f}") if suite else ("n/a", "n/a")
     return (bench.gpu, bench.run.regime, peers_timed(bench.results), *ratios)
 
@@ -138,7 +143,9 @@ def headline(benches: Sequence[Bench]) -> str:
     for bench in benches:
         study = bench.run.study
         words = f": {untold.pop(study)}" if study in untold else ""
-        rows.append((f"`{study}`{words}", *_figures(bench)))
+        rows.append((f"`{study}`{words}", *_figures(bench, suite_speedup(bench.results))))
+        if both := training_speedup(bench.results):
+            rows.append((f"`{study}`, forward plus backward", *_figures(bench, both)))
     return table(("Study", "GPU", "Regime", "Peers timed", ">Geometric mean", ">Worst case"), rows)
 
 
@@ -148,7 +155,8 @@ def summary(benches: Sequence[Bench]) -> str:
         ratios = list(filter(None, map(speedup, bench.results)))
         raced = " of ".join(map(str, dict.fromkeys((len(ratios), len(bench.results)))))
         slower = str(sum(ratio < 1 for ratio in ratios))
-        rows.append((f"`{bench.run.study}`", *_figures(bench), raced, slower))
+        figures = _figures(bench, suite_speedup(bench.results))
+        rows.append((f"`{bench.run.study}`", *figures, raced, slower))
     headers = ("Study", "GPU", "Regime", "Peers timed", ">Geometric mean", ">Worst case")
     return table((*headers, ">Problems", ">Slower on"), rows)
 

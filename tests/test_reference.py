@@ -1,5 +1,6 @@
 """The shipped results, and the parts of the docs that are generated from them."""
 
+import dataclasses
 from pathlib import Path
 
 import pytest
@@ -88,6 +89,16 @@ def test_new_studies_gpus_and_regimes_appear_with_their_losses_and_errors(tmp_pa
         assert line in text.splitlines()
     assert "| 10.0 (0.2%) |" in text and "| 15.0 (3%) | 1.50 |" in text
     assert rewritten(text, tmp_path) == text
+
+
+def test_the_headline_has_a_row_for_both_passes_together(tmp_path):
+    forward = folders.benched(folders.SHORT, 10, "forward", fa3=20)
+    backward = folders.benched(folders.SHORT, 30, "backward", fa3=30).model_copy(
+        update={"problem": dataclasses.replace(forward.problem, op="backward")}
+    )
+    folders.write(tmp_path, [forward, backward], kind="bench", study="training")
+    row = "| `training`, forward plus backward | H100 80GB | burst | FA3 | 1.25 | 1.25 |"
+    assert row in rewritten(page_of("headline"), tmp_path).splitlines()
 
 
 def test_entries_of_earlier_kernel_sources_are_counted(tmp_path):

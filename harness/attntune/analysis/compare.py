@@ -3,7 +3,7 @@
 import math
 import statistics
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal, Protocol
 
 from attntune.store.records import PeerResult, ProblemResult, Timing
@@ -60,7 +60,24 @@ class SuiteSpeedup:
 
 
 def suite_speedup(results: Iterable[ProblemResult]) -> SuiteSpeedup | None:
-    ratios = [(ratio, result.name) for result in results if (ratio := speedup(result))]
+    return _suite([(ratio, result.name) for result in results if (ratio := speedup(result))])
+
+
+def training_speedup(results: Iterable[ProblemResult]) -> SuiteSpeedup | None:
+    """Of forward plus backward, for the shapes that have both. Each pass has its fastest rival."""
+    times = {
+        result.problem: (result.name, result.winner.time_us, result.winner.time_us * ratio)
+        for result in results
+        if result.winner and (ratio := speedup(result))
+    }
+    ratios = []
+    for problem, (name, ours_us, theirs_us) in times.items():
+        if problem.op == "backward" and (forward := times.get(replace(problem, op="prefill"))):
+            ratios.append(((theirs_us + forward[2]) / (ours_us + forward[1]), name))
+    return _suite(ratios)
+
+
+def _suite(ratios: list[tuple[float, str]]) -> SuiteSpeedup | None:
     if not ratios:
         return None
     mean = statistics.geometric_mean(ratio for ratio, _ in ratios)

@@ -10,7 +10,7 @@ from typing import Annotated
 import typer
 
 from attntune import paths
-from attntune.analysis.compare import TREE_MARGIN, compare, speedup, suite_speedup
+from attntune.analysis.compare import TREE_MARGIN, compare, speedup, suite_speedup, training_speedup
 from attntune.backends import registry
 from attntune.backends.libraries import LIBRARIES
 from attntune.backends.space import load_checked_study
@@ -94,9 +94,11 @@ def bench(
 
     It stores the run. A *peer* is another attention library. A peer that is missing, refuses a
     problem or disagrees with the reference is listed with the reason. Decodes, caches and windows
-    also get their *memory floor*, which is the time of a kernel that only reads as many bytes. The
-    output ends with the time of an average call by the study's weights, and the share of it that
-    goes to your own table's entries for the same model.
+    also get their *memory floor*, which is the time of a kernel that only reads as many bytes.
+
+    A study that has both passes of a shape also gets the speed-up of forward plus backward, where
+    each pass has its own fastest peer. The output ends with the time of an average call by the
+    study's weights, and the share of it that goes to your own table's entries for the same model.
 
     A problem in 8 bits or with a `max_error` adds everyone's errors. A choice that is over its cap
     is still timed and stored, and the command exits with 1. A choice that gives a wrong result is
@@ -298,11 +300,15 @@ def _show_run(run: Run, against: Path | None) -> None:
     show_table(("Problem", "Config", *headers, *errors, *floors, *extra), rows)
     show_troubles(run)
     _show_notes(run)
-    if suite := suite_speedup(run.problems):
-        show(
-            f"Speed-up over {against or 'the fastest peer'}: {suite.geometric_mean:.3f} (geometric "
-            f"mean of {suite.problems}); worst {suite.worst:.3f} on {suite.worst_problem}."
-        )
+    for title, suite in (
+        (f"Speed-up over {against or 'the fastest peer'}", suite_speedup(run.problems)),
+        ("For forward plus backward", training_speedup(run.problems)),
+    ):
+        if suite:
+            show(
+                f"{title}: {suite.geometric_mean:.3f} (geometric mean of {suite.problems}); "
+                f"worst {suite.worst:.3f} on {suite.worst_problem}."
+            )
 
 
 def _rival_errors(result: ProblemResult, rivals: list[str]) -> list[str]:
