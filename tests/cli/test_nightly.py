@@ -189,6 +189,7 @@ def test_compare_keeps_to_one_gpu_where_it_can_and_else_names_the_other(run, tmp
         (("nightly", "quick", "--scheduler", "127.0.0.1:1", "--device", "1"), "Drop --device"),
         (("compare", "lates", "latest"), "Did you mean 'latest'?"),
         (("compare", "previous", "latest"), "no previous run"),
+        (("compare", SHIPPED["quick"], SHIPPED["quick"]), "Both name the run"),
         (("compare", "quick", "grid"), "runs match 'quick'"),
         (("compare", SHIPPED["quick"], SHIPPED["grid"]), "has no shape"),
         (("export", "--out", "x", "--format", "jsno"), "Did you mean 'json'?"),

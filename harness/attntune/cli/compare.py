@@ -51,6 +51,8 @@ def compare(
     """
     folders = [find_run(name, results) for name in (before, after)]
     old, new = (folder.read() for folder in folders)
+    if old.id == new.id:
+        raise InputError(f"Both name the run {new.id}. Try `attntune compare previous latest`.")
     judged = judge_pair(old, new, {(t.problem, t.config): t for t in folders[1].failures()})
     if not judged.run.problems:
         raise InputError(
