@@ -36,7 +36,7 @@ __all__ = [
     "scaled_dot_product_attention",
     "tune",
 ]
-__version__ = "0.1.0"
+__version__ = "0.2.0.dev0"
 
 # Imported on first use, so that calling attention() never loads Optuna or pandas.
 _HOMES = {
