@@ -185,6 +185,22 @@ def test_layers_that_are_compiled_one_by_one_take_the_plan_of_a_padded_batch():
         assert_trains_alike(three, input_ids=ids, attention_mask=padding, use_cache=False)
 
 
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_a_compiled_layer_takes_padded_batches_of_any_length_and_builds_no_mask(mode):
+    def assert_not_built(_layer, _arguments, options, _out):
+        assert options["attention_mask"]._built is None
+
+    three = models("llama", num_hidden_layers=1)
+    layer = three[0].model.layers[0]
+    layer.forward = torch.compile(layer.forward, fullgraph=True, backend="aot_eager")
+    layer.register_forward_hook(assert_not_built, with_kwargs=True)
+    for tokens in (TOKENS, 35, 22):
+        ids, mask = batch("left", tokens)
+        with mode():
+            logits = [model(ids, mask, use_cache=False).logits[mask.bool()] for model in three]
+        assert_within_noise(*logits)
+
+
 def test_generation_compiles_to_one_graph_for_all_steps():
     how = {"backend": "aot_eager", "mode": None} if DEVICE == "cpu" else {}
     config = transformers.CompileConfig(fullgraph=True, **how)

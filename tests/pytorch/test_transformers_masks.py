@@ -142,6 +142,18 @@ def test_a_mask_that_is_only_read_keeps_its_plan(q_len, mode):
     assert mask.attntune_plan is not None
 
 
+def test_a_compiled_checkpoint_can_build_the_mask():
+    from attntune.integrations.transformers.lazy_mask import built
+
+    def layer(x, mask):
+        return torch.utils.checkpoint.checkpoint(lambda x: x * built(mask), x, use_reentrant=False)
+
+    padding = (torch.arange(7) > 1).repeat(3, 1)
+    ours, sdpas = (make_mask("create_causal_mask", x, 7, padding) for x in ("attntune", "sdpa"))
+    x = torch.randn(7, requires_grad=True)
+    assert torch.equal(torch.compile(layer, fullgraph=True, backend="eager")(x, ours), x * sdpas)
+
+
 def test_a_mask_keeps_the_padding_that_it_was_made_with():
     padding = (torch.arange(7) > 1).repeat(3, 1)
     ours, sdpas = (make_mask("create_causal_mask", x, 7, padding) for x in ("attntune", "sdpa"))

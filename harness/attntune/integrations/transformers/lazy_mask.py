@@ -6,14 +6,20 @@ from typing import Any
 
 import torch
 
-_METADATA = ("shape", "ndim", "dtype", "device", "is_cuda", "requires_grad", "layout", "grad_fn")
+# The placeholder answers these. They include all that Dynamo asks about an input, whose guards fail
+# if some answers come from the values instead.
+_PROPERTIES = (
+    *("shape", "ndim", "dtype", "device", "layout", "requires_grad", "grad", "grad_fn", "_base"),
+    *("is_cuda", "is_leaf", "is_mkldnn", "is_nested", "is_quantized", "is_sparse"),
+)
+_METHODS = (
+    *("size", "dim", "stride", "storage_offset", "untyped_storage"),
+    *("is_floating_point", "is_conj", "is_neg", "_is_view"),
+)
 _NEEDS_NO_VALUES = {
-    *(getattr(torch.Tensor, name).__get__ for name in _METADATA),
+    *(getattr(torch.Tensor, name).__get__ for name in _PROPERTIES),
+    *(getattr(torch.Tensor, name) for name in _METHODS),
     torch.Tensor.requires_grad.__set__,
-    torch.Tensor.size,
-    torch.Tensor.dim,
-    torch.Tensor.stride,
-    torch.Tensor.is_floating_point,
     torch.is_floating_point,
 }
 # generate(), checkpointing and device maps call these on a layer's arguments.
@@ -30,7 +36,9 @@ class LazyMask(torch.Tensor):  # type: ignore[misc]
 
     @staticmethod
     def of(shape: tuple[int, ...], device: Any, build: Callable[[], Any]) -> Any:
-        mask = torch.empty((), dtype=torch.bool, device=device).expand(shape).as_subclass(LazyMask)
+        placeholder = torch.empty((), dtype=torch.bool, device=device).expand(shape)
+        # Dynamo would also examine a view's base. `as_subclass` makes a view, and `data` does not.
+        mask = torch.Tensor._make_subclass(LazyMask, placeholder.data)
         mask._build, mask._built, mask.attntune_plan = build, None, None
         return mask
 
@@ -47,8 +55,11 @@ class LazyMask(torch.Tensor):  # type: ignore[misc]
                 )
                 moved.attntune_plan = mask.attntune_plan
                 return moved
-        if args and isinstance(args[0], LazyMask) and _IN_PLACE.fullmatch(func.__name__):
-            args[0].attntune_plan = None
+        if args and isinstance(mask := args[0], LazyMask):
+            if mask._built is None:  # even in a graph, as the result may be a view that is edited
+                mask._built = built(mask)
+            if _IN_PLACE.fullmatch(func.__name__):
+                mask.attntune_plan = None
         return func(*built(args), **{name: built(x) for name, x in kwargs.items()})
 
 
@@ -59,6 +70,8 @@ def built(value: Any) -> Any:
     if not isinstance(value, LazyMask):
         return value
     if value._built is None:
+        if torch.compiler.is_compiling():  # a checkpointed layer may have no side effects
+            return value._build()
         value._built = with_version_counter(value._build())
     return value._built
 
