@@ -47,6 +47,28 @@ def test_documents_stay_apart_in_a_float32_model(kind, fallbacks):
     assert_logged(fallbacks, "torch.float32")
 
 
+TRANSFORMS = {
+    "grad": lambda f, x: torch.func.grad(lambda x: f(x).float().square().mean())(x),
+    "vmap": lambda f, x: torch.vmap(f)(torch.stack([x, -x])),
+    "jvp": lambda f, x: torch.func.jvp(f, (x,), (x,))[1],
+}
+
+
+@pytest.mark.parametrize(("padding", "tokens"), [("none", 1), ("none", TOKENS), ("left", TOKENS)])
+@pytest.mark.parametrize("transform", TRANSFORMS)
+def test_a_model_under_a_transform_of_torch_func(transform, padding, tokens, fallbacks):
+    def transformed(model):
+        def logits(x):
+            return model(inputs_embeds=x, attention_mask=mask[:, -tokens:], use_cache=False).logits
+
+        with torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.MATH):
+            return TRANSFORMS[transform](logits, model.get_input_embeddings()(ids[:, -tokens:]))
+
+    (ours, plain, _), (ids, mask) = models("mistral"), batch(padding)
+    torch.testing.assert_close(transformed(ours), transformed(plain))
+    assert_logged(fallbacks, "under a transform")
+
+
 @pytest.mark.parametrize(
     ("kind", "auto", "words"),
     [

@@ -9,6 +9,7 @@ from torch.autograd import forward_ad
 from attntune.errors import InputError
 
 _16_BITS = (torch.float16, torch.bfloat16)
+TRANSFORMED = "it is under a transform such as vmap, or under forward-mode autograd"
 
 
 def is_recorded(first: Any, tensors: Iterable[Any]) -> bool:
@@ -28,6 +29,11 @@ def _refuse_tangents(values: Iterable[Any]) -> None:
     unpack = forward_ad.unpack_dual
     if any(isinstance(x, torch.Tensor) and unpack(x).tangent is not None for x in values):
         raise InputError("attntune has no forward-mode derivative. Pass tensors without tangents.")
+
+
+def is_transformed() -> bool:
+    """Whether a transform of `torch.func`, such as vmap, or forward-mode autograd is active."""
+    return bool(torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0)
 
 
 def is_traced(tensor: Any) -> bool:

@@ -6,7 +6,6 @@ from typing import Any
 import torch
 from torch._subclasses.fake_tensor import FakeTensor
 from torch._subclasses.functional_tensor import FunctionalTensor
-from torch.autograd import forward_ad
 from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 
 from attntune.dispatch.resolve import resolve_table
@@ -16,6 +15,7 @@ from attntune.gpu.memory import View
 from attntune.integrations import support
 from attntune.integrations.pytorch import bias
 from attntune.integrations.pytorch.arrays import TORCH
+from attntune.integrations.pytorch.modes import TRANSFORMED, is_transformed
 from attntune.integrations.sdpa import eager
 from attntune.integrations.sdpa.eager import Route
 from attntune.problem import MAX_DECODE_TOKENS
@@ -57,8 +57,8 @@ def attend(
             is_eager = False
         trains = trains or x.requires_grad
     trains = trains and torch.is_grad_enabled()
-    if torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0:
-        return _fall_back("it is under a transform such as vmap, or under forward-mode autograd")
+    if is_transformed():
+        return _fall_back(TRANSFORMED)
     if not torch._C._get_flash_sdp_enabled():
         return _fall_back("the program has chosen other back ends than flash attention")
 
@@ -66,7 +66,7 @@ def attend(
         try:
             layouts, addresses, _ = TORCH.read(tensors, None)
         except (RuntimeError, ValueError):
-            return _fall_back("its tensors are nested or sparse")
+            return _fall_back("its tensors are nested, sparse or negated views")
         route = _eager_route(layouts, trains, dropout, causal, scale, enable_gqa)
         if route.__class__ is Route and not (trains and mask is not None and mask.requires_grad):
             return eager.attend(route, tensors, addresses, trains)

@@ -5,7 +5,7 @@ from typing import Any
 
 from attntune.integrations.pytorch import block_masks
 from attntune.integrations.pytorch.arrays import TORCH
-from attntune.integrations.pytorch.modes import is_recorded
+from attntune.integrations.pytorch.modes import is_recorded, is_transformed
 from attntune.integrations.pytorch.routing import attend
 from attntune.problem import MASK_TENSORS
 from attntune.runtime.call import HINTS, Call, given
@@ -18,7 +18,7 @@ def repeated_step(q: Any, k: Any, v: Any, scale: Any) -> Any:
     A model's other work pushes our code out of the CPU's caches, so each Python call costs twice
     what it does in a loop. This path makes half as many calls as the general one.
     """
-    if is_recorded(q, (q, k, v)) or q.shape[-2] != 1:
+    if q.shape[-2] != 1 or is_transformed() or is_recorded(q, (q, k, v)):
         return None
     return forward_again(TORCH, {"q": q, "k": k, "v": v}, _step_options(scale))
 

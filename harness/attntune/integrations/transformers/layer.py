@@ -7,6 +7,7 @@ import torch
 
 from attntune.integrations import support
 from attntune.integrations.pytorch.bias import aligned
+from attntune.integrations.pytorch.modes import TRANSFORMED, is_transformed
 from attntune.integrations.transformers.calls import repeated_step
 from attntune.integrations.transformers.documents import are_offsets_for, narrow_mask, packed_plan
 from attntune.integrations.transformers.fallback import is_causal, transformers_attention
@@ -107,6 +108,8 @@ def _why_unsupported(q: Any, k: Any, v: Any, mask: Any, extras: dict[str, Any]) 
     for name in _UNSUPPORTED:
         if name in extras and extras[name] is not None:
             return f"the kernels take no {name}"
+    if is_transformed():
+        return TRANSFORMED
     if extras.get("output_attentions"):
         return "the kernels return no attention weights"
     if not q.ndim == k.ndim == v.ndim == 4:

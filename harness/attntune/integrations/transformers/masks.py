@@ -11,6 +11,7 @@ import torch
 from transformers import masking_utils
 from transformers.utils.import_utils import is_tracing
 
+from attntune.integrations.pytorch.modes import is_transformed
 from attntune.integrations.transformers.lazy_mask import LazyMask, built, with_version_counter
 from attntune.integrations.transformers.loading import WITHOUT_SDPA
 from attntune.integrations.transformers.padding import ragged_plan
@@ -21,7 +22,7 @@ from attntune.problem import Window
 def create_mask(**arguments: Any) -> Any:
     """Takes the arguments of Transformers' `sdpa_mask`, and stands in for it."""
     is_step = arguments["q_length"] == 1
-    if not is_step and not is_tracing(arguments.get("attention_mask")):
+    if not (is_step or is_tracing(arguments.get("attention_mask")) or is_transformed()):
         return _create_lazy_mask(arguments)
     # One query's mask is small, and a compiler drops a mask that nothing reads.
     mask = masking_utils.sdpa_mask(**arguments)
