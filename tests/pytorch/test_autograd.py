@@ -245,6 +245,30 @@ def test_an_input_that_is_changed_before_the_backward_pass_is_noticed():
         out.sum().backward()
 
 
+@pytest.mark.parametrize("written", ["out", "probs", "k_cache", "v_cache"])
+def test_a_write_over_a_tensor_that_another_operation_has_saved_is_noticed(written):
+    from attntune.flash_attn import flash_attn_with_kvcache
+
+    q, k, v = qkv(grad=False)
+    out, lse = attntune.attention(q, k, v, return_lse=True)
+    probs = attntune.attention_probs(q, k, lse)
+    saved = {"out": out, "probs": probs, "k_cache": k, "v_cache": v}[written]
+    loss = (torch.ones_like(saved, requires_grad=True) * saved).sum()
+    attntune.attention(q, k, v, out=out)
+    attntune.attention_probs(q, k, lse, out=probs)
+    flash_attn_with_kvcache(q[:, :1], k, v, *qkv(kv_len=1, grad=False)[1:], cache_seqlens=3)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
+
+
+def test_a_negated_view_is_refused_even_after_a_plain_one_of_its_layout():
+    q, k, _ = qkv(grad=False, dtype=torch.float16)
+    pairs = randn(*k.shape, 2, dtype=torch.float16)
+    attntune.attention(q, k, pairs[..., 1])
+    with pytest.raises(ValueError, match="v is a negated view"):
+        attntune.attention(q, k, torch._neg_view(pairs)[..., 1])
+
+
 @pytest.mark.parametrize(
     ("options", "words"),
     [

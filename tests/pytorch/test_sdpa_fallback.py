@@ -38,6 +38,7 @@ NOT_OURS = {
     "torch.float32": lambda f: f(*qkv(dtype=torch.float32)),
     "head dim": lambda f: f(*[randn(1, 1, 8, 640)] * 3),
     "vmap": lambda f: torch.func.grad(lambda q: f(q, q, q).sum().float())(qkv()[0]),
+    "negated views": lambda f: f(*qkv()[:2], torch._neg_view(qkv()[2])),
     "dispatch mode": lambda f: _under(_counting_flops(), f),
     "other back ends": lambda f: _under(_only_math(), f),
     "second derivative": lambda f: f(*[randn(3, 40, 64, grad=True)] * 3),

@@ -64,6 +64,7 @@ class _AsIfOnGpu:
     def __init__(self, tensor):
         self.get_device, self.data_ptr = lambda: 0, functools.partial(_adopted, tensor)
         self.shape, self.stride, self.dtype = tensor.shape, tensor.stride, tensor.dtype
+        self.is_neg = tensor.is_neg
 
 
 @pytest.fixture(autouse=True)

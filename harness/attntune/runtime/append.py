@@ -66,6 +66,8 @@ def append_to_cache(
     with device.current():
         spec = append_spec(device.kind.arch, dtype)
         launch_over(rows * WARP_THREADS, device, spec, params, stream)
+    library.mark_written(tensors["k_cache"])
+    library.mark_written(tensors["v_cache"])
     return rotated, new_lengths
 
 

@@ -68,6 +68,9 @@ class Library:
     def require_allocator(self) -> None:
         raise InputError("Pass out=: attntune allocates it only for PyTorch and CuPy.")
 
+    def mark_written(self, tensor: Any) -> None:
+        """Tells the library that a kernel has written to the tensor."""
+
     def current_stream(self, device: int) -> int:
         return 0
 

@@ -22,7 +22,10 @@ _LEARNED = [name for name, argument in TENSOR_ARGUMENTS.items() if argument.diff
 def forward(library: Library, call: Call, return_lse: bool = False) -> Any:
     """The output or, with `return_lse`, the output and the LSE."""
     made = execute(library, call, _OUT_AND_LSE if return_lse else _OUT)
-    out = call.tensors["out"] if "out" in call.tensors else made[0]
+    if "out" in call.tensors:
+        library.mark_written(out := call.tensors["out"])
+    else:
+        out = made[0]
     return (out, made[-1]) if return_lse else out
 
 

@@ -66,6 +66,7 @@ def attention_probs(library: Library, call: calls.Call) -> Any:
             del views["v"]
             staged = Staged(device, library, views, unusable(views, ELEMENT_BYTES), (), stream)
             _launch(device, signature.problem(sizes, fixed), staged.views, probs, seed, stream)
+    library.mark_written(result)
     release(producers, q.device, stream)
     return result
 

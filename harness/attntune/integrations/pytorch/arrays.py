@@ -15,6 +15,7 @@ from attntune.runtime.interchange import not_on_gpu
 DTYPES = {name: getattr(torch, own) for name, own in TYPE_NAMES.items()}
 _NAMES = {dtype: name for name, dtype in DTYPES.items()}
 _gpu = functools.cache(functools.partial(torch.device, "cuda"))
+_is_negated = torch.Tensor.is_neg
 
 
 def on_stream(stream: int, device: int) -> Any:
@@ -33,6 +34,8 @@ class TorchLibrary(AllocatingLibrary):
             return None
         if not tensor.is_cuda:
             raise not_on_gpu(name)
+        if tensor.is_neg():  # as after `conj().imag`. Its memory holds the opposite signs.
+            raise InputError(f"{name} is a negated view. Pass {name}.resolve_neg().")
         dtype = _NAMES.get(tensor.dtype) or str(tensor.dtype)
         try:
             shape, strides = tuple(tensor.shape), tensor.stride()
@@ -46,12 +49,19 @@ class TorchLibrary(AllocatingLibrary):
         each = tensors.values()
         try:
             layouts = tuple([(x.shape, x.stride(), x.dtype, x.device) for x in each])
-            return layouts, [x.data_ptr() for x in each], ()
+            if not any(map(_is_negated, each)):
+                return layouts, [x.data_ptr() for x in each], ()
         except (AttributeError, RuntimeError, TypeError):  # some are not plain tensors of PyTorch
-            return super().read(tensors, stream)
+            pass
+        return super().read(tensors, stream)
 
     def addresses(self, tensors: list[Any]) -> list[int]:
         return [x.data_ptr() for x in tensors]
+
+    def mark_written(self, tensor: Any) -> None:
+        """Autograd then refuses a gradient that needs the old values."""
+        if isinstance(tensor, torch.Tensor):
+            torch._C._increment_version((tensor,))
 
     def current_stream(self, device: int) -> int:
         handle: int = torch._C._cuda_getCurrentRawStream(device)
