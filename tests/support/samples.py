@@ -3,6 +3,7 @@
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
 
+import attntune
 from attntune.backends import registry
 from attntune.dispatch.schema import Entry, Evidence, GpuEntries, TableFile
 from attntune.dispatch.table import DispatchTable
@@ -40,7 +41,7 @@ def environment(gpu=H100, **changes):
         "driver": "580.0",
         "nvrtc": "13.0.88",
         "source_hashes": registry.source_hashes(shipped_tree()),
-        "attntune": "0.1.0",
+        "attntune": attntune.__version__,
     }
     return Environment(**values | changes)
 
