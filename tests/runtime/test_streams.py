@@ -8,6 +8,7 @@ import pytest
 
 import attntune
 from attntune.dispatch.resolve import resolve_table
+from attntune.gpu.counters import counter_pool
 from attntune.gpu.stream import Graph, Stream
 from tests.support import gpu, oracle, samples
 from tests.support.served import Served
@@ -110,6 +111,24 @@ def test_two_decodes_run_at_once(device, monkeypatch, captured):
         launch()
     for server in servers:
         server.assert_right()
+
+
+def test_a_graphs_counters_serve_others_once_it_is_gone_and_not_before(device):
+    pool, stream, addresses = counter_pool(device), Stream(), []
+    job = Job(device, 1)
+
+    def enqueue():
+        job.enqueue(stream)
+        addresses.append(pool.for_launch(stream.handle, 4000)[0])
+
+    kept = Graph(stream, enqueue)
+    for _ in range(200):
+        Graph(stream, enqueue).replay()
+        stream.synchronize()
+    assert addresses[0] not in addresses[1:]
+    assert len(set(addresses)) < 50  # the driver takes a moment to report that a graph is gone
+    kept.replay()
+    assert job.out.pull().tobytes() == job.expected_bytes()
 
 
 def test_the_table_in_the_environment_decides_and_is_read_again_when_it_changes(

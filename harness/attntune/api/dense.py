@@ -118,7 +118,7 @@ def attention(
         Calls can come from several threads, and can be captured in CUDA graphs. The host never
         reads lengths that are on the GPU, so a graph stays right when they change. Bad lengths give
         unspecified rows, but no access out of bounds and no hang. So that graphs can replay at the
-        same time, each captured call keeps its own counters until the process ends. Those take a
+        same time, each captured call keeps its own counters for as long as its graph. Those take a
         few bytes for a prefill, and at most 16 KiB for a decode.
 
     Strides and workspace:

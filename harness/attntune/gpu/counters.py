@@ -2,8 +2,11 @@
 
 import functools
 import threading
+import weakref
+from collections import defaultdict
 
 from attntune.errors import OutOfMemoryError
+from attntune.gpu.capture import keep_with_graph
 from attntune.gpu.device import Device
 from attntune.gpu.memory import Buffer
 from attntune.gpu.stream import Stream, is_capturing, outside_capture, stream_id
@@ -14,11 +17,16 @@ _CHUNK_BYTES = 256 * 1024
 _WORKSPACE_BYTES, _MAX_WORKSPACES = 4 << 20, 4
 
 
+class _Lease:
+    """Counters return to their pool when this is dropped."""
+
+
 class CounterPool:
     def __init__(self, device: Device) -> None:
         self._device = device
         self._chunks: list[Buffer] = []
         self._unused_bytes = 0  # at the start of the last chunk
+        self._returned: dict[int, list[int]] = defaultdict(list)  # addresses, by their count
         self._by_stream: dict[int, int] = {}
         self._workspaces: dict[int, Buffer] = {}
         self._lock = threading.Lock()
@@ -27,10 +35,10 @@ class CounterPool:
         """The address of its counters, and that of a workspace or else 0.
 
         Launches on one stream run in turn and can share both. Graphs captured on one stream may be
-        replayed at the same time, so each captured call gets counters of its own, for good.
+        replayed at the same time, so each captured call gets counters of its own.
         """
         if stream and is_capturing(stream):  # the default stream cannot be captured
-            return self._fresh(count), 0
+            return self._for_graph(stream, count), 0
         key = -stream_id(stream) if stream == _PER_THREAD_STREAM else stream
         counters = self._by_stream.get(key) or self._by_stream.setdefault(
             key, self._fresh(MAX_COUNTERS)
@@ -39,6 +47,16 @@ class CounterPool:
             return counters, 0
         workspace = self._workspaces.get(key) or self._new_workspace(key)
         return counters, workspace.address if workspace else 0
+
+    def _for_graph(self, stream: int, count: int) -> int:
+        count = 1 << (count - 1).bit_length()  # so that a few sizes serve all calls
+        keep_with_graph(stream, lease := _Lease())
+        returned = self._returned[count]
+        with self._lock:
+            address = returned.pop() if returned else 0
+        address = address or self._fresh(count)
+        weakref.finalize(lease, returned.append, address).atexit = False
+        return address
 
     def _new_workspace(self, key: int) -> Buffer | None:
         """It spares a decode two calls of the library's allocator, a seventh of its host time."""

@@ -4,6 +4,7 @@ from collections.abc import Callable, Collection
 from typing import Any, NamedTuple
 
 from attntune.errors import InputError
+from attntune.gpu.capture import keep_with_graph
 from attntune.gpu.device import open_device
 from attntune.gpu.memory import Array, Layout, View, Views
 from attntune.gpu.stream import LEGACY_STREAM, is_capturing, order_streams
@@ -23,8 +24,6 @@ TYPE_NAMES = {
     "int64": "int64",
 }
 _WRITTEN = {"out", "probs", "k_cache", "v_cache", "dq", "dk", "dv"}
-
-_captured: list[Array] = []  # a graph writes to these at each replay, so they are kept for good
 
 
 class Reading(NamedTuple):
@@ -80,7 +79,7 @@ class Library:
         array = Array.empty(gpu, shape, dtype)
         with gpu.current():
             if stream and is_capturing(stream):
-                _captured.append(array)
+                keep_with_graph(stream, array)  # which writes to it at each replay
         return Array(array.buffer, array.view, stream), array.view.address
 
     def empty_like(self, tensor: Any, shape: tuple[int, ...]) -> Allocation:
