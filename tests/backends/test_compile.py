@@ -101,6 +101,12 @@ def test_the_serving_defaults_compile_cleanly_for_every_arch(arch):
         assert_standards_compile("serving_wgmma", step, arch)
 
 
+@pytest.mark.parametrize("head_dim", all_or_one(64, 80, 192))
+def test_hoppers_serving_defaults_compile_cleanly_with_tma(head_dim):
+    problem = samples.problem(head_dim=head_dim, page_size=16)
+    assert_standards_compile("serving_wgmma", problem, "sm_90")
+
+
 @pytest.mark.parametrize(
     ("arch", "shape"),
     all_or_one(

@@ -129,7 +129,8 @@ class ServingWgmma(ServingFamily[Knobs]):
     def standard_knobs(self, variant: Variant, causal: bool) -> list[Knobs]:
         """For each query tile, the most keys that leave registers to spare."""
         copies = bool(why_no_tma(variant))
-        wanted = _ENOUGH_REGISTERS if copies or variant.head_dim > 128 else _FEWEST_REGISTERS
+        is_frugal = 96 <= variant.head_dim <= 128 and not copies
+        wanted = _FEWEST_REGISTERS if is_frugal else _ENOUGH_REGISTERS
         wanted = (
             _AMPLE_REGISTERS if variant.has("softcap", "alibi", "window", "draft_mask") else wanted
         )
@@ -147,6 +148,7 @@ class ServingWgmma(ServingFamily[Knobs]):
                 for key_tile in key_tiles
                 if not (copies and key_tile == 80)  # which leaves the copies to half of the warps
                 for source in ("registers", "half", "smem")
+                if copies or source == "smem" or variant.head_dim <= 128  # or the producer spills
             )
             legal = (knobs for knobs in candidates if not self.why_illegal(knobs, variant))
             found += [k for k in legal if _Layout(variant, k).spare_registers >= wanted][:1]
