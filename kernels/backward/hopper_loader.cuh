@@ -21,6 +21,18 @@ constexpr int kShares = ceil_div(kHeadDim, kPanelColumns);
 template <int kRows, int kOperand>
 using OperandTile = HopperTile<kRows, round_up(dim_of(kOperand), kPanelColumns), kPanelColumns>;
 
+// A type of its own, since NVRTC 13.0 pads a nested struct twice if its last member takes no room.
+template <int kRows, int kCount>
+struct FirstOperand {
+  OperandTile<kRows, 0> first[kCount];
+
+  template <int kOperand>
+  DEVICE auto& get(int index) {
+    static_assert(kOperand == 0, "there is no second");
+    return first[index];
+  }
+};
+
 template <int kRows, int kCount>
 struct Operands {
   OperandTile<kRows, 0> first[kCount];
@@ -71,15 +83,17 @@ struct Storage {
   using ScoreTile = HopperTile<kPass.step, kTileRows, kPanelColumns>;  // dS, queries by keys
   using BlockBias =
       Either<kPass.by_keys, BiasTile<kPass.step, kTileRows>, BiasTile<kTileRows, kPass.step>>;
+  static constexpr int kSlotsPerBlock = kPass.by_keys ? kPass.step / kQueryStep : 1;
   using BlockMask = StagedMask<kPass.by_keys, kTileRows, kPass.step>;
 
-  Operands<kGroupRows, kConsumers> resident;
+  Either<kPass.gives_first, Operands<kGroupRows, kConsumers>, FirstOperand<kGroupRows, kConsumers>>
+      resident;
   Operands<kPass.step, kStages> streamed;
   Staging staging[kConsumerWarps];
   [[no_unique_address]] Either<kPass.sums_dq, ScoreTile[kScoreStages], Unused> d_scores;
   [[no_unique_address]] ArrayIf<kBias, BlockBias, kStages> bias;
   Control control;
-  QueryStats stats[kStages][kStatsPerSlot];
+  QueryStats stats[kStages][kSlotsPerBlock * kStatsPerSlot];
   [[no_unique_address]] ArrayIf<kMask, BlockMask, kStages> mask;
 };
 
@@ -133,7 +147,8 @@ DEVICE void schedule(const BackwardParams& params, Control& control) {
 
 template <Pass kPass>
 DEVICE void stream(const BackwardParams& params, Storage<kPass>& smem) {
-  constexpr int kStatsBytes = kPass.by_keys * kStatsPerSlot * sizeof(QueryStats);
+  constexpr int kSlots = Storage<kPass>::kSlotsPerBlock;
+  constexpr int kStatsBytes = kPass.by_keys * sizeof(smem.stats[0]);
   Cursor<kStages> at;
   for (TileFeed feed = feed_of(smem.control); feed.wait().exists; feed.pop()) {
     const PassTile& tile = feed.front();
@@ -148,9 +163,11 @@ DEVICE void stream(const BackwardParams& params, Storage<kPass>& smem) {
       ptx::Mbarrier& full = smem.control.streamed_pipe.acquire(at);
       auto load = [&](auto& buffer, int operand) {
         const StridedTensor& tensor = Side<!kPass.by_keys>::tensor(params, operand);
-        buffer.load(0, maps_of<kPass>(params).streamed[operand],
-                    origin_in<!kPass.by_keys>(params, tensor, tile, walk.head, walk.column()),
-                    full);
+        auto origin = origin_in<!kPass.by_keys>(params, tensor, tile, walk.head, walk.column());
+#pragma unroll
+        for (int i = 0; i < kSlots; ++i, origin.row += kQueryStep) {  // a box is one slot's queries
+          buffer.load(i * kQueryStep, maps_of<kPass>(params).streamed[operand], origin, full);
+        }
       };
       int bytes = sizeof(smem.streamed) / kStages + kStatsBytes;
       if constexpr (kBias) bytes += Storage<kPass>::BlockBias::bytes(params);
@@ -171,7 +188,7 @@ DEVICE void stream(const BackwardParams& params, Storage<kPass>& smem) {
       load(smem.streamed.first[at.stage], 0);
       load(smem.streamed.second[at.stage], 1);
       if constexpr (kPass.by_keys) {
-        const QuerySlot slot = QuerySlot::of(params, tile, walk.head, walk.block);
+        const QuerySlot slot = QuerySlot::of(params, tile, walk.head, walk.block * kSlots);
         ptx::bulk_load(smem.stats[at.stage], slot.stats(params), kStatsBytes, full);
       }
     }

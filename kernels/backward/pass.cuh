@@ -11,6 +11,7 @@
 
 constexpr int kTileRows = TILE_ROWS;
 constexpr int kQueryStep = QUERY_STEP;
+constexpr int kValueStep = VALUE_STEP;  // of the pass for dV alone: a multiple of kQueryStep
 constexpr int kStages = STAGES;
 constexpr bool kSumsDq = SUMS_DQ;
 constexpr bool kFusesDq =
@@ -30,7 +31,7 @@ struct Pass {
 };
 
 constexpr Pass kKeyPass = {true, true, !kValuesApart, kSumsDq, kQueryStep, KEYS_HELD};
-constexpr Pass kValuePass = {true, false, true, false, kQueryStep, VALUES_HELD};
+constexpr Pass kValuePass = {true, false, true, false, kValueStep, VALUES_HELD};
 constexpr Pass kQueryPass = {false, true, false, false, KEY_STEP, QUERIES_HELD};
 
 // A member that one of the passes has no use for.

@@ -1,5 +1,5 @@
 // What a backward pass keeps for each query. A head's queries lie in slots of kQueryStep, and each
-// sequence starts a new slot, so that no block ever reaches into the next sequence.
+// sequence has whole steps of kValueStep, so that no block ever reaches into the next sequence.
 #pragma once
 #include "backward/pass.cuh"
 #include "ptx/global.cuh"
@@ -27,8 +27,10 @@ struct QuerySlot {
 
   // Within a head.
   static DEVICE u32 first_of(const Params& params, int batch, Span queries) {
-    if (Side<false>::offsets(params)) return static_cast<u32>(queries.start) / kQueryStep + batch;
-    return batch * (static_cast<u32>(params.q_len + kQueryStep - 1) / kQueryStep);
+    const u32 steps = Side<false>::offsets(params)
+                          ? static_cast<u32>(queries.start) / kValueStep + batch
+                          : batch * (static_cast<u32>(params.q_len + kValueStep - 1) / kValueStep);
+    return steps * (kValueStep / kQueryStep);
   }
 
   static DEVICE QuerySlot of(const BackwardParams& params, const PassTile& tile, int head,

@@ -229,6 +229,7 @@ class BackwardFamily(Family[Knobs]):
             ALIGNED=layout.aligned,
             TILE_ROWS=knobs.tile,
             QUERY_STEP=knobs.query_step,
+            VALUE_STEP=layout.value_pass.step,
             KEY_STEP=knobs.key_step,
             STAGES=knobs.stages,
             SUMS_DQ=layout.sums_dq,

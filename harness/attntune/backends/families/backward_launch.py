@@ -18,13 +18,13 @@ _SUMMING_BLOCKS_PER_SM = 8
 
 
 def _tensor_maps(passes: Sequence[Pass]) -> dict[str, tuple[str, Box]]:
-    """The tensor maps that these passes use, each with its tensor."""
+    """The tensor maps that these passes use, each with its tensor. Those by keys share theirs."""
     maps = {}
     for each in passes:
         side = "keys" if each.by_keys else "queries"
         for role, keys, rows in (
             ("resident", each.by_keys, GROUP_ROWS),
-            ("streamed", not each.by_keys, each.step),
+            ("streamed", not each.by_keys, passes[0].step if each.by_keys else each.step),
         ):
             for index, name in enumerate(_SIDES[keys]):
                 maps[f"{side}_{role}{index}"] = (name, Box(rows, PANEL_COLUMNS))

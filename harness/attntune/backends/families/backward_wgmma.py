@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from attntune.backends.base import knob
 from attntune.backends.families import masking
@@ -83,10 +83,26 @@ class _Layout(PassLayout[Knobs]):
         return self.slab_registers(work) + spare <= self.register_split[1]
 
     @property
+    def value_pass(self) -> Work:
+        """It keeps no V in shared memory, which may leave room for steps that are twice as wide."""
+        narrow = super().value_pass
+        if not self.values_apart or self.variant.has("mask", "bias") or narrow.step > 64:
+            return narrow
+        wide = replace(narrow, step=2 * narrow.step)
+        fits = self._smem_bytes(wide, self._share_bytes or _PANEL_BYTES) <= _SMEM_LIMIT_BYTES
+        return wide if fits and self.has_room(wide) else narrow
+
+    @property
+    def _share_bytes(self) -> int:
+        """Of a warp's piece of a share of dQ, if that passes through shared memory."""
+        staged = self.knobs.dq == "bulk" or self.fuses_dq
+        return staged * self.knobs.query_step * WARP_ROWS * 4
+
+    @property
     def staging_bytes(self) -> int:
         """A warp's. It takes a share of dQ whole, and a gradient a panel or two at a time."""
-        if self.knobs.dq == "bulk" or self.fuses_dq:
-            return self.knobs.query_step * WARP_ROWS * 4
+        if self._share_bytes:
+            return self._share_bytes
         sizes = (self._smem_bytes(work, 2 * _PANEL_BYTES) for work in self.passes("").values())
         return _PANEL_BYTES * (2 if max(sizes) <= _SMEM_LIMIT_BYTES else 1)
 
@@ -95,14 +111,16 @@ class _Layout(PassLayout[Knobs]):
 
     def _smem_bytes(self, work: Work, staging_bytes: int) -> int:
         knobs = self.knobs
-        row_bytes = sum(round_up(dim, PANEL_COLUMNS) for dim in self.dims) * ELEMENT_BYTES
+        first, second = (round_up(dim, PANEL_COLUMNS) * ELEMENT_BYTES for dim in self.dims)
         d_scores = work.sums_dq * _SCORE_STAGES * work.step * knobs.tile * ELEMENT_BYTES
-        stats = knobs.query_step * stats_bytes(self.variant.has("bias"))
+        queries = work.step if work.by_keys else knobs.query_step
+        stats = queries * stats_bytes(self.variant.has("bias"))
         small = _CONTROL_BYTES + knobs.stages * stats
         small += knobs.stages * masking.staged_mask_bytes(self.variant, knobs.tile, work.step)
         block = (work.step, knobs.tile) if work.by_keys else (knobs.tile, work.step)
         return (
-            (knobs.tile + knobs.stages * work.step) * row_bytes
+            knobs.tile * (first + second * work.gives_first)
+            + knobs.stages * work.step * (first + second)
             + knobs.stages * masking.staged_bias_bytes(self.variant, *block)
             + knobs.tile // WARP_ROWS * staging_bytes
             + d_scores

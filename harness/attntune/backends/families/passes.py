@@ -56,7 +56,8 @@ class Passes:
     def for_call(self, problem: Problem, key_rows: int, sm_count: int) -> Layout:
         """`key_rows` are those of a sequence, or of a whole ragged batch."""
         batch, query_rows, heads, _ = problem.q_shape
-        slots = _slots(problem, query_rows, self.query_step)
+        widest = max(each.step for each in self.each if each.by_keys)
+        slots = _slots(problem, query_rows, widest) * (widest // self.query_step)
         key_tiles = problem.kv_heads * _slots(problem, key_rows, self.tile_rows) * (key_rows > 0)
         parts = _group_parts(problem, key_tiles, sm_count)
         queries = heads * slots * self.query_step
