@@ -6,6 +6,9 @@ for each engine, and vLLM. ATTNTUNE_TABLE and ATTNTUNE_RECORD apply as ever.
 """
 
 import argparse
+import collections
+import functools
+import itertools
 import json
 import multiprocessing
 import os
@@ -13,6 +16,7 @@ import statistics
 import sys
 import tempfile
 import time
+from collections.abc import Callable
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
@@ -49,6 +53,7 @@ MODES: dict[str, dict[str, Any]] = {
     "fp8": {"kv_cache_dtype": "fp8", "kv_cache_memory_bytes": 9 << 29},
     "drafts": {"speculative_config": DRAFTS | {"prompt_lookup_min": 2}},
 }
+PROFILED_KERNELS = 16
 UNCOMPILED = {"compilation_config": {"mode": 0, "cudagraph_mode": "FULL_DECODE_ONLY"}}
 
 
@@ -83,8 +88,21 @@ def draw_weights(model: Any, repeats_itself: bool = False) -> None:
         model.lm_head.weight.data.zero_()
 
 
+def kernel_seconds(work: Callable[[], Any]) -> collections.Counter[str]:
+    """The GPU's time in each kernel, by its name."""
+    import torch
+
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        work()
+    seconds: collections.Counter[str] = collections.Counter()
+    for event in profile.events():
+        if event.device_type == torch.autograd.DeviceType.CUDA:
+            seconds[event.name] += event.device_time / 1e6
+    return seconds
+
+
 def serve(parent: Connection, settings: dict[str, Any]) -> None:
-    """Answers each load that it is sent with the seconds that it took."""
+    """Answers each load that it is sent with the seconds that it took, or with its profile."""
     os.environ |= {"VLLM_ENABLE_V1_MULTIPROCESSING": "0", "VLLM_NO_USAGE_STATS": "1"}
     os.dup2(sys.stderr.fileno(), sys.stdout.fileno())  # vLLM's log
     from vllm import LLM, SamplingParams
@@ -95,15 +113,19 @@ def serve(parent: Connection, settings: dict[str, Any]) -> None:
         llm = LLM(folder, load_format="dummy", skip_tokenizer_init=True, seed=0, **settings)
         llm.apply_model(lambda model: draw_weights(model, "speculative_config" in settings))
         parent.send(None)
-        for lengths, outputs in iter(parent.recv, None):
+        for (lengths, outputs), profiled in iter(parent.recv, None):
             random = np.random.default_rng(1)
             tokens = (random.integers(MODEL["vocab_size"], size=n).tolist() for n in lengths)
             prompts = [{"prompt_token_ids": each} for each in tokens]
             greedy = SamplingParams(
                 temperature=0, max_tokens=outputs, ignore_eos=True, detokenize=False
             )
+            generate = functools.partial(llm.generate, prompts, greedy, use_tqdm=False)
+            if profiled:
+                parent.send(kernel_seconds(generate))
+                continue
             began = time.perf_counter()
-            answers = llm.generate(prompts, greedy, use_tqdm=False)
+            answers = generate()
             seconds = time.perf_counter() - began
             assert all(len(answer.outputs[0].token_ids) == outputs for answer in answers)
             parent.send(seconds)
@@ -114,7 +136,7 @@ def race(engines: dict[str, Connection], load: object, rounds: int) -> dict[str,
     times: dict[str, list[float]] = {name: [] for name in engines}
     for turn in range(1 + rounds):
         for name in list(engines)[:: -1 if turn % 2 else 1]:
-            engines[name].send(load)
+            engines[name].send((load, False))
             times[name].append(engines[name].recv())
     return times
 
@@ -130,6 +152,14 @@ def row(title: str, times: dict[str, list[float]]) -> str:
     return f"| {' | '.join(cells)} |"
 
 
+def profile_text(title: str, engine: Connection, load: object) -> str:
+    engine.send((load, True))
+    seconds = engine.recv()
+    lines = [f"\n{title}: the GPU worked for {seconds.total():.3f} s"]
+    lines += [f"{own:8.3f}  {name[:100]}" for name, own in seconds.most_common(PROFILED_KERNELS)]
+    return "\n".join(lines)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--modes", nargs="+", choices=MODES, default=["bf16"])
@@ -137,6 +167,9 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--seed", type=int, default=0, help="of the chats' lengths")
     parser.add_argument("--compile", action="store_true", help="with vLLM's torch.compile")
+    parser.add_argument(
+        "--profile", nargs="+", choices=loads(0), default=[], help="list these loads' kernels"
+    )
     options = parser.parse_args()
 
     context, began = multiprocessing.get_context("spawn"), time.perf_counter()
@@ -166,6 +199,10 @@ def main() -> None:
             for name, load in loads(options.seed).items():
                 if mode == "bf16" or name != "single":
                     print(row(f"{name}, {mode}", race(own, load, options.rounds)), flush=True)
+        for mode, own in engines.items():  # last, as the profiler slows all later launches
+            for name, (backend, engine) in itertools.product(options.profile, own.items()):
+                load = loads(options.seed)[name]
+                print(profile_text(f"{name}, {mode}, {backend}", engine, load), flush=True)
         for engine in everyone:
             engine.send(None)
     finally:
