@@ -53,7 +53,7 @@ MODES: dict[str, dict[str, Any]] = {
     "fp8": {"kv_cache_dtype": "fp8", "kv_cache_memory_bytes": 9 << 29},
     "drafts": {"speculative_config": DRAFTS | {"prompt_lookup_min": 2}},
 }
-PROFILED_KERNELS = 16
+PROFILED_KERNELS, EXIT_PATIENCE_S = 16, 5
 UNCOMPILED = {"compilation_config": {"mode": 0, "cudagraph_mode": "FULL_DECODE_ONLY"}}
 
 
@@ -205,6 +205,9 @@ def main() -> None:
                 print(profile_text(f"{name}, {mode}, {backend}", engine, load), flush=True)
         for engine in everyone:
             engine.send(None)
+        for process in multiprocessing.active_children() if options.profile else ():
+            process.join(EXIT_PATIENCE_S)  # an engine that was profiled hangs as it exits
+            process.kill()
     finally:
         for engine in everyone:
             engine.close()
