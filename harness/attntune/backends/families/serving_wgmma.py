@@ -127,7 +127,10 @@ class ServingWgmma(ServingFamily[Knobs]):
         return ARCHS[variant.arch].why_over_limits(layout.smem_bytes, 0)
 
     def standard_knobs(self, variant: Variant, causal: bool) -> list[Knobs]:
-        """For each query tile, the most keys that leave registers to spare."""
+        """For each query tile, the most keys that leave registers to spare.
+
+        The larger one has few keys a stage, and needs more stages to keep its decodes reading.
+        """
         copies = bool(why_no_tma(variant))
         is_frugal = 96 <= variant.head_dim <= 128 and not copies
         wanted = _FEWEST_REGISTERS if is_frugal else _ENOUGH_REGISTERS
@@ -140,7 +143,7 @@ class ServingWgmma(ServingFamily[Knobs]):
                 Knobs(
                     query_tile=query_tile,
                     key_tile=key_tile,
-                    stages=3 if copies and query_tile > 128 else 2,
+                    stages=stages,
                     query_source=source,
                     loads="copies" if copies else "tma",
                     l2_group_mb=16,
@@ -149,6 +152,7 @@ class ServingWgmma(ServingFamily[Knobs]):
                 if not (copies and key_tile == 80)  # which leaves the copies to half of the warps
                 for source in ("registers", "half", "smem")
                 if copies or source == "smem" or variant.head_dim <= 128  # or the producer spills
+                for stages in ((2,) if query_tile == 128 else (3,) if copies else (4, 3, 2))
             )
             legal = (knobs for knobs in candidates if not self.why_illegal(knobs, variant))
             found += [k for k in legal if _Layout(variant, k).spare_registers >= wanted][:1]
