@@ -3,31 +3,38 @@
 import pytest
 import torch
 from vllm import LLM, SamplingParams
+from vllm.compilation.counter import compilation_counter
 from vllm.v1.executor import uniproc_executor
+from vllm.v1.worker.gpu import warmup
 
 from tests.support.pytorch import torch_device  # noqa: F401
 
 NEW_TOKENS = 3
 
 
+@pytest.mark.parametrize("compiles", [False, True], ids=["eager", "compiled"])
 def test_an_engine_generates_as_transformers_does_and_records(
-    gemma, recorded, tmp_path, monkeypatch
+    gemma, recorded, tmp_path, monkeypatch, compiles
 ):
     model, folder = gemma
     # vLLM 0.26 would listen on every network interface.
     store = f"file://{tmp_path}/store"
     monkeypatch.setattr(uniproc_executor, "get_distributed_init_method", lambda *_: store, False)
+    # A compiled engine would warm up its samplers, whose CPU kernels the wheel lacks.
+    monkeypatch.setattr(warmup, "warmup_kernels", lambda *_, **__: None)
+    compiled_before = compilation_counter.num_models_seen
     llm = LLM(
         folder,
         attention_config={"backend": "CUSTOM"},
         skip_tokenizer_init=True,
-        enforce_eager=True,
+        enforce_eager=not compiles,
         block_size=16,
         max_num_batched_tokens=48,
         kv_cache_memory_bytes=1 << 20,
         max_num_seqs=4,
         compilation_config={"custom_ops": ["none"]},
     )
+    assert compilation_counter.num_models_seen - compiled_before == compiles
     long, other = torch.randint(3, 128, (2, 90)).tolist()
     greedy = SamplingParams(
         temperature=0, max_tokens=NEW_TOKENS, logprobs=0, ignore_eos=True, detokenize=False
