@@ -8,6 +8,7 @@ import pytest
 import attntune
 from attntune.backends import registry
 from attntune.backends.families.launch import Launch
+from attntune.dispatch.table import choose
 from attntune.gpu.memory import Array, Buffer, View
 from attntune.runtime.helpers import copy_tensor
 from tests.support import gpu, oracle, samples
@@ -312,6 +313,24 @@ def test_every_standard_config(device, head_dim, seqlen):
     for config in registry.preferred_family(problem, arch).standards(problem.variant(arch), True):
         table = samples.table([samples.entry(problem, config)], device.kind)
         oracle.assert_right(*gpu.run(*inputs, causal=True, table=table), *inputs, causal=True)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("head_dim", [64, 80, 96, 128])
+@pytest.mark.parametrize("feature", [{}, {"window": (700, 0)}, {"softcap": 3.0}], ids=str)
+def test_every_standard_config_of_the_serving_kernel(device, head_dim, feature):
+    options = {"causal": True, **feature}
+    problem = samples.problem(
+        seqlen=300, kv_len=1500, heads=4, kv_heads=2, head_dim=head_dim, **options
+    )
+    inputs, arch = oracle.gaussian_qkv(problem), device.kind.arch
+    family = registry.family_named("serving_wgmma" if arch == "sm_90" else "serving_mma")
+    standards = family.standards(problem.variant(arch), True)
+    assert standards
+    for config in standards:
+        table = samples.table([samples.entry(problem, config)], device.kind)
+        assert choose(table, problem, device.kind).config == config
+        oracle.assert_right(*gpu.run(*inputs, table=table, **options), *inputs, **options)
 
 
 @configs(
