@@ -201,7 +201,7 @@ def test_every_head_dim_has_a_config_for_a_mask_and_a_bias(arch):
     features = (MASK, BIAS, MASK | BIAS | {"fp32_bias": True, "bias_grad": True, "softcap": 9.0})
     for op, head_dim, own in itertools.product(ops, (1, 72, 136, 192, 256), features):
         problem = samples.problem(op=op, dtype="fp16", head_dim=head_dim, **own)
-        config = registry.preferred_family(problem, arch).default(problem, arch)
+        config = registry.default_config(problem, arch)
         assert registry.why_illegal(config, problem.variant(arch)) is None
 
 
@@ -214,11 +214,11 @@ def test_every_head_dim_has_a_backward_config(arch):
         problem = samples.problem(
             op="backward", head_dim=head_dim, deterministic=deterministic, **extra
         )
-        config = registry.preferred_family(problem, arch).default(problem, arch)
+        config = registry.default_config(problem, arch)
         assert registry.why_illegal(config, problem.variant(arch)) is None
 
 
-@pytest.mark.parametrize("study", all_or_one("varlen", "decode", "serving"))
+@pytest.mark.parametrize("study", all_or_one("varlen", "decode", "serving", "steps"))
 def test_the_serving_studies_defaults_compile_cleanly(study):
     for case in load_study(study).cases:
         record = record_of(space_of(case, "sm_90").default, case.problem)

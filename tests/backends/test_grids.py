@@ -58,7 +58,8 @@ def test_every_problem_has_a_family_with_a_legal_default(shape, arch, family):
     problem = samples.problem(**shape)
     chosen = registry.preferred_family(problem, arch)
     assert chosen.name == family
-    assert registry.why_illegal(chosen.default(problem, arch), problem.variant(arch)) is None
+    default = registry.default_config(problem, arch)
+    assert registry.why_illegal(default, problem.variant(arch)) is None
 
 
 def test_every_head_dim_has_legal_defaults():
@@ -68,7 +69,7 @@ def test_every_head_dim_has_legal_defaults():
                 head_dim=head_dim, head_dim_v=head_dim_v, seqlen=seqlen, page_size=16
             )
             for arch in ("sm_86", "sm_90"):
-                config = registry.preferred_family(problem, arch).default(problem, arch)
+                config = registry.default_config(problem, arch)
                 assert registry.why_illegal(config, problem.variant(arch)) is None, problem.label
 
 

@@ -50,7 +50,7 @@ def test_the_default_is_legal(head_dim, causal):
 def test_every_head_dim_has_a_legal_default_on_every_arch(arch):
     for head_dim, head_dim_v in itertools.product((1, 8, 40, 100, 192, 255, 256), repeat=2):
         problem = samples.problem(dtype="fp16", head_dim=head_dim, head_dim_v=head_dim_v)
-        config = registry.preferred_family(problem, arch).default(problem, arch)
+        config = registry.default_config(problem, arch)
         assert registry.why_illegal(config, problem.variant(arch)) is None
 
 

@@ -117,9 +117,7 @@ def test_a_mask_and_a_bias_give_pythons_bits(device, tmp_path):
     features = {"mask": "padding(0.5)", "bias": "1,h,q,k", "fp32_bias": True}
     problem = samples.problem(batch=2, seqlen=9, kv_len=200, heads=4, kv_heads=2, **features)
     arch = device.kind.arch
-    entries = [
-        samples.entry(problem, registry.preferred_family(problem, arch).default(problem, arch))
-    ]
+    entries = [samples.entry(problem, registry.default_config(problem, arch))]
     frugal = exports.frugal_build(device, entries)
     real = cache.build
 

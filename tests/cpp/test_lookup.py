@@ -157,7 +157,7 @@ def random_entries(chance, kind, calls):
             )
             configs = [family.complete(own, problem, kind.arch) for own in knobs]
             legal = [config for config in configs if not registry.why_illegal(config, variant)]
-            pools[variant] = [family.default(problem, kind.arch), *legal[:3]]
+            pools[variant] = [registry.default_config(problem, kind.arch), *legal[:3]]
         study = f'{number}*/"\\??/é'
         entries.append(samples.entry(problem, chance.choice(pools[variant]), study=study))
     return entries

@@ -6,9 +6,11 @@ from attntune import DispatchTable
 from attntune.backends import registry
 from attntune.backends.base import Config
 from attntune.backends.families.estimates import OCTAVE, log2
+from attntune.backends.space import space_of
 from attntune.dispatch.table import choose, shipped_table
 from attntune.errors import InputError
 from attntune.gpu.device import GpuKind
+from attntune.workloads.study import load_study
 from tests.support.samples import H100, H200, config, entry, problem, table, table_file
 
 SHORT, LONG = problem(batch=64, seqlen=576), problem(batch=64, seqlen=4096)
@@ -38,8 +40,15 @@ TABLE = table([entry(SHORT, A), entry(LONG, B)])
 def test_exact_then_nearest_then_default(changes, match, expected):
     asked = problem(**{"batch": 64, "seqlen": 576} | changes)
     choice = choose(TABLE, asked, H100)
-    default = registry.preferred_family(asked, "sm_90").default(asked, "sm_90")
+    default = registry.default_config(asked, "sm_90")
     assert (choice.match, choice.config, choice.unusable) == (match, expected or default, ())
+
+
+def test_a_tunes_gain_is_over_the_family_that_an_untuned_call_gets():
+    cases = load_study("steps").cases
+    in_searches = [space_of(case, "sm_90").default.family for case in cases]
+    assert in_searches == [choose(table([]), case.problem, H100).config.family for case in cases]
+    assert set(in_searches) == {"prefill_wgmma", "serving_wgmma", "decode"}
 
 
 def test_a_servers_step_takes_the_nearest_tuned_step_whatever_the_estimate():

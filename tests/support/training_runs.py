@@ -15,7 +15,7 @@ PROBLEMS = {
 
 
 def config_for(problem, arch="sm_90"):
-    return registry.preferred_family(problem, arch).default(problem, arch)
+    return registry.default_config(problem, arch)
 
 
 def write_runs(results):

@@ -1,6 +1,7 @@
 """The backends by name, and the questions that other layers ask about a config."""
 
 import functools
+from collections.abc import Collection, Container
 from typing import Any, NamedTuple
 
 from attntune.backends.backend import Backend
@@ -10,6 +11,7 @@ from attntune.backends.families.backward_launch import BackwardLauncher
 from attntune.backends.families.backward_mma import BackwardMma
 from attntune.backends.families.backward_wgmma import BackwardWgmma
 from attntune.backends.families.decode import Decode
+from attntune.backends.families.estimates import log_estimate
 from attntune.backends.families.family import Family, Recipe
 from attntune.backends.families.launch import ForwardLauncher, Launcher, Scales
 from attntune.backends.families.params import LaunchPlan
@@ -28,7 +30,7 @@ from attntune.gpu.device import GpuKind
 from attntune.gpu.kernel import Kernel
 from attntune.gpu.memory import Views
 from attntune.gpu.sources import KernelSpec, KernelTree
-from attntune.problem import Problem, Variant
+from attntune.problem import Problem, Variant, size_class
 
 # In order of preference: the first that suits a problem gives its default.
 FAMILIES: dict[str, Family[Any]] = {
@@ -122,6 +124,38 @@ def preferred_family(problem: Problem, arch: str) -> Family[Any]:
             return family
         reasons.append(reason)
     raise InputError(f"No kernel takes this problem: {'; '.join(reasons)}.")
+
+
+def default_configs(
+    variant: Variant, causal: bool, failed: Container[Config], features: Collection[str] = ()
+) -> list[Config]:
+    """The standard configs of the first family that has some which have not failed.
+
+    Those of the first serving family join them, for the sizes that need their keys split.
+    """
+    found: list[Config] = []
+    families = sorted(FAMILIES.values(), key=lambda each: not each.is_default_for(variant))
+    for family in families:
+        if why_unsuited(family, variant) or family.why_unsupported(features):
+            continue
+        if found and not (family.serves_any_mix and family.is_default_for(variant)):
+            continue
+        if configs := [c for c in family.standards(variant, causal) if c not in failed]:
+            found += configs
+            if family.serves_any_mix:
+                break
+    return found
+
+
+def default_config(problem: Problem, arch: str) -> Config:
+    """The standard config that lookup estimates to be the fastest, on the arch's usual GPU."""
+    preferred_family(problem, arch)  # raises if no kernel takes it
+    variant, key = problem.variant(arch), problem.key
+    sized, sm_count = key.resized(size_class(key.sizes)), archs.ARCHS[arch].usual_sm_count
+    return min(
+        default_configs(variant, problem.causal, (), problem.features),
+        key=lambda config: log_estimate(recipe(config, variant).plan.rule, sized, sm_count),
+    )
 
 
 def why_illegal(config: Config, variant: Variant) -> str | None:

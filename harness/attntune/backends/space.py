@@ -119,7 +119,7 @@ def space_of(case: Case, arch: str) -> Space:
     starts = tuple(config for each in searches for config in each.backend.starts(problem, arch))
     default = None
     with contextlib.suppress(InputError):  # only a user's backend takes the problem
-        default = registry.preferred_family(problem, arch).default(problem, arch)
+        default = registry.default_config(problem, arch)
     return Space(knobs, configs, starts, default, shut_out=shut_out)
 
 

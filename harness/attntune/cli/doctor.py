@@ -83,7 +83,7 @@ def _compiler() -> Finding:
         return ("NVRTC", _MISSING, str(error))
     arch = local_arch()
     problem = Problem(dtype="fp16", batch=1, heads=1, kv_heads=1, seqlen=8, kv_len=8, head_dim=64)
-    config = registry.preferred_family(problem, arch).default(problem, arch)
+    config = registry.default_config(problem, arch)
     try:
         nvrtc.compile_kernel(shipped_tree(), registry.recipe(config, problem.variant(arch)).spec)
     except CompileError as error:

@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Collection, Container, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 from attntune.backends import registry
@@ -29,27 +29,6 @@ def failed_configs(
         if config := legal_config(failure.config, variant, causal):
             failed[config].add(failure.problem.key)
     return dict(failed)
-
-
-def default_configs(
-    variant: Variant, causal: bool, failed: Container[Config], features: Collection[str] = ()
-) -> list[Config]:
-    """The standard configs of the first family that has some which have not failed.
-
-    Those of the first serving family join them, for the sizes that need their keys split.
-    """
-    found: list[Config] = []
-    families = sorted(registry.FAMILIES.values(), key=lambda each: not each.is_default_for(variant))
-    for family in families:
-        if registry.why_unsuited(family, variant) or family.why_unsupported(features):
-            continue
-        if found and not (family.serves_any_mix and family.is_default_for(variant)):
-            continue
-        if configs := [c for c in family.standards(variant, causal) if c not in failed]:
-            found += configs
-            if family.serves_any_mix:
-                break
-    return found
 
 
 def unmet_caps(parts: Iterable[GpuEntries], problem: Problem, gpu: GpuKind) -> Iterator[Neighbour]:
@@ -109,6 +88,6 @@ def compilable_candidates(
                 each.position, each.key, each, option, cap, borrowed, shipped, bool(failed_keys)
             )
         )
-    defaults = default_configs(variant, causal, failed, features)
+    defaults = registry.default_configs(variant, causal, failed, features)
     options = [Option(config, registry.recipe(config, variant).plan) for config in defaults]
     return Candidates(neighbours, options, unusable)

@@ -9,7 +9,8 @@ from pathlib import Path
 from attntune.backends import registry
 from attntune.backends.base import Config
 from attntune.backends.families.family import Recipe
-from attntune.dispatch.candidates import default_configs, failed_configs, legal_config
+from attntune.backends.registry import default_configs
+from attntune.dispatch.candidates import failed_configs, legal_config
 from attntune.dispatch.entries import LoadedEntry
 from attntune.dispatch.manifest import ExportedKernel, GpuKernels, Route, cubin_name
 from attntune.dispatch.schema import GpuEntries

@@ -9,9 +9,7 @@ from typing import Any, Generic, TypeVar
 
 from attntune.backends.backend import Backend, KnobValues
 from attntune.backends.base import Config
-from attntune.backends.families.estimates import log_estimate
 from attntune.backends.families.params import LaunchPlan
-from attntune.gpu.archs import ARCHS
 from attntune.gpu.sources import KernelSpec
 from attntune.problem import Problem, Variant
 
@@ -86,16 +84,6 @@ class Family(Backend, Generic[Knobs]):
 
     def standards(self, variant: Variant, causal: bool) -> tuple[Config, ...]:
         return _standards(self, variant, causal)
-
-    def default(self, problem: Problem, arch: str) -> Config:
-        """The standard config that fits the problem best, on the arch's usual GPU."""
-        variant, key = problem.variant(arch), problem.key
-
-        def estimate(config: Config) -> int:
-            rule = self.plan(self.knobs_type(**config.knobs), variant).rule
-            return log_estimate(rule, key, ARCHS[arch].usual_sm_count)
-
-        return min(self.standards(variant, problem.causal), key=estimate)
 
     def why_not_for(self, variant: Variant) -> str | None:
         if self.eight_bit != variant.eight_bit:
