@@ -9,6 +9,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 from attntune import paths
 from attntune.analysis import labels
@@ -17,6 +18,7 @@ from attntune.analysis.history import measured_runs
 from attntune.analysis.suites import grouped, newest_findings, of_kind
 from attntune.analysis.views.style import rank_of
 from attntune.backends import registry
+from attntune.backends.libraries import LIBRARIES
 from attntune.dispatch.schema import TableFile
 from attntune.errors import InputError
 from attntune.export.table import merged
@@ -41,9 +43,10 @@ STUDIES = {
     "fp8": "e4m3 queries, keys and values",
     "int8": "bf16 tensors that the call rounds to 8 bits, against 16-bit peers",
     "backward": "the backward pass",
-    "deterministic": "the same, with gradients whose bits repeat",
+    "deterministic": "the backward pass, with gradients whose bits repeat",
     "training": "both passes of language and image models",
 }
+_SUITE_HEADERS = ("Study", "GPU", "Regime", "Peers timed", ">Geometric mean", ">Worst case")
 _BLOCK = re.compile(r"(<!-- generated: (.+?) -->\n)(?:(?!<!-- generated: ).)*?(<!-- end -->)", re.S)
 
 
@@ -62,6 +65,12 @@ class Bench:
     @property
     def gpu(self) -> str:
         return labels.gpu(self.run.environment.gpu.name)
+
+
+class Suite(NamedTuple):
+    words: str  # that follow the study's name
+    results: Sequence[ProblemResult]
+    speedup: SuiteSpeedup
 
 
 def read_runs(results: Path) -> tuple[Catalog, list[Run]]:
@@ -90,8 +99,12 @@ def read_benches(results: Path) -> list[Bench]:
             and run.started_at < newest.started_at
         )
         benches.append(Bench(used, tuple(ordered), next(tunes, None)))
-    order = [*STUDIES, *sorted(bench.run.study for bench in benches)]
-    return sorted(benches, key=lambda b: (b.gpu, order.index(b.run.study), b.run.regime))
+    return sorted(benches, key=lambda bench: (bench.gpu, _place(bench)))
+
+
+def _place(bench: Bench) -> tuple[int, str, str]:
+    study = bench.run.study
+    return [*STUDIES, study].index(study), study, bench.run.regime
 
 
 def table(headers: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
@@ -133,32 +146,56 @@ def peers_timed(results: Sequence[ProblemResult]) -> str:
     return ", ".join(labels.peer(name) + shares.get(name, "") for name in names) or "none"
 
 
-def _figures(bench: Bench, suite: SuiteSpeedup | None) -> tuple[str, ...]:
-    ratios = (f"{suite.geometric_mean:.2f}", f"{suite.worst:.2f}") if suite else ("n/a", "n/a")
-    return (bench.gpu, bench.run.regime, peers_timed(bench.results), *ratios)
+def _reads_pages(peer: PeerResult) -> bool:
+    library = LIBRARIES[peer.name]
+    return peer.config is not None and library.takes_pages(library.knobs_of(peer.config))
+
+
+def suites(bench: Bench) -> Iterator[Suite]:
+    """The study as a whole, and then each other way in which its times are worth comparing."""
+    results = bench.results
+    if whole := suite_speedup(results):
+        yield Suite("", results, whole)
+    if both := training_speedup(results):
+        backward = [result for result in results if result.problem.op == "backward"]
+        yield Suite(", forward plus backward", backward, both)
+    if all(result.problem.page_size for result in results):
+        paged = [
+            r.model_copy(update={"peers": tuple(filter(_reads_pages, r.peers))}) for r in results
+        ]
+        if (over_pages := suite_speedup(paged)) and over_pages != whole:
+            yield Suite(", against peers that read the pages", paged, over_pages)
+
+
+def _figures(bench: Bench, suite: Suite) -> tuple[str, ...]:
+    ratios = (f"{suite.speedup.geometric_mean:.2f}", f"{suite.speedup.worst:.2f}")
+    return (bench.gpu, bench.run.regime, peers_timed(suite.results), *ratios)
 
 
 def headline(benches: Sequence[Bench]) -> str:
+    """A row for each study and regime, from the GPU on which it ran last."""
     rows, untold = [], dict(STUDIES)
-    for bench in benches:
-        study = bench.run.study
-        words = f": {untold.pop(study)}" if study in untold else ""
-        rows.append((f"`{study}`{words}", *_figures(bench, suite_speedup(bench.results))))
-        if both := training_speedup(bench.results):
-            rows.append((f"`{study}`, forward plus backward", *_figures(bench, both)))
-    return table(("Study", "GPU", "Regime", "Peers timed", ">Geometric mean", ">Worst case"), rows)
+    alike = grouped(sorted(benches, key=_place), lambda bench: (bench.run.study, bench.run.regime))
+    for (study, _), group in alike.items():
+        bench = max(group, key=lambda bench: bench.run.started_at)
+        if suite := next(suites(bench), None):
+            words = f": {untold.pop(study)}" if study in untold else ""
+            rows.append((f"`{study}`{words}", *_figures(bench, suite)))
+    return table(_SUITE_HEADERS, rows)
 
 
 def summary(benches: Sequence[Bench]) -> str:
     rows = []
     for bench in benches:
-        ratios = list(filter(None, map(speedup, bench.results)))
-        raced = " of ".join(map(str, dict.fromkeys((len(ratios), len(bench.results)))))
-        slower = str(sum(ratio < 1 for ratio in ratios))
-        figures = _figures(bench, suite_speedup(bench.results))
-        rows.append((f"`{bench.run.study}`", *figures, raced, slower))
-    headers = ("Study", "GPU", "Regime", "Peers timed", ">Geometric mean", ">Worst case")
-    return table((*headers, ">Problems", ">Slower on"), rows)
+        for suite in suites(bench):
+            raced = " of ".join(
+                map(str, dict.fromkeys((suite.speedup.problems, len(suite.results))))
+            )
+            slower = str(suite.speedup.slower)
+            rows.append(
+                (f"`{bench.run.study}`{suite.words}", *_figures(bench, suite), raced, slower)
+            )
+    return table((*_SUITE_HEADERS, ">Problems", ">Slower on"), rows)
 
 
 def _commands(bench: Bench) -> Iterator[str]:
@@ -168,8 +205,15 @@ def _commands(bench: Bench) -> Iterator[str]:
     if tune := bench.tune:
         limit = f"--budget {tune.budget_s:g}s" if tune.budget_s else "--exhaustive"
         yield f"    attntune tune {tune.study} {limit}{flag(tune)}"
-    ways = (way for r in bench.results for peer in r.peers for way in peer.untimed_ways.items())
-    without = sorted({f" --without {way}" for way, reason in ways if "--without" in reason})
+    peers = [peer for result in bench.results for peer in result.peers]
+    timed = {peer.name for peer in peers if peer.timing}
+    left_out = {
+        way if peer.name in timed else peer.name
+        for peer in peers
+        for way, reason in peer.untimed_ways.items()
+        if "--without" in reason
+    }
+    without = (f" --without {name}" for name in sorted(left_out))
     yield f"    attntune bench {bench.run.study}{flag(bench.run)}{''.join(without)}"
 
 
@@ -183,21 +227,22 @@ def _time(candidate: Measurement | PeerResult | None, result: ProblemResult) -> 
 def _cases(results: Sequence[ProblemResult]) -> str:
     timed = {peer.name for result in results for peer in result.peers if peer.timing}
     peers = sorted(timed, key=lambda name: (rank_of(name), name))
-    floors = any(result.floor for result in results)
+    floors, rates = any(r.floor for r in results), any(r.winner and not r.floor for r in results)
 
     def row(result: ProblemResult) -> tuple[str, ...]:
         if result.winner is None:
-            return (result.name, result.status, *["n/a"] * (len(peers) + 3))
+            return (result.name, result.status, *["n/a"] * (len(peers) + floors + rates + 2))
         floor = f"{result.floor.time_us:.1f}" if result.floor else "n/a"
         theirs, ratio = {peer.name: peer for peer in result.peers}, speedup(result)
         return (
             *(result.name, labels.config(result.winner.config), _time(result.winner, result)),
-            floor if floors else f"{result.problem.tflops(result.winner.time_us):.0f}",
+            *[floor] * floors,
+            *[f"{result.problem.tflops(result.winner.time_us):.0f}"] * rates,
             *(_time(theirs.get(name), result) for name in peers),
             f"{ratio:.2f}" if ratio else "n/a",
         )
 
-    headers = ("Problem", "Config", ">Ours (µs)", ">Floor" if floors else ">TFLOP/s")
+    headers = ("Problem", "Config", ">Ours (µs)", *[">Floor"] * floors, *[">TFLOP/s"] * rates)
     return table((*headers, *(f">{labels.peer(p)}" for p in peers), ">Speed-up"), map(row, results))
 
 

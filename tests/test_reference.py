@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 
 from attntune import paths
+from attntune.backends.libraries import LIBRARIES
 from attntune.dispatch.schema import TableFile, read_table_file
 from attntune.dispatch.table import choose, shipped_table
 from attntune.errors import InputError
@@ -31,7 +32,7 @@ def test_the_shipped_table_is_what_the_shipped_runs_give():
     ("gpu", "studies"),
     [
         (H100, "quick coverage grid models varlen decode serving fp8 int8 backward"),
-        (H200, "models decode"),
+        (H200, "models decode steps latent wide masks backward deterministic training"),
     ],
 )
 def test_every_shipped_problem_is_tuned(gpu, studies):
@@ -91,14 +92,35 @@ def test_new_studies_gpus_and_regimes_appear_with_their_losses_and_errors(tmp_pa
     assert rewritten(text, tmp_path) == text
 
 
-def test_the_headline_has_a_row_for_both_passes_together(tmp_path):
+def test_the_summary_has_a_row_for_both_passes_together(tmp_path):
     forward = folders.benched(folders.SHORT, 10, "forward", fa3=20)
     backward = folders.benched(folders.SHORT, 30, "backward", fa3=30).model_copy(
         update={"problem": dataclasses.replace(forward.problem, op="backward")}
     )
     folders.write(tmp_path, [forward, backward], kind="bench", study="training")
-    row = "| `training`, forward plus backward | H100 80GB | burst | FA3 | 1.25 | 1.25 |"
-    assert row in rewritten(page_of("headline"), tmp_path).splitlines()
+    row = "| `training`, forward plus backward | H100 80GB | burst | FA3 | 1.25 | 1.25 | 1 | 0 |"
+    assert row in rewritten(page_of("summary"), tmp_path).splitlines()
+
+
+def test_a_paged_study_is_also_given_without_the_peers_that_got_a_contiguous_copy(tmp_path):
+    raced = folders.benched(samples.problem(page_size=16), 10, "paged", cudnn=8, vllm_fa3=12)
+    peers = [p.model_copy(update={"config": LIBRARIES[p.name].configs()[0]}) for p in raced.peers]
+    folders.write(
+        tmp_path, [raced.model_copy(update={"peers": tuple(peers)})], kind="bench", study="s"
+    )
+    assert rewritten(page_of("summary"), tmp_path).splitlines()[5:7] == [
+        "| `s` | H100 80GB | burst | cuDNN, vLLM's FA3 | 0.80 | 0.80 | 1 | 1 |",
+        "| `s`, against peers that read the pages | H100 80GB | burst | vLLM's FA3 "
+        "| 1.20 | 1.20 | 1 | 0 |",
+    ]
+
+
+def test_the_headline_has_each_studys_newest_bench_even_if_that_is_the_worse(tmp_path):
+    for day, gpu, peer_us in ((0, H100, 20), (1, H200, 9)):
+        result = folders.benched(folders.SHORT, 10, "short", fa3=peer_us)
+        folders.write(tmp_path, [result], day, kind="bench", study="s", gpu=gpu)
+    rows = [row for row in rewritten(page_of("headline"), tmp_path).splitlines() if "`s`" in row]
+    assert rows == ["| `s` | H200 | burst | FA3 | 0.90 | 0.90 |"]
 
 
 def test_entries_of_earlier_kernel_sources_are_counted(tmp_path):

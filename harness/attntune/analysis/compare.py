@@ -57,6 +57,7 @@ class SuiteSpeedup:
     worst: float
     worst_problem: str
     problems: int
+    slower: int  # of those
 
 
 def suite_speedup(results: Iterable[ProblemResult]) -> SuiteSpeedup | None:
@@ -81,4 +82,4 @@ def _suite(ratios: list[tuple[float, str]]) -> SuiteSpeedup | None:
     if not ratios:
         return None
     mean = statistics.geometric_mean(ratio for ratio, _ in ratios)
-    return SuiteSpeedup(mean, *min(ratios), len(ratios))
+    return SuiteSpeedup(mean, *min(ratios), len(ratios), sum(r < 1 for r, _ in ratios))
