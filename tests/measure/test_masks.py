@@ -95,6 +95,7 @@ def test_a_wrong_gradient_of_the_bias_fails(device, monkeypatch):
         ("flex", {"mask": "neighbourhood(10, 3)", "window": (30, 9), "softcap": 3.0}),
         ("flex", {"mask": "documents(3)", "causal": True, "bias": "1,h,1,k"}),
         ("sdpa_efficient", {"mask": "padding(0.5)"}),
+        ("sdpa_efficient", {"head_dim": 512, "seqlen": 40, "kv_len": 40, "causal": True}),
         ("sdpa_efficient", {"mask": "prefix(9)", "causal": True, "bias": "1,h,q,k"}),
         ("sdpa_efficient", {"op": "backward", "bias": "1,h,q,k", "bias_grad": True}),
     ],
@@ -108,7 +109,7 @@ def test_the_peers_compute_the_same_and_take_no_calls(lab, monkeypatch, name, ke
     fixture = fixture_of(lab.device, monkeypatch, **keys)
     assert library.why_not_taken(fixture.problem, "sm_90") is None
     verdict = LibraryCandidate(fixture, library, library.configs()[0]).check()
-    assert (verdict.complaint, verdict.serves) == (None, None)
+    assert verdict.complaint is None and not verdict.serves
 
 
 @pytest.mark.hopper

@@ -123,8 +123,9 @@ def bench(
     - `flashmla` needs `vllm`, and runs only latent attention over 16-bit pages of 64 keys.
     - `flex` is FlexAttention, compiled in the default mode, with a mask's pattern as its `mask_mod`
       and a bias in its `score_mod`.
-    - `sdpa_efficient` is PyTorch's memory-efficient kernel. It and `cudnn` get a pattern, `causal`
-      and a bias as one additive mask.
+    - `sdpa_efficient` is PyTorch's memory-efficient kernel. It races with a mask or a bias, and in
+      prefills past head dim 256. It and `cudnn` get a pattern, `causal` and a bias as one additive
+      mask.
 
     Over pages, PyTorch's kernels and `fa3` get a contiguous copy of the cache, except for
     `fa3-paged`. That copy is not timed. Neither is a peer's planning, nor `vllm_fa3`'s rounding of
@@ -353,5 +354,5 @@ def _show_notes(run: Run) -> None:
                 texts.append(f"{side} kernel: {measurement.detail}")
         for text in texts:
             notes.setdefault(text, []).append(result.name)
-    for text, names in notes.items():
+    for text, names in sorted(notes.items()):
         show(text if len(names) == len(done) else f"{text} ({', '.join(names)})")
