@@ -39,7 +39,7 @@ def assert_standards_compile(family, problem, arch, share=slice(None)):
     standards = registry.FAMILIES[family].standards(problem.variant(arch), causal=True)
     for config in all_or_one(*standards[share]):
         record = record_of(config, problem, arch)
-        assert record.outcome == "ok", (problem.label, registry.summary(config), record.detail)
+        assert record.detail is None, (problem.label, registry.summary(config))
 
 
 # NVRTC 13 lacks Volta. Without a GPU, .ci/run compiles for it in a venv with the cu12 extra.
@@ -63,7 +63,7 @@ def test_the_mma_defaults_compile_cleanly_for_every_arch(arch):
 def test_a_default_neither_spills_nor_serializes(dtype, head_dim):
     problem = samples.problem(dtype=dtype, head_dim=head_dim)
     record = record_of(samples.config(problem), problem)
-    assert record.outcome == "ok", record.detail
+    assert (record.outcome, record.detail) == ("ok", None)
 
 
 DECODES = all_or_one(
@@ -177,7 +177,7 @@ def test_the_training_standards_compile_cleanly(arch, shape):
 def test_the_standards_for_a_mask_or_a_bias_compile_cleanly(arch, shape):
     problem = samples.problem(**shape)
     assert_standards_compile(registry.preferred_family(problem, arch).name, problem, arch)
-    assert cache.build(shipped_tree(), mask_spec(arch)).why_rejected() is None
+    assert cache.build(shipped_tree(), mask_spec(arch)).spills is None
 
 
 @pytest.mark.parametrize(
@@ -218,10 +218,17 @@ def test_every_head_dim_has_a_backward_config(arch):
         assert registry.why_illegal(config, problem.variant(arch)) is None
 
 
-@pytest.mark.parametrize("study", all_or_one("varlen", "decode", "serving", "steps"))
+@pytest.mark.parametrize("study", all_or_one("varlen", "decode", "serving"))
 def test_the_serving_studies_defaults_compile_cleanly(study):
     for case in load_study(study).cases:
         record = record_of(space_of(case, "sm_90").default, case.problem)
+        assert record.detail is None, case.name
+
+
+def test_no_default_of_a_servers_steps_is_rejected():
+    """With NVRTC 13.5, that of long prompts spills one register while it merges splits."""
+    for case in all_or_one(*load_study("steps").cases):
+        record = record_of(registry.default_config(case.problem, "sm_90"), case.problem)
         assert record.outcome == "ok", (case.name, record.detail)
 
 
@@ -237,7 +244,7 @@ def test_the_serving_studies_defaults_compile_cleanly(study):
 def test_the_spread_compiles_with_the_registers_that_it_trades(name):
     problem, config = config_of(name, "sm_90") if name in SERVED else problem_and_config(name)
     record, recipe = record_of(config, problem), registry.recipe(config, problem.variant("sm_90"))
-    assert record.outcome == "ok", record.detail
+    assert (record.outcome, record.detail) == ("ok", None)
     defines = dict(recipe.spec.defines)
     groups = config.knobs["query_tile"] // 64
     traded = int(defines["PRODUCER_REGISTERS"]) + groups * int(defines["CONSUMER_REGISTERS"])
@@ -278,14 +285,11 @@ def test_the_helper_kernels_compile_and_share_nothing_with_the_families():
 
 def test_attention_probs_compiles():
     variant = samples.problem(dtype="fp16", dropout=0.1, window=(9, 9)).variant("sm_75")
-    assert cache.build(shipped_tree(), probs_kernel(variant)[0]).why_rejected() is None
+    assert cache.build(shipped_tree(), probs_kernel(variant)[0]).spills is None
 
 
 def test_merge_states_compiles():
-    assert (
-        cache.build(shipped_tree(), merge_spec("sm_75", "fp16", aligned=True)).why_rejected()
-        is None
-    )
+    assert cache.build(shipped_tree(), merge_spec("sm_75", "fp16", aligned=True)).spills is None
 
 
 def test_inline_ptx_stays_in_its_folder():

@@ -74,6 +74,12 @@ def test_serialized_wgmma_is_noticed():
     assert compiler.Build(b"", "0 bytes stack frame, 0 bytes spill stores").why_rejected() is None
 
 
+@pytest.mark.parametrize(("size", "reason"), [(8, None), (16, "spills 16 bytes")])
+def test_only_the_smallest_spill_is_tolerated(size, reason):
+    build = compiler.Build(b"", f"{size} bytes stack frame, 4 bytes spill stores")
+    assert (build.why_rejected(), build.spills) == (reason, f"spills {size} bytes")
+
+
 def test_many_processes_share_one_cache(sources):
     script = f"""
 import hashlib, pathlib

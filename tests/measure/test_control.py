@@ -15,7 +15,7 @@ from attntune.measure.gpu_worker import GpuWorker
 def test_it_compiles_cleanly_and_depends_on_no_other_source(nvrtc):
     assert list(shipped_tree().files_of(control.FILE)) == [control.FILE]
     build = cache.build(shipped_tree(), KernelSpec(control.FILE, "sm_90"))
-    assert (build.cubin[:4], build.why_rejected()) == (b"\x7fELF", None)
+    assert (build.cubin[:4], build.spills) == (b"\x7fELF", None)
 
 
 def test_every_thread_takes_every_step(device):

@@ -42,9 +42,9 @@ Lengths that change on every call:
     For given heads, types and features, only about eight kernels compete, so that the first call
     can compile them all. They are those tuned for these heads, those of your own table if it has at
     most eight, a default of each family, and then those that gain most over typical sizes. A kernel
-    may spill registers with another type, page size or NVRTC than it was tuned with. It then leaves
-    the list, unless its entry has a `max_error`. `attntune lookup` and the dashboard compile
-    nothing, so they do not see that.
+    may spill registers with another type, page size or NVRTC than it was tuned with. Past 8 bytes,
+    it then leaves the list, unless its entry has a `max_error`. `attntune lookup` and the dashboard
+    compile nothing, so they do not see that.
 
 Special cases:
     - A cache with room for more than 64k keys is taken to hold any length from 1k up, as under a

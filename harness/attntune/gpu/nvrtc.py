@@ -12,6 +12,9 @@ from attntune.gpu.sources import KernelSpec, KernelTree
 
 # NVRTC's own cache, which came with 12.9, starts the driver and drops ptxas's report on a hit.
 FLAGS = ("-std=c++20", "-default-device", "--ptxas-options=-v", "--no-cache")
+# The smallest stack frame, of one or two registers. Whether ptxas needs one depends on its release,
+# and passing over the best config for that costs far more than they do.
+_TOLERATED_SPILL_BYTES = 8
 
 
 @dataclass(frozen=True)
@@ -34,10 +37,14 @@ class Build:
         sizes = re.findall(r"(\d+) bytes (?:spill stores|stack frame)", self.log)
         return max(map(int, sizes), default=0)
 
+    @property
+    def spills(self) -> str | None:
+        return f"spills {self.spill_bytes} bytes" if self.spill_bytes else None
+
     def why_rejected(self) -> str | None:
         """ptxas reports these as mere information, though each ruins a kernel's speed."""
-        if self.spill_bytes:
-            return f"spills {self.spill_bytes} bytes"
+        if self.spill_bytes > _TOLERATED_SPILL_BYTES:
+            return self.spills
         if serialized := re.search(r"\(C75\d\d\).*", self.log):
             return f"serialized wgmma {serialized[0].strip()}"
         return None

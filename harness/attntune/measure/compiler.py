@@ -53,7 +53,7 @@ def compile_config(tree: KernelTree, config: Config, problem: Problem, arch: str
     record = Measurement(
         config=config,
         outcome="rejected" if reason else "ok",
-        detail=reason or build.why_rejected(),
+        detail=reason or build.why_rejected() or build.spills,
         registers=build.registers,
         smem_bytes=cubin.plan.smem_bytes,
     )

@@ -61,10 +61,10 @@ class Measurement(Record):
         config: The config that was tried.
         outcome: `ok` is right and timed, though it may be over the study's `max_error`.
             `compile_error` means that the compiler failed. `rejected` was never run, because it
-            spills registers or ptxas serialized its wgmma. `wrong` failed the check, wrote into a
-            guard zone, or gave other bits on a deterministic problem's second run. `crashed` is a
-            trap, an illegal address or the worker's death. `timed_out` gave no answer in 5 s plus
-            many times what a working kernel takes.
+            spills over 8 bytes of registers or ptxas serialized its wgmma. `wrong` failed the
+            check, wrote into a guard zone, or gave other bits on a deterministic problem's second
+            run. `crashed` is a trap, an illegal address or the worker's death. `timed_out` gave no
+            answer in 5 s plus many times what a working kernel takes.
         detail: The message of the compiler, the check or the driver.
         timing: Its time. Only an `ok` outcome has one.
         relative_error: The error of its worst block of rows, against the reference.
