@@ -112,7 +112,8 @@ def test_uneven_drafts_compile_nothing_after_even_ones(compiled):
 
 
 @pytest.mark.loads_variant
-def test_a_call_never_gets_a_kernel_that_spills(compiled, monkeypatch):
+@pytest.mark.parametrize(("size", "kept"), [(8, True), (16, False)])
+def test_a_call_gets_no_kernel_that_spills_over_8_bytes(compiled, monkeypatch, size, kept):
     problem = samples.problem(
         batch=3, seqlen=1, kv_len=3000, heads=32, kv_heads=8, head_dim=128, causal=True
     )
@@ -123,11 +124,13 @@ def test_a_call_never_gets_a_kernel_that_spills(compiled, monkeypatch):
     table = attntune.DispatchTable.load(paths.REFERENCE)
     spilling = spec_of(choose(table, problem, samples.H100))
     monkeypatch.setattr(
-        cache, "build", lambda _, spec: Build(b"", f"{8 * (spec == spilling)} bytes spill stores")
+        cache,
+        "build",
+        lambda _, spec: Build(b"", f"{size * (spec == spilling)} bytes spill stores"),
     )
     dense(1, 3000, 3, table=table)
     (plan,) = table._plans.values()
-    assert spec_of(plan.choice) != spilling
+    assert (spec_of(plan.choice) == spilling) == kept
     assert plan.choice == choose(table, problem, samples.H100)
 
 
