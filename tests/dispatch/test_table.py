@@ -1,4 +1,5 @@
 import math
+from pathlib import Path
 
 import pytest
 
@@ -173,6 +174,30 @@ def test_an_unlisted_kind_borrows_from_its_architecture_and_says_so():
     assert choose(own, SHORT, H200).config == C
     with pytest.raises(InputError, match="not on sm_60"):
         choose(TABLE, SHORT, GpuKind("NVIDIA P100", "6.0", 56))
+
+
+def over_shipped(entries, gpu, shipped, shipped_gpu):
+    below = DispatchTable(Path("shipped.json"), table_file(shipped, shipped_gpu), None)
+    return table(entries, gpu, below)
+
+
+def test_tuning_one_shape_hides_no_shipped_entry_of_a_kind_with_as_many_sms():
+    own, asked = problem(batch=64, seqlen=1536), (SHORT, problem(batch=64, seqlen=3840))
+    shipped = [entry(SHORT, A), entry(own, A), entry(LONG, B)]
+    layered = over_shipped([entry(own, C)], H100, shipped, H200)
+    assert [choose(layered, each, H100).config for each in (*asked, own)] == [A, B, C]
+    assert "borrowed from NVIDIA H200" in choose(layered, SHORT, H100).reason
+
+    smaller = GpuKind("NVIDIA H100 PCIe", "9.0", 114)
+    layered = over_shipped([entry(own, C)], smaller, shipped, H200)
+    assert not any(choose(layered, each, smaller).borrowed for each in asked)
+
+
+def test_the_users_entry_for_such_a_kind_comes_before_a_shipped_one_that_it_lends():
+    layered = over_shipped([entry(SHORT, C)], H200, [entry(SHORT, A)], H200)
+    assert choose(layered, SHORT, H100).config == C
+    own_kind = over_shipped([entry(SHORT, C)], H200, [entry(SHORT, A)], H100)
+    assert choose(own_kind, SHORT, H100).config == A
 
 
 def test_a_stale_entry_is_reported_and_still_used_with_todays_knobs():

@@ -56,13 +56,16 @@ def compilable_candidates(
     features = problem.features
     alike = [part for part in parts if part.gpu.arch == gpu.arch]
     # A GPU that the table does not list borrows its architecture's failures with the entries.
-    applying = [part for part in alike if part.gpu == gpu] or alike
+    own_parts = [part for part in alike if part.gpu == gpu]
+    applying = own_parts or alike
     failed = failed_configs(applying, variant, causal)
     failed_on = {part.gpu: failed_configs([part], variant, causal) for part in alike}
 
+    entries = [each for each in entries if each.kind == kind and each.gpu.arch == gpu.arch]
+    own_keys = {each.key for each in entries if each.gpu == gpu}
     neighbours, unusable, seen = list(unmet_caps(alike, problem, gpu)), [], set()
     for each in entries:
-        if each.kind != kind or each.gpu.arch != gpu.arch or (each.gpu, each.key) in seen:
+        if (each.gpu, each.key) in seen:
             continue
         seen.add((each.gpu, each.key))
         config = legal_config(each.entry.config, variant, causal)
@@ -83,11 +86,10 @@ def compilable_candidates(
         failed_keys = failed.get(config) or failed_on.get(each.gpu, {}).get(config)
         if failed_keys and (shipped or each.gpu != gpu or each.key in failed_keys):
             option = None
-        neighbours.append(
-            Neighbour(
-                each.position, each.key, each, option, cap, borrowed, shipped, bool(failed_keys)
-            )
-        )
+        fills_gap = each.gpu.sm_count == gpu.sm_count and each.key not in own_keys
+        stands_in = fills_gap and (shipped or not own_parts)
+        flags = (borrowed, shipped, bool(failed_keys), stands_in)
+        neighbours.append(Neighbour(each.position, each.key, each, option, cap, *flags))
     defaults = registry.default_configs(variant, causal, failed, features)
     options = [Option(config, registry.recipe(config, variant).plan) for config in defaults]
     return Candidates(neighbours, options, unusable)

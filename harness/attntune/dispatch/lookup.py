@@ -18,6 +18,10 @@ and padded work, and splits. A unit of distance adds 2%, being untuned adds 3%, 
 estimate wins. The host knows only the longest length in a cache, so a batch is judged with both
 even and skewed lengths. The estimate is fitted to an H100 and an H200, and is never shown.
 
+A kind of GPU that also has as many SMs, as the H100 and the H200 do, lends more readily. Its entry
+counts as this GPU's for any problem that this GPU lacks, so tuning a few shapes does not hide the
+shipped entries. Your own entries for such a kind count so only if your table has none for this one.
+
 An entry that was measured with other kernel sources is *stale*, and is still used. Knobs that were
 added since take their defaults, and removed ones are dropped. An entry that cannot run is passed
 over with a warning.
@@ -164,6 +168,11 @@ class Neighbour(NamedTuple):
     borrowed: bool = False
     shipped: bool = False  # whether it comes from the table below the user's
     exact_only: bool = False  # its config has failed on another problem
+    stands_in: bool = False  # it is borrowed, but competes with this GPU's own entries
+
+    @property
+    def last_resort(self) -> bool:
+        return self.borrowed and not self.stands_in
 
     @property
     def has_cap(self) -> bool:
@@ -191,12 +200,12 @@ Near = list[tuple[int, Neighbour]]  # with their distances
 
 
 def near_to(candidates: Candidates, sized: Problem, key: Problem) -> Near:
-    """This GPU's entries within reach, nearest first, and then those that it could borrow."""
+    """The entries within reach, nearest first, and then those that are only a last resort."""
     neighbours = candidates.neighbours
     away = distances(position_of(sized), (each.position for each in neighbours))
     near = [pair for pair in zip(away, neighbours, strict=True) if pair[0] <= MAX_DISTANCE]
     # The sort is stable, so the user's entry comes before a shipped one that is equally near.
-    near.sort(key=lambda pair: (pair[1].borrowed, pair[0], pair[0] or pair[1].key != key))
+    near.sort(key=lambda pair: (pair[1].last_resort, pair[0], pair[0] or pair[1].key != key))
     return near
 
 
@@ -208,7 +217,7 @@ def scored(
     rivals: list[tuple[int, Option, Neighbour | None]] = [
         (distance // DISTANCE_PER_HANDICAP, option, each)
         for distance, option, each in offered[:NEIGHBOURS]
-        if each.borrowed == offered[0][2].borrowed
+        if each.last_resort == offered[0][2].last_resort
     ]
     # Having been tuned on one length is no advantage where any length may come.
     untuned = 0 if may_have_any_length(sized) else STANDARD_HANDICAP
@@ -248,7 +257,7 @@ def look_up(candidates: Candidates, key: Problem, gpu: GpuKind) -> Choice:
         )
 
     for distance, each in offered:
-        if distance or each.borrowed != offered[0][1].borrowed:
+        if distance or each.last_resort != offered[0][1].last_resort:
             break
         # On another number of SMs, the same problem falls into other waves.
         if each.key == key and each.source and each.source.gpu.sm_count == gpu.sm_count:

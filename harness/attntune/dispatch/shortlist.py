@@ -63,12 +63,12 @@ def shortlisted(candidates: Candidates, problem: Problem, gpu: GpuKind) -> Candi
         return registry.recipe(option.config, variant).spec
 
     offered = [each for each in candidates.neighbours if each.option]
-    borrowing = all(each.borrowed for each in offered)
+    no_better = all(each.last_resort for each in offered)
     chosen = dict.fromkeys(
         kernel_of(each.option)
         for each in offered
         if each.option
-        and (each.has_cap or (model_of(each.key) == model and each.borrowed == borrowing))
+        and (each.has_cap or (model_of(each.key) == model and each.last_resort == no_better))
     )
 
     users = [
