@@ -6,9 +6,9 @@
 namespace preparing {
 
 constexpr int kThreads = PREPARE_THREADS, kRows = KEY_TILE;
-// Enough to keep the memory busy, by the registers that a piece takes.
-constexpr int kBlocksPerSm =
-    kRows * (kHeadDim > kValueDim ? kHeadDim : kValueDim) <= 128 * 128 && kHeadDim <= 128 ? 3 : 2;
+// A thread with up to 64 of a piece's values needs 80 registers, so an SM holds 768 of those.
+constexpr int kPieceValues = kRows * (kHeadDim > kValueDim ? kHeadDim : kValueDim);
+constexpr int kBlocksPerSm = kPieceValues <= 64 * kThreads ? 768 / kThreads : 2;
 constexpr float kLargestE4m3 = 448.f;
 constexpr int kChunkValues = 8;  // of Q or K, in one load
 

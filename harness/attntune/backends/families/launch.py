@@ -16,7 +16,6 @@ from typing import NamedTuple
 from attntune.backends.families.grids import QueueRule, SplitRule, TileRule
 from attntune.backends.families.masking import bias_box, broadcast_bias, mask_params
 from attntune.backends.families.params import BackwardParams, LaunchPlan, Params, PreparedLayout
-from attntune.backends.families.preparation import PREPARE_SMEM_BYTES, PREPARE_THREADS
 from attntune.gpu import tensor_map
 from attntune.gpu.device import GpuKind
 from attntune.gpu.kernel import Arguments, Kernel
@@ -231,7 +230,7 @@ class ForwardLauncher(Launcher):
             scratch.params.prepared = PreparedLayout(**prepared.layout)
             workspace_bytes = prepared.workspace_bytes
             kernels[:0] = [
-                (self._kernel.sibling(entry, PREPARE_THREADS, PREPARE_SMEM_BYTES), count)
+                (self._kernel.sibling(entry, preparation.threads, preparation.smem_bytes), count)
                 for entry, count in prepared.launches.items()
             ]
             for name in self._quantized:

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from attntune.backends.families.grids import Rule
 from attntune.backends.families.operands import CUDA_DTYPES, Operands
 from attntune.backends.families.passes import Passes
-from attntune.backends.families.preparation import PREPARE_SMEM_BYTES, PREPARE_THREADS, Preparation
+from attntune.backends.families.preparation import Preparation
 from attntune.gpu.tensor_map import ALIGNMENT_BYTES, TENSOR_MAP_BYTES, Box
 from attntune.problem import COMPILED, Variant
 
@@ -174,8 +174,8 @@ def common_defines(
 ) -> tuple[tuple[str, str], ...]:
     """The defines that every family's kernel takes, and then its own."""
     rest = {"SMEM_BYTES": plan.smem_bytes, "PARAMS_BYTES": ctypes.sizeof(Params)} | own
-    if plan.preparation:
-        rest |= {"PREPARE_THREADS": PREPARE_THREADS, "PREPARE_SMEM_BYTES": PREPARE_SMEM_BYTES}
+    if ahead := plan.preparation:
+        rest |= {"PREPARE_THREADS": ahead.threads, "PREPARE_SMEM_BYTES": ahead.smem_bytes}
     spelled = {
         name: value if isinstance(value, str) else str(int(value)) for name, value in rest.items()
     }

@@ -7,7 +7,8 @@ from attntune.backends.families.grids import ceil_div, round_up
 from attntune.backends.families.operands import Operands
 from attntune.problem import Problem, Variant
 
-PREPARE_THREADS, PREPARE_SMEM_BYTES = 256, 8192
+_THREAD_VALUES, _THREAD_SMEM_BYTES = 64, 32  # a thread's share of a piece, and of shared memory
+_USUAL_THREADS, _MOST_THREADS = 256, 384
 _PART_ALIGNMENT_BYTES = 256
 _SCALE_BYTES = 8
 _MARGIN_ROWS = 256  # on each side of the queries' outlier columns
@@ -20,9 +21,23 @@ class Prepared:
     workspace_bytes: int
 
 
+def _threads_for(variant: Variant, key_tile: int) -> int:
+    """Rounding is bound by instructions, so its blocks are sized to leave no warp idle.
+
+    A profile needs a thread for each channel. Only Hopper's blocks were timed, and on sm_120 the
+    smaller ones would spill.
+    """
+    if not variant.quantize or variant.arch != "sm_90":
+        return _USUAL_THREADS
+    width = max(1 << (max(variant.head_dim, variant.value_dim) - 1).bit_length(), _THREAD_VALUES)
+    even = max(key_tile * width // _THREAD_VALUES, width)
+    return even if even <= _MOST_THREADS else _USUAL_THREADS
+
+
 @dataclass(frozen=True, kw_only=True)
 class Preparation:
     key_tile: int
+    threads: int
     quantized_row_bytes: int  # of Q and of K; 0 if they come in 8 bits
     outlier_bytes: int  # that each such row has besides
     value_bytes: int  # of a transposed key; 0 if V is read in place
@@ -33,11 +48,16 @@ class Preparation:
         operands = Operands(variant)
         return Preparation(
             key_tile=key_tile,
+            threads=_threads_for(variant, key_tile),
             quantized_row_bytes=2 * operands.head_columns if variant.quantize else 0,
             outlier_bytes=operands.outlier_bytes,
             value_bytes=operands.accumulator_columns if operands.transposes_values else 0,
             flush_bytes=flush_bytes,
         )
+
+    @property
+    def smem_bytes(self) -> int:
+        return _THREAD_SMEM_BYTES * self.threads
 
     def for_call(self, problem: Problem, key_rows: int, blocks: int) -> Prepared:
         """`key_rows` are those of a sequence, or of a whole ragged batch."""
