@@ -5,8 +5,10 @@ import pytest
 
 import attntune
 from attntune import paths
+from attntune.backends import registry
 from attntune.cli.tune import _show_run
 from attntune.dispatch.schema import read_table_file
+from attntune.gpu.sources import shipped_tree
 from attntune.measure.replay import open_recording
 from attntune.store.folder import read_runs
 from attntune.workloads.study import load_study
@@ -62,9 +64,13 @@ def test_a_recording_outlives_its_kernels_and_a_replay_is_no_recording(capsys, t
     name = open_recording(load_study(study), tmp_path).replay_of
     own = shutil.copytree(paths.REFERENCE / "runs" / name, tmp_path / "runs" / name) / "run.json"
     run = json.loads(own.read_text())
-    run["environment"]["source_hashes"]["prefill_wgmma"] = "older"
+    hashes = run["environment"]["source_hashes"]
+    hashes |= registry.source_hashes(shipped_tree()) | {"decode": "older"}  # which it never ran
     own.write_text(json.dumps(run))
+    assert "sources differ" not in invoke(capsys, "tune", study, "--results", tmp_path)[2]
 
+    hashes["prefill_wgmma"] = "older"
+    own.write_text(json.dumps(run))
     status, output, notes = invoke(capsys, "tune", study, "--exhaustive", "--results", tmp_path)
     assert status == 0
     assert "kernel sources differ" in notes

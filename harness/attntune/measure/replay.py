@@ -38,6 +38,7 @@ class ReplayRunner(Runner):
         for trial in finalists:
             if trial.problem in problems:
                 self._races[problems[trial.problem]][trial.config] = trial
+        self.families = {trial.config.family for trial in trials}
         self._bandwidth_gbs = recording.bandwidth_gbs
         self._elapsed_s = 0.0
 

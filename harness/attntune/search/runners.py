@@ -71,7 +71,7 @@ def replay_of(study: Study, results: Path, progress: Progress) -> ReplayRunner:
         f"Replaying a recording of an {runner.environment.gpu.name} ({runner.replay_of}): "
         "the search is real, and nothing is measured here."
     )
-    today = registry.source_hashes(shipped_tree())
-    if not runner.environment.source_hashes.items() <= today.items():
+    then, today = runner.environment.source_hashes, registry.source_hashes(shipped_tree())
+    if any(then.get(family) != today.get(family) for family in runner.families):
         progress.note("The kernel sources differ from those that were recorded.")
     return runner
