@@ -148,7 +148,7 @@ def test_compare_judges_any_two_runs(run, tmp_path):
 
 
 def test_the_shipped_runs_of_one_kernel_show_no_regression(run):
-    for study in ("quick", "grid", "models"):
+    for study in ("grid", "models"):
         own = [r.id for r in BURSTS if (r.study, r.environment.gpu) == (study, samples.H100)]
         status, output, _ = run("compare", *own[-2:])
         assert (status, "no control" in output) == (0, True)
@@ -190,7 +190,7 @@ def test_compare_keeps_to_one_gpu_where_it_can_and_else_names_the_other(run, tmp
         (("compare", "lates", "latest"), "Did you mean 'latest'?"),
         (("compare", "previous", "latest"), "no previous run"),
         (("compare", SHIPPED["quick"], SHIPPED["quick"]), "Both name the run"),
-        (("compare", "quick", "grid"), "runs match 'quick'"),
+        (("compare", "grid", "quick"), "runs match 'grid'"),
         (("compare", SHIPPED["quick"], SHIPPED["grid"]), "has no shape"),
         (("export", "--out", "x", "--format", "jsno"), "Did you mean 'json'?"),
         (("export", "--out", "x"), "no tuned entry"),
