@@ -4,6 +4,7 @@ import itertools
 
 from attntune.backends.libraries import LIBRARIES
 from attntune.backends.libraries.vllm import VllmFlashAttention3
+from attntune.measure.batch import extra_values
 from attntune.measure.bench import Bench, BenchPlan
 from attntune.workloads.study import Case, load_study
 from tests.support import samples
@@ -39,6 +40,16 @@ def test_it_takes_every_case_of_steps_with_both_numbers_of_splits():
         assert problem.packed_kv and peer.why_not_taken(problem, "sm_90") is None
         legal = [c for c in peer.configs() if not peer.why_not_legal(c, problem, "sm_90")]
         assert [config.knobs["splits"] for config in legal] == [0, 32]
+
+
+def test_the_sinks_that_it_gets_in_bf16_are_those_of_the_reference():
+    problems = [case.problem for case in load_study("serving").cases if case.problem.sinks]
+    assert problems
+    for problem in problems:
+        sinks, q = torch.as_tensor(extra_values(problem)["sinks"][0]), torch.zeros(1)
+        given = LIBRARIES["vllm_fa3"].untimed(problem, {"q": q, "k": q, "sinks": sinks})["sinks"]
+        assert given.dtype == torch.bfloat16 and given.tolist() == sinks.tolist()
+        assert len(set(given.tolist())) > 16
 
 
 def test_it_reads_a_packed_fp8_cache_in_place_and_plans_once(lab):  # noqa: F811

@@ -70,9 +70,12 @@ def _unless(valid: Callable[[Any], bool], complaint: str) -> Callable[[Any], str
 
 
 def _sink_logits(problem: "Problem") -> list[float]:
-    """About as heavy as all the keys together, so that leaving one out shows."""
+    """About as heavy as all the keys together, so that leaving one out shows.
+
+    Eighths are exact in bf16, so a peer that takes only that type is not blamed for their rounding.
+    """
     all_keys = math.log(max(problem.keys_seen, 1))
-    return [all_keys + 2 * math.cos(head) for head in range(problem.heads)]
+    return [round(8 * (all_keys + 2 * math.cos(head))) / 8 for head in range(problem.heads)]
 
 
 def _alibi_slopes(problem: "Problem") -> list[float]:
