@@ -1,12 +1,19 @@
 """Peers in `bench`. PyTorch's own flash attention for the CPU runs on the emulator's memory."""
 
 import math
+import weakref
 from dataclasses import replace
+from unittest import mock
 
 import pytest
 
+from attntune.backends.libraries import LIBRARIES
 from attntune.backends.libraries.sdpa import Cudnn, FlashAttention2
+from attntune.errors import OutOfMemoryError
+from attntune.gpu.memory import Buffer
 from attntune.measure.bench import Bench, BenchPlan
+from attntune.measure.gpu_worker import GpuWorker
+from attntune.measure.programs import FunctionProgram
 from attntune.workloads.study import Case
 from tests.support import samples
 from tests.support.backends import PlainLibrary, lab, torch  # noqa: F401
@@ -90,3 +97,73 @@ def test_under_dropout_a_peer_is_checked_without_it_and_has_no_error(raced, op):
     peers = raced(replace(PROBLEM, op=op, dropout=0.2), PlainLibrary("sound"), wrong)
     assert peers["sound"].timing and peers["sound"].relative_error is None
     assert peers["wrong"].timing is None and "disagrees" in peers["wrong"].reason
+
+
+class NeedsACopy(PlainLibrary):
+    knobs = {"splits": (1, 2, 3, 4)}
+
+    def takes_pages(self, knobs):
+        return False
+
+
+class CachingAllocator:
+    """Like PyTorch's, it holds the memory of the tensors that it was shown until it is emptied."""
+
+    def __init__(self, monkeypatch):
+        self.held, self.most_alive = [], 0
+        monkeypatch.setattr(torch.cuda, "empty_cache", self.empty_cache)
+        make = Buffer.__init__
+
+        def allocate(buffer, *arguments):
+            if any(tensor() is None for tensor in self.held):
+                raise OutOfMemoryError("out of memory")
+            make(buffer, *arguments)
+
+        monkeypatch.setattr(Buffer, "__init__", allocate)
+
+    def watch(self, q, k, v):
+        self.held += [weakref.ref(x) for x in (k, v) if not any(x is t() for t in self.held)]
+        self.most_alive = max(self.most_alive, sum(t() is not None for t in self.held))
+        return q, k, v
+
+    def watch_and_refuse(self, q, k, v):
+        self.watch(q, k, v)
+        raise RuntimeError("out of memory")
+
+    def empty_cache(self):
+        self.held = [tensor for tensor in self.held if tensor() is not None]
+
+
+PAGED = samples.problem(op="decode", seqlen=1, kv_len=40, page_size=16)
+
+
+def test_all_the_peers_configs_share_one_contiguous_copy_of_the_pages(raced, monkeypatch):
+    allocator = CachingAllocator(monkeypatch)
+    peers = raced(PAGED, *(NeedsACopy(name, allocator.watch) for name in ("one", "other")))
+    assert peers["one"].timing and peers["other"].timing
+    assert (allocator.most_alive, allocator.held) == (2, [])
+
+
+def test_the_memory_of_a_peer_that_refused_is_there_for_the_race(raced, monkeypatch):
+    allocator = CachingAllocator(monkeypatch)
+    peers = raced(PAGED, NeedsACopy("greedy", allocator.watch_and_refuse))
+    assert (peers["greedy"].reason, allocator.held) == ("refuses: out of memory", [])
+
+
+def test_the_memory_of_a_peer_that_refused_is_there_for_the_search(lab, monkeypatch):  # noqa: F811
+    allocator = CachingAllocator(monkeypatch)
+    lab.installed(NeedsACopy("greedy", allocator.watch_and_refuse))
+    worker = GpuWorker(0)
+    worker.prepare(PAGED)
+    program = FunctionProgram(LIBRARIES["greedy"].configs()[0])
+    assert worker.build(PAGED, program) == "out of memory"
+    worker.prepare(replace(PAGED, batch=2))
+    assert allocator.most_alive == 2 and allocator.held == []
+
+
+def test_a_problem_that_runs_out_of_memory_fails_alone(lab):  # noqa: F811
+    bench = Bench(lab.device, BenchPlan(samples.table([], lab.device.kind)))
+    with mock.patch.object(Buffer, "__init__", side_effect=OutOfMemoryError("out of memory")):
+        first = bench.run(Case("first", 1, PAGED))
+    assert (first.status, first.reason) == ("failed", "out of memory")
+    assert bench.run(Case("second", 1, PAGED)).status == "done"

@@ -19,7 +19,7 @@ from attntune.dispatch.table import (
     compile_variant,
     preferred_for,
 )
-from attntune.errors import BackendError, InputError
+from attntune.errors import BackendError, InputError, OutOfMemoryError
 from attntune.gpu.device import Device
 from attntune.gpu.nvml import Monitor
 from attntune.gpu.sources import KernelTree, shipped_tree
@@ -34,6 +34,7 @@ from attntune.measure.op_classes import fixture_for
 from attntune.measure.peers import screen_peers
 from attntune.measure.programs import FunctionProgram, candidate_for
 from attntune.measure.timer import SCREEN, SURVEY, Timer, confirming
+from attntune.measure.torch_bridge import return_cached_memory
 from attntune.problem import Problem
 from attntune.store.records import Measurement, PeerResult, ProblemResult
 from attntune.workloads.study import Case
@@ -104,10 +105,19 @@ class Bench:
             futures.wait(jobs)
 
     def run(self, case: Case) -> ProblemResult:
-        problem, plan = case.problem, self._plan
+        """Running out of memory fails this problem alone."""
         result = ProblemResult(
-            name=case.name, weight=case.weight, problem=problem, max_error=case.max_error
+            name=case.name, weight=case.weight, problem=case.problem, max_error=case.max_error
         )
+        try:
+            result = self._raced(result)
+        except OutOfMemoryError as error:
+            result = result.model_copy(update={"status": "failed", "reason": str(error)})
+        return_cached_memory()
+        return result
+
+    def _raced(self, result: ProblemResult) -> ProblemResult:
+        problem, plan = result.problem, self._plan
         try:
             if plan.is_plain:  # as a public call would, before it chooses
                 compile_variant(plan.table, problem, self._device.kind)
@@ -134,6 +144,7 @@ class Bench:
             update = {"status": "failed", "reason": reason, "incumbent": wrong}
             return result.model_copy(update=update)
         peers = self._enter_peers(fixture, candidates) if plan.is_plain else []
+        return_cached_memory()
 
         captures = {name: candidate.capture for name, candidate in candidates.items()}
         if plan.is_plain and (problem.cached or problem.window or problem.served_as == "decode"):
@@ -193,6 +204,7 @@ class Bench:
         best_us: dict[str, float] = {}
 
         def screen(config: Config) -> Measurement:
+            return_cached_memory()  # of the config before
             name, entered = config.family, Candidates()
             record = self._enter_config(name, shipped_tree(), config, fixture, entered)
             if not entered:

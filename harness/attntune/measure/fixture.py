@@ -3,7 +3,8 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
+from weakref import WeakValueDictionary
 
 from attntune.gpu.counters import COUNTER_BYTES, MAX_COUNTERS
 from attntune.gpu.device import Device
@@ -29,6 +30,8 @@ class Fixture(Generic[Tensors]):
         self.device, self.problem, self.stream = device, problem, stream
         self.extras = extras_of(device, problem)
         self.counter = Buffer(device, MAX_COUNTERS * COUNTER_BYTES)
+        # For libraries that cannot read pages. Each lasts as long as a candidate holds it.
+        self.contiguous_caches: WeakValueDictionary[tuple[str, int], Any] = WeakValueDictionary()
 
     def check(
         self,

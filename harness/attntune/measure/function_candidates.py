@@ -16,7 +16,7 @@ from attntune.measure.candidates import Candidate, arrays_of_call
 from attntune.measure.fixture import Fixture
 from attntune.measure.op_classes import fixture_for
 from attntune.measure.timer import Replay
-from attntune.measure.torch_bridge import TorchBridge
+from attntune.measure.torch_bridge import TorchBridge, return_cached_memory
 
 Named = dict[str, Any]
 
@@ -80,7 +80,7 @@ class _TorchCandidate(Candidate[Any]):
 
     def release(self) -> None:
         self._calls.clear()
-        self._bridge.torch.cuda.empty_cache()
+        return_cached_memory()
 
 
 class UserCandidate(_TorchCandidate):
@@ -115,10 +115,7 @@ class LibraryCandidate(_TorchCandidate):
     def _prepared(self, operands: Any) -> Callable[[], Named]:
         problem, torch, (inputs, _) = self._problem, self._bridge.torch, self._tensors(operands)
         if problem.page_size and not self._backend.takes_pages(self._knobs):
-            longest = max(problem.key_lengths)
-            pages = inputs["page_table"][:, : -(-longest // problem.page_size)].long()
-            for name in "kv":
-                inputs[name] = inputs[name][pages].flatten(1, 2)[:, :longest].contiguous()
+            inputs |= {name: self._contiguous(name, inputs) for name in "kv"}
         inputs = self._backend.untimed(problem, inputs)
         if problem.op != "backward":
             function = self._function  # a reference to self would keep the fixture alive in a cycle
@@ -131,6 +128,15 @@ class LibraryCandidate(_TorchCandidate):
         # backward() would also add each gradient to its leaf's, which is no part of attention.
         grad, d_out = torch.autograd.grad, d_out.view(out.shape)
         return lambda: by_name(grad(out, leaves, d_out, retain_graph=True), problem)
+
+    def _contiguous(self, name: str, inputs: Named) -> Any:
+        """Padded to the longest sequence, it can be far larger than the pages. So it is shared."""
+        cache, longest = inputs[name], max(self._problem.key_lengths)
+        key, shared = (name, cache.data_ptr()), self.fixture.contiguous_caches
+        if (copy := shared.get(key)) is None:
+            pages = inputs["page_table"][:, : -(-longest // cache.shape[1])].long()
+            shared[key] = copy = cache[pages].flatten(1, 2)[:, :longest].contiguous()
+        return copy
 
     @property
     def _knobs(self) -> Any:

@@ -16,6 +16,7 @@ from attntune.measure.op_classes import fixture_for
 from attntune.measure.peers import library_version
 from attntune.measure.programs import AnyProgram, FunctionProgram, candidate_for
 from attntune.measure.timer import AnyProtocol, Race, Timer
+from attntune.measure.torch_bridge import return_cached_memory
 from attntune.problem import Problem
 from attntune.store.records import Control
 
@@ -40,6 +41,7 @@ class GpuWorker:
         """Drops every fixture, and says how many bytes are then free."""
         self._built.clear()
         self._fixtures.clear()
+        return_cached_memory()
         return self._device.free_bytes()
 
     def bandwidth_gbs(self) -> float | None:
@@ -49,6 +51,7 @@ class GpuWorker:
         return measure_control(self._device, self._stream, self._timer, self._monitor)
 
     def prepare(self, problem: Problem) -> None:
+        return_cached_memory()  # a library that refused may have taken it all
         if problem not in self._fixtures:
             self._fixtures[problem] = fixture_for(self._device, problem, self._stream)
 
@@ -81,6 +84,7 @@ class GpuWorker:
     ) -> Evaluation:
         """A `FunctionProgram` must just have been through `build`."""
         fixture, built, self._built = self._fixtures[problem], self._built, {}
+        return_cached_memory()
         candidates = [
             built[each] if isinstance(each, FunctionProgram) else candidate_for(fixture, each)
             for each in programs

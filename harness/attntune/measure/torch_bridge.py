@@ -4,6 +4,7 @@ import contextlib
 import importlib
 import math
 import re
+import sys
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
@@ -16,6 +17,12 @@ from attntune.gpu.memory import Array, element_bytes
 from attntune.measure.fixture import Fixture
 from attntune.measure.timer import Replay
 from attntune.runtime.arrays import TYPE_NAMES
+
+
+def return_cached_memory() -> None:
+    """PyTorch keeps the memory of its dead tensors, where our own allocations cannot get it."""
+    if torch := sys.modules.get("torch"):
+        torch.cuda.empty_cache()
 
 
 class TorchBridge:
