@@ -53,3 +53,13 @@ def test_a_typed_problem_has_the_key_of_a_training_one():
     assert typed_problem(shape, ["dropout"]).key == training_runs.PROBLEMS["dropped"].key
     backward = typed_problem(shape | {"op": "backward"}, ["deterministic"])
     assert backward == training_runs.PROBLEMS["repeatable"]
+
+
+@pytest.mark.parametrize(
+    ("study", "label"),
+    [("deterministic", "deterministic [backward]"), ("backward", "backward [deterministic]")],
+)
+def test_a_suites_label_does_not_repeat_its_studys_name(tmp_path, study, label):
+    problem = samples.problem(op="backward", deterministic=True)
+    folders.write(tmp_path, [folders.tuned(problem, 10)], study=study)
+    assert [suite.label for suite in select(Catalog(tmp_path), Filters()).suites] == [label]

@@ -154,9 +154,10 @@ def select(catalog: Catalog, filters: Filters, *, every_suite: bool = False) -> 
             for k in RUN_KINDS
         ]
         categories = sorted({category for found in by_kind for category in found})
+        said = {study} if all(study in each.split(", ") for each in categories) else set()
         for category in categories:
-            named_already = not category or categories == [study]
-            name = label if named_already else f"{label} [{category}]"
+            rest = ", ".join(word for word in category.split(", ") if word not in said)
+            name = f"{label} [{rest}]" if rest else label
             suites.append(Suite(name, category, *(tuple(f.get(category, ())) for f in by_kind)))
     newest = next((head for head in newest_first if head.origin != "shipped"), None)
     unfinished = newest if newest and state_of(newest) in ("interrupted", "stopped") else None
