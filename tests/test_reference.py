@@ -32,6 +32,7 @@ def test_the_shipped_table_is_what_the_shipped_runs_give():
     ("gpu", "studies"),
     [
         (H100, "quick coverage grid models varlen decode serving fp8 int8 backward"),
+        (H100, "steps latent wide masks deterministic training"),
         (H200, "models decode steps latent wide masks backward deterministic training"),
     ],
 )

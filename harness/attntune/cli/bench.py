@@ -102,7 +102,8 @@ def bench(
 
     A problem in 8 bits or with a `max_error` adds everyone's errors. A choice that is over its cap
     is still timed and stored, and the command exits with 1. A choice that gives a wrong result is
-    removed from the results folder's table.
+    removed from the results folder's table. A problem that runs out of GPU memory fails, and the
+    others still run.
 
     ### Peers
 
