@@ -36,12 +36,12 @@ _UNFINISHED = {
     "stopped": "This run stopped without finishing. `attntune tune --resume` continues it.",
     "interrupted": "This run was interrupted. `attntune tune --resume` continues it.",
 }
-_ENOUGH_TRIALS, _LOOK_BACK_TUNES = 20, 10
+_ENOUGH_TRIALS = 20
 
 
 def first_run(catalog: Catalog, newest_first: Sequence[RunHead]) -> RunHead:
     """The user's newest tune, else a shipped one with enough trials to draw."""
-    for head in sorted(newest_first, key=lambda h: h.origin == "shipped")[:_LOOK_BACK_TUNES]:
+    for head in sorted(newest_first, key=lambda h: h.origin == "shipped"):
         run = catalog.run(head) if head.origin == "shipped" else None
         if run is None or any(result.candidates >= _ENOUGH_TRIALS for result in run.problems):
             return head
