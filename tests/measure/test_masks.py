@@ -5,9 +5,11 @@ import pytest
 
 import attntune
 from attntune.backends.libraries import LIBRARIES
+from attntune.backends.libraries.flash_attention import FlashAttention4
 from attntune.backends.libraries.flex import FlexAttention
 from attntune.backends.libraries.sdpa import MemoryEfficient
 from attntune.dispatch.table import choose
+from attntune.errors import BackendError
 from attntune.gpu.memory import Array
 from attntune.gpu.sources import shipped_tree
 from attntune.gpu.stream import Stream
@@ -94,6 +96,7 @@ def test_a_wrong_gradient_of_the_bias_fails(device, monkeypatch):
     [
         ("flex", {"mask": "neighbourhood(10, 3)", "window": (30, 9), "softcap": 3.0}),
         ("flex", {"mask": "documents(3)", "causal": True, "bias": "1,h,1,k"}),
+        ("flex", {"head_dim": 512, "seqlen": 40, "kv_len": 40, "causal": True}),
         ("sdpa_efficient", {"mask": "padding(0.5)"}),
         ("sdpa_efficient", {"head_dim": 512, "seqlen": 40, "kv_len": 40, "causal": True}),
         ("sdpa_efficient", {"mask": "prefix(9)", "causal": True, "bias": "1,h,q,k"}),
@@ -110,6 +113,26 @@ def test_the_peers_compute_the_same_and_take_no_calls(lab, monkeypatch, name, ke
     assert library.why_not_taken(fixture.problem, "sm_90") is None
     verdict = LibraryCandidate(fixture, library, library.configs()[0]).check()
     assert verdict.complaint is None and not verdict.serves
+
+
+def test_flex_asks_for_flash_attention_4_only_where_that_is_installed(lab, monkeypatch):
+    library, asked = FlexAttention(), []
+    library.module = torch
+
+    def compiled(q, *_, kernel_options=None, **__):
+        asked.append(kernel_options)
+        return q
+
+    monkeypatch.setattr(torch, "compile", lambda *_, **__: compiled)
+    fixture = fixture_of(lab.device, monkeypatch, bias="1,h,q,k")
+    configs = {library.label(config): config for config in library.configs()}
+    monkeypatch.setattr(FlashAttention4, "_installed", None)
+    with pytest.raises(BackendError, match="FlashAttention-4 is not installed; run `pip"):
+        LibraryCandidate(fixture, library, configs["flex-fa4"])
+    monkeypatch.setattr(FlashAttention4, "_installed", "flash_attn.cute")
+    for label in ("flex", "flex-fa4"):
+        LibraryCandidate(fixture, library, configs[label])
+    assert asked == [None, {"BACKEND": "FLASH"}]
 
 
 @pytest.mark.hopper

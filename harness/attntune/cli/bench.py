@@ -123,10 +123,11 @@ def bench(
     - `xqa` needs `flashinfer-python` too, and runs only decodes over pages.
     - `flashmla` needs `vllm`, and runs only latent attention over 16-bit pages of 64 keys.
     - `flex` is FlexAttention, compiled in the default mode, with a mask's pattern as its `mask_mod`
-      and a bias in its `score_mod`.
-    - `sdpa_efficient` is PyTorch's memory-efficient kernel. It races with a mask or a bias, and in
-      prefills past head dim 256. It and `cudnn` get a pattern, `causal` and a bias as one additive
-      mask.
+      and a bias in its `score_mod`. Its knob is its kernel: Triton's, or `fa4`, which needs
+      `flash-attn-4` and PyTorch 2.11.
+    - `sdpa_efficient` is PyTorch's memory-efficient kernel. It and `cudnn` get a pattern, `causal`
+      and a bias as one additive mask. It and `flex` race only with a mask or a bias, and in
+      prefills past head dim 256.
 
     Over pages, PyTorch's kernels and `fa3` get a contiguous copy of the cache, except for
     `fa3-paged`. That copy is not timed. Neither is a peer's planning, nor `vllm_fa3`'s rounding of

@@ -1,4 +1,4 @@
-"""PyTorch's FlexAttention, for problems with a mask or a bias."""
+"""PyTorch's FlexAttention, for problems with a mask, a bias or a large head dim."""
 
 import functools
 import importlib
@@ -7,8 +7,10 @@ from types import ModuleType, SimpleNamespace
 from typing import Any
 
 from attntune.backends.functions import Function
-from attntune.backends.libraries.library import Library
-from attntune.problem import MAX_LENGTH, Problem
+from attntune.backends.libraries.flash_attention import FlashAttention4
+from attntune.backends.libraries.library import LastResort
+from attntune.errors import BackendError
+from attntune.problem import MAX_HEAD_DIM, MAX_LENGTH, Problem
 from attntune.workloads.masks import pattern_of
 
 Rule = Callable[[Any, Any, Any, Any], Any]
@@ -49,7 +51,7 @@ def booleans_of(problem: Problem, device: Any) -> Any:
     return _flex().create_mask(rule, *shape, device)
 
 
-class FlexAttention(Library):
+class FlexAttention(LastResort):
     """Compiled in the default mode. Its BlockMask is built once, and so is not timed."""
 
     name, backward = "flex", True
@@ -57,21 +59,22 @@ class FlexAttention(Library):
         *("grouped", "causal", "scale", "head_dim_v", "window", "softcap"),
         *("mask", "bias", "fp32_bias", "bias_grad"),
     )
+    knobs = {"kernel": ("triton", "fa4")}
     modules, remedy = ("torch",), "run `pip install torch`"
 
-    def is_relevant(self, problem: Problem) -> bool:
-        return bool(problem.mask or problem.bias)
-
-    def why_refused(self, problem: Problem, arch: str) -> str | None:
-        return None if self.is_relevant(problem) else "is raced only with a mask or a bias"
-
-    def version(self) -> str:
-        return f"torch {self.module.__version__}"
+    def why_infeasible(self, knobs: Any, problem: Problem, arch: str) -> str | None:
+        if knobs.kernel == "fa4" and (problem.bias_grad or problem.head_dim > MAX_HEAD_DIM):
+            return "has only Triton's kernels for this"
+        return None
 
     def build(self, knobs: Any, problem: Problem, arch: str) -> Function:
         torch, cap = self.module, problem.softcap
         attend = torch.compile(_flex().flex_attention, dynamic=False, fullgraph=True)
-        options = {"scale": problem.scale, "enable_gqa": problem.grouped}
+        options: dict[str, Any] = {"scale": problem.scale, "enable_gqa": problem.grouped}
+        if knobs.kernel == "fa4":
+            if reason := FlashAttention4().why_missing:
+                raise BackendError(f"FlashAttention-4 is {reason}")
+            options["kernel_options"] = {"BACKEND": "FLASH"}
 
         @functools.cache
         def block_mask_on(device: Any) -> Any:

@@ -15,7 +15,7 @@ from attntune.backends.base import Config
 from attntune.backends.blame import first_line
 from attntune.backends.functions import Function
 from attntune.errors import BackendError
-from attntune.problem import Problem
+from attntune.problem import MAX_HEAD_DIM, Problem
 
 # Every library has these. One that is given `quantize` computes in 16 bits, which is allowed.
 COMMON_FEATURES = ("grouped", "causal", "scale", "quantize", "cached", "page_size")
@@ -95,6 +95,29 @@ class Library(Backend):
     ) -> Function | None:
         """A function that returns these results for `attention()`, or None if it has none."""
         return self.build(knobs, problem, arch) if results == ("out",) else None
+
+
+class LastResort(Library):
+    """One that races only where FlashAttention cannot, and that takes no calls of `attention()`."""
+
+    def is_relevant(self, problem: Problem) -> bool:
+        is_wide = problem.head_dim > MAX_HEAD_DIM and problem.served_as != "decode"
+        return bool(problem.mask or problem.bias) or (is_wide and not problem.cached)
+
+    def why_refused(self, problem: Problem, arch: str) -> str | None:
+        if not self.is_relevant(problem):
+            return (
+                f"is raced only with a mask or a bias, or in a prefill past head dim {MAX_HEAD_DIM}"
+            )
+        return super().why_refused(problem, arch)
+
+    def version(self) -> str:
+        return f"torch {self.module.__version__}"
+
+    def build_for_calls(
+        self, knobs: Any, problem: Problem, arch: str, results: tuple[str, ...]
+    ) -> None:
+        """A call would have to compile, or to switch SDPA for the whole process."""
 
 
 def may_serve_calls(problem: Problem) -> bool:

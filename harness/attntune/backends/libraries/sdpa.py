@@ -8,8 +8,8 @@ from typing import Any
 
 from attntune.backends.functions import Function
 from attntune.backends.libraries.flex import booleans_of
-from attntune.backends.libraries.library import COMMON_FEATURES, Library, has_one_length
-from attntune.problem import MAX_HEAD_DIM, Problem
+from attntune.backends.libraries.library import COMMON_FEATURES, LastResort, Library, has_one_length
+from attntune.problem import Problem
 
 _MASK_FEATURES = ("mask", "bias", "bias_grad")
 
@@ -111,25 +111,11 @@ class _ServingSdpa(_Sdpa):
         """Of d_out, q, k, v and out in that layout, and the LSE."""
 
 
-class MemoryEfficient(_Sdpa):
+class MemoryEfficient(LastResort, _Sdpa):
     """SDPA's other kernel that takes a mask, and its only fused one for head dims over 256."""
 
     name, _choice = "sdpa_efficient", "EFFICIENT_ATTENTION"
     features = (*_Sdpa.features, *_MASK_FEATURES)
-
-    def is_relevant(self, problem: Problem) -> bool:
-        is_wide = problem.head_dim > MAX_HEAD_DIM and problem.served_as != "decode"
-        return bool(problem.mask or problem.bias) or (is_wide and not problem.cached)
-
-    def why_refused(self, problem: Problem, arch: str) -> str | None:
-        if not self.is_relevant(problem):
-            return (
-                f"is raced only with a mask or a bias, or in a prefill past head dim {MAX_HEAD_DIM}"
-            )
-        return super().why_refused(problem, arch)
-
-    def version(self) -> str:
-        return f"torch {self.module.__version__}"
 
     def build(self, knobs: Any, problem: Problem, arch: str) -> Function:
         """It has no grouped heads, so K and V are repeated in each call, as its callers do."""
@@ -139,11 +125,6 @@ class MemoryEfficient(_Sdpa):
             return attend(q, *(x.repeat_interleave(problem.group, 2) for x in (k, v)), **others)
 
         return forward if problem.grouped else attend
-
-    def build_for_calls(
-        self, knobs: Any, problem: Problem, arch: str, results: tuple[str, ...]
-    ) -> None:
-        """It takes no calls, as choosing it switches SDPA for the whole process."""
 
 
 class Cudnn(_ServingSdpa):
