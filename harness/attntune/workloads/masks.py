@@ -158,18 +158,18 @@ class Neighbourhood(Pattern):
                 f"{self.problem.kv_len:,} keys are no image that is {width:,} wide and holds a "
                 f"square of {side:,}."
             )
-
-    def _corner(self, i: Indices) -> tuple[Indices, Indices]:
-        position, side = i + self.shift, self._side
-        top = (position // self._width - side // 2).clip(0, self._height - side)
-        return top, (position % self._width - side // 2).clip(0, self._width - side)
+        # Looked up, since FlexAttention has no `clip` on FlashAttention-4's kernels.
+        y, x = np.divmod(np.arange(self.problem.seqlen, dtype=np.int32) + self.shift, width)
+        self.tables.top = (y - side // 2).clip(0, self._height - side)
+        self.tables.left = (x - side // 2).clip(0, width - side)
 
     def keeps(self, tables: Any, b: Indices, h: Indices, i: Indices, j: Indices) -> Any:
-        (top, left), y, x = self._corner(i), j // self._width, j % self._width
+        top, left, y, x = tables.top[i], tables.left[i], j // self._width, j % self._width
         return (y >= top) & (y < top + self._side) & (x >= left) & (x < left + self._side)
 
     def _kept_below(self, i: Indices, j: Indices) -> Any:
-        (top, left), (y, x), side = self._corner(i), np.divmod(j, self._width), self._side
+        top, left, side = self.tables.top[i], self.tables.left[i], self._side
+        y, x = np.divmod(j, self._width)
         in_own_row = (y >= top) * (y < top + side) * (x - left).clip(0, side)
         return (y - top).clip(0, side) * side + in_own_row
 

@@ -82,14 +82,15 @@ class FlexAttention(LastResort):
             return found and _flex().create_block_mask(found[0], *found[1], device)
 
         def forward(q: Any, k: Any, v: Any, bias: Any = None, **_: Any) -> Any:
+            # FlashAttention-4's kernels take no constant as an index.
+            axes = [] if bias is None else [a for a, size in enumerate(bias.shape) if size > 1]
+            bias = None if bias is None else bias.squeeze()
+
             def score_mod(score: Any, b: Any, h: Any, i: Any, j: Any) -> Any:
                 score = cap * torch.tanh(score / cap) if cap else score
                 if bias is None:
                     return score
-                b, h, i, j = [
-                    x if bias.shape[axis] > 1 else 0 for axis, x in enumerate((b, h, i, j))
-                ]
-                return score + bias[b, h, i, j]
+                return score + bias[tuple((b, h, i, j)[axis] for axis in axes)]
 
             # Without the second, a backward pass could not be repeated on one forward pass.
             with (
