@@ -10,7 +10,8 @@ from attntune.backends.functions import Function
 from attntune.backends.libraries.library import COMMON_FEATURES, Library
 from attntune.problem import Problem
 
-_WORKSPACE_BYTES = 256 << 20
+_WORKSPACE_BYTES = 1 << 30  # a decode with 64 heads to a KV head asks for over half of this
+_UNSPLIT_WORKSPACE_BYTES = 16 << 20
 
 
 def _offsets(lengths: Iterable[int]) -> Any:
@@ -89,7 +90,7 @@ class FlashInfer(_FlashInferLibrary):
     def _unpaged(self, knobs: Any, problem: Problem, with_lse: bool) -> Function:
         """It does not split the keys, as calls on two streams would share that workspace."""
         wrapper = self.module.BatchPrefillWithRaggedKVCacheWrapper(
-            _workspace(_WORKSPACE_BYTES // 16), backend=knobs.kernel
+            _workspace(_UNSPLIT_WORKSPACE_BYTES), backend=knobs.kernel
         )
         offsets = map(_offsets, (problem.query_lengths, problem.key_lengths))
         heads = (problem.heads, problem.kv_heads, problem.head_dim)
