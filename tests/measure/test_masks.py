@@ -1,5 +1,7 @@
 """Problems with a mask or a bias, in the tuner's check and in a race."""
 
+import warnings
+
 import numpy as np
 import pytest
 
@@ -96,6 +98,8 @@ def test_a_wrong_gradient_of_the_bias_fails(device, monkeypatch):
     [
         ("flex", {"mask": "neighbourhood(10, 3)", "window": (30, 9), "softcap": 3.0}),
         ("flex", {"mask": "documents(3)", "causal": True, "bias": "1,h,1,k"}),
+        ("flex", {"bias": "b,1,q,k", "heads": 1}),
+        ("flex", {"bias": "1,1,1,1"}),
         ("flex", {"head_dim": 512, "seqlen": 40, "kv_len": 40, "causal": True}),
         ("sdpa_efficient", {"mask": "padding(0.5)"}),
         ("sdpa_efficient", {"head_dim": 512, "seqlen": 40, "kv_len": 40, "causal": True}),
@@ -133,6 +137,36 @@ def test_flex_asks_for_flash_attention_4_only_where_that_is_installed(lab, monke
     for label in ("flex", "flex-fa4"):
         LibraryCandidate(fixture, library, configs[label])
     assert asked == [None, {"BACKEND": "FLASH"}]
+
+
+@pytest.mark.parametrize(
+    ("error", "reason"),
+    [
+        ("No available kernel. Aborting execution.", "a warning"),
+        ("No valid triton configs.", "No valid triton configs"),
+    ],
+)
+def test_only_sdpa_gives_its_reason_to_refuse_as_a_warning(lab, monkeypatch, error, reason):
+    def build(*_):
+        warnings.warn("a warning", stacklevel=1)
+        raise RuntimeError(error)
+
+    library = FlexAttention()
+    monkeypatch.setattr(library, "build", build)
+    with pytest.raises(BackendError, match=reason):
+        LibraryCandidate(fixture_of(lab.device, monkeypatch), library, library.configs()[0])
+
+
+@pytest.mark.hopper
+def test_flex_runs_head_dim_512_with_each_tile_that_it_is_given(device, monkeypatch):
+    library = LIBRARIES["flex"]
+    if library.why_missing:
+        pytest.skip(library.why_missing)
+    fixture = fixture_of(device, monkeypatch, head_dim=512, seqlen=256, kv_len=256, causal=True)
+    configs = {library.label(config): config for config in library.configs()}
+    for label in ("flex-key_tile32", "flex-key_tile64"):
+        assert library.why_not_legal(configs[label], fixture.problem, "sm_90") is None
+        assert LibraryCandidate(fixture, library, configs[label]).check().complaint is None
 
 
 @pytest.mark.hopper

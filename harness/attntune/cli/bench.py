@@ -123,8 +123,8 @@ def bench(
     - `xqa` needs `flashinfer-python` too, and runs only decodes over pages.
     - `flashmla` needs `vllm`, and runs only latent attention over 16-bit pages of 64 keys.
     - `flex` is FlexAttention, compiled in the default mode, with a mask's pattern as its `mask_mod`
-      and a bias in its `score_mod`. Its knob is its kernel: Triton's, or `fa4`, which needs
-      `flash-attn-4` and PyTorch 2.11.
+      and a bias in its `score_mod`. Its kernel is Triton's, or `fa4`, which needs `flash-attn-4`
+      and PyTorch 2.11. Past head dim 256, `key_tile` gives it tiles that fit in shared memory.
     - `sdpa_efficient` is PyTorch's memory-efficient kernel. It and `cudnn` get a pattern, `causal`
       and a bias as one additive mask. It and `flex` race only with a mask or a bias, and in
       prefills past head dim 256.

@@ -80,7 +80,8 @@ class TorchBridge:
                 if self._files:
                     raise BackendError(explain(error, self._files)) from None
                 # SDPA gives its reasons as warnings, amid those of the backends turned off.
-                reasons = (first_line(warning.message) for warning in said)
+                is_sdpa = re.search("No available kernel|No viable backend", str(error))
+                reasons = (first_line(warning.message) for warning in said if is_sdpa)
                 telling = (r for r in reasons if not re.search("because:|runtime disabled", r))
                 raise BackendError(next(telling, first_line(error))) from None
 

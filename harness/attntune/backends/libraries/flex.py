@@ -15,6 +15,8 @@ from attntune.workloads.masks import pattern_of
 
 Rule = Callable[[Any, Any, Any, Any], Any]
 _MOST_COMPILES = 10_000  # one for each problem of a study
+_OWN_TILE = 0
+_WIDE_KEYS = 64  # that fit in shared memory beside 64 queries, at head dim 512
 
 
 def _flex() -> ModuleType:
@@ -59,13 +61,14 @@ class FlexAttention(LastResort):
         *("grouped", "causal", "scale", "head_dim_v", "window", "softcap"),
         *("mask", "bias", "fp32_bias", "bias_grad"),
     )
-    knobs = {"kernel": ("triton", "fa4")}
+    knobs = {"kernel": ("triton", "fa4"), "key_tile": (_OWN_TILE, 32, 64)}
     modules, remedy = ("torch",), "run `pip install torch`"
 
     def why_infeasible(self, knobs: Any, problem: Problem, arch: str) -> str | None:
-        if knobs.kernel == "fa4" and (problem.bias_grad or problem.head_dim > MAX_HEAD_DIM):
+        is_wide = problem.head_dim > MAX_HEAD_DIM
+        if knobs.kernel == "fa4" and (problem.bias_grad or is_wide):
             return "has only Triton's kernels for this"
-        return None
+        return None if is_wide or knobs.key_tile == _OWN_TILE else "has tuned tiles for this"
 
     def build(self, knobs: Any, problem: Problem, arch: str) -> Function:
         torch, cap = self.module, problem.softcap
@@ -75,6 +78,9 @@ class FlexAttention(LastResort):
             if reason := FlashAttention4().why_missing:
                 raise BackendError(f"FlashAttention-4 is {reason}")
             options["kernel_options"] = {"BACKEND": "FLASH"}
+        elif knobs.key_tile != _OWN_TILE:
+            tile = {"BLOCK_M": 64, "BLOCK_N": knobs.key_tile, "num_warps": 8}
+            options["kernel_options"] = tile | {"num_stages": _WIDE_KEYS // knobs.key_tile}
 
         @functools.cache
         def block_mask_on(device: Any) -> Any:
@@ -90,7 +96,7 @@ class FlexAttention(LastResort):
                 score = cap * torch.tanh(score / cap) if cap else score
                 if bias is None:
                     return score
-                return score + bias[tuple((b, h, i, j)[axis] for axis in axes)]
+                return score + (bias[tuple((b, h, i, j)[axis] for axis in axes)] if axes else bias)
 
             # Without the second, a backward pass could not be repeated on one forward pass.
             with (
