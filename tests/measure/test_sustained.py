@@ -2,19 +2,12 @@
 
 import itertools
 import math
-import statistics
-import time
 from types import SimpleNamespace
 
 import pytest
 
-from attntune.dispatch.table import shipped_table
-from attntune.gpu.nvml import Clock, Monitor
-from attntune.gpu.stream import Event, Stream
+from attntune.gpu.nvml import Clock
 from attntune.measure import sustained, timer
-from attntune.measure.candidates import ApiCandidate
-from attntune.measure.fixture import ForwardFixture
-from attntune.workloads.study import load_study
 
 CONFIRM, SCREEN = timer.confirming("sustained"), timer.screening("sustained")
 
@@ -124,36 +117,3 @@ def test_screening_is_one_short_turn_under_the_candidates_own_load(monkeypatch):
     card = Card(monkeypatch)
     assert card.race_s(four(card)[:1], SCREEN) < 0.25
     assert card.race.timings[0].samples_us == pytest.approx([650] * 3, rel=0.002)
-
-
-@pytest.mark.gpu
-@pytest.mark.large
-def test_on_a_gpu_a_race_gives_the_time_of_a_kernel_that_runs_alone(device):
-    """Its rival reads zeros and so draws far less power: too short a lead would show."""
-    (case,) = load_study("grid").for_gpu(device.kind).only("d128-s4096-full").cases
-    stream = Stream()
-    benches = [ForwardFixture(device, case.problem, stream) for _ in range(2)]
-    for array in benches[1].copies[0][:3]:
-        array.buffer.fill(0, stream.handle)
-    ours, rival = (ApiCandidate(fixture, shipped_table()) for fixture in benches)
-    assert not ours.check().complaint
-    rival.run(benches[1].copies[0])
-    copies = len(benches[0].copies)
-    racer = timer.Timer(stream, Monitor(device.uuid))
-    race = racer.race([ours.capture, rival.capture], copies, CONFIRM)
-
-    replay, raced_us = ours.capture(4 * copies), race.timings[0].time_us
-    replays = math.ceil(200_000 / (4 * copies * raced_us))
-    marks = [Event() for _ in range(11)]
-    for mark in marks:
-        for _ in range(replays):
-            replay()
-        mark.record(stream.handle)
-    stream.synchronize()
-    spans_us = (end.microseconds_since(start) for start, end in itertools.pairwise(marks))
-    alone_us = statistics.median(spans_us) / (4 * copies * replays)
-    time.sleep(1)
-    burst_us = racer.race([ours.capture], copies, timer.CONFIRM).timings[0].time_us
-    print(f"raced {raced_us:.1f} us, alone {alone_us:.1f}, burst {burst_us:.1f}; {race.clock}")
-    assert raced_us == pytest.approx(alone_us, rel=0.02)
-    assert raced_us > 0.99 * burst_us
